@@ -1,0 +1,1 @@
+"""Evolves a compression method that fits a language model to a hardware budget."""

@@ -1,0 +1,1 @@
+"""Causal grouped-query attention, with and without a KV cache."""

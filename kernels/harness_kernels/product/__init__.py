@@ -1,0 +1,1 @@
+"""Multiplication by packed matrices."""

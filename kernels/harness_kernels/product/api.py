@@ -1,0 +1,31 @@
+"""The public product."""
+
+import jax
+import jax.numpy as jnp
+
+from harness_kernels.backends import Backend, default_backend
+from harness_kernels.formats import Packed
+from harness_kernels.product import reference
+
+
+def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend | None = None) -> jax.Array:
+    """`x[b] @ dequantize(matrix, index[b]).T` for each `b`, without making the dequantized matrix.
+
+    Args:
+        x: float32 [batch, m, columns].
+        matrix: the stack to pick from.
+        index: int32 [batch]. An index outside the stack gives zeros and reads no weights.
+        backend: one that is named runs or raises; None takes the fastest here.
+
+    Returns:
+        float32 [batch, m, rows].
+    """
+    matrix.check()
+    if x.ndim != 3 or x.shape[2] != matrix.columns or index.shape != x.shape[:1]:
+        raise ValueError(f"expected x [batch, m, {matrix.columns}] and index [batch], not {x.shape} and {index.shape}")
+    x, index = x.astype(jnp.float32), index.astype(jnp.int32)
+    match backend or default_backend():
+        case "xla":
+            return reference.matmul(x, matrix, index)
+        case other:
+            raise ValueError(f"unknown back end {other!r}")
