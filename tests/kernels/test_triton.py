@@ -1,0 +1,128 @@
+"""What is particular to the Triton product, checked in interpret mode: tiles, splits, masks and exactness."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from harness_kernels import WIDTHS, Format, Packed
+from harness_kernels.packing import grid
+from harness_kernels.product import triton
+
+matmul = jax.jit(triton.matmul, static_argnames=("interpret", "config"))
+
+
+def random_stack(format, rows, columns, count=3):
+    rng = np.random.default_rng(0)
+
+    def fill(array):
+        if array.dtype == jnp.bfloat16:
+            return jnp.asarray(rng.uniform(0.5, 2, array.shape), array.dtype)
+        return jnp.asarray(rng.integers(0, np.iinfo(array.dtype).max, array.shape, array.dtype, endpoint=True))
+
+    arrays = jax.tree.map(fill, format.arrays(rows, columns, count))
+    return Packed(**arrays, format=format, rows=rows, columns=columns)
+
+
+def dense(matrix, i):
+    if not 0 <= i < matrix.count:
+        return np.zeros((matrix.rows, matrix.columns))
+    return np.asarray(jax.jit(grid)(matrix, i), np.float64)[:, : matrix.columns]
+
+
+def check_product(matrix, m, index, **changes):
+    # Inputs that bfloat16 holds leave only float32 rounding, so the tolerance can be tight.
+    x = np.random.default_rng(1).integers(-128, 128, (len(index), m, matrix.columns)).astype(np.float32)
+    config = dataclasses.replace(triton.choose_config(len(index), m, matrix), **changes)
+    found = matmul(x, matrix, np.int32(index), interpret=True, config=config)
+    expected = np.stack([rows @ dense(matrix, i).T for rows, i in zip(x, index, strict=True)])
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_every_weight_is_exact(bits, symmetric):
+    matrix = random_stack(Format(bits, 64, symmetric), 64, 128, count=1)
+    found = matmul(np.eye(128, dtype=np.float32)[None], matrix, np.int32([0]), interpret=True)
+    np.testing.assert_array_equal(found[0].T, dense(matrix, 0))
+
+
+@pytest.mark.parametrize(
+    ("format", "columns", "splits"),
+    [
+        pytest.param(Format(3, 128, False), 576, 4, id="uneven splits and a short last group"),
+        pytest.param(Format(4, 256), 768, 2, id="a split inside a group"),
+        pytest.param(Format(7, 0, False), 70, 5, id="more splits than steps"),
+    ],
+)
+def test_splits_add_up(format, columns, splits):
+    check_product(random_stack(format, 20, columns), 2, [2, -1, 0], splits=splits)
+
+
+@pytest.fixture
+def accesses(monkeypatch):
+    """The array shape and the indices of every unmasked access. Interpret mode would clamp any out of bounds."""
+    seen = []
+
+    def watch(access):
+        def watched(view, *values, mask, **options):
+            def record(mask, *indices):
+                mask, *indices = np.broadcast_arrays(mask, *indices)
+                seen.append((view.ref.shape, np.stack([i[mask] for i in indices], -1)))
+
+            [indexer] = view.transforms
+            jax.debug.callback(record, mask, *indexer.indices)
+            return access(view, *values, mask=mask, **options)
+
+        return watched
+
+    monkeypatch.setattr(triton.plt, "load", watch(triton.plt.load))
+    monkeypatch.setattr(triton.plt, "store", watch(triton.plt.store))
+    matmul.clear_cache()
+    yield seen
+    matmul.clear_cache()
+
+
+@pytest.mark.parametrize(("m", "rows", "columns"), [(1, 1, 1), (17, 65, 161), (65, 15, 320)])
+def test_ragged_edges_stay_in_bounds(accesses, m, rows, columns):
+    check_product(random_stack(Format(5, 128, False), rows, columns), m, [2, 3], splits=2)
+    jax.effects_barrier()
+    assert accesses
+    for shape, indices in accesses:
+        assert ((indices >= 0) & (indices < shape)).all(), shape
+
+
+def test_an_index_outside_the_stack_reads_nothing(accesses):
+    check_product(random_stack(Format(4, 32, False), 20, 64), 3, [-1, 3, 2**31 - 1, -(2**31)], splits=2)
+    jax.effects_barrier()
+    assert {shape for shape, _ in accesses} == {(4, 2, 3, 20)}
+
+
+def test_zeros_too_many_to_address_are_picked_beforehand(accesses, monkeypatch):
+    monkeypatch.setattr(triton, "_OFFSETS_WRAP", range(2**32))
+    matrix = random_stack(Format(2, 32, False), 20, 64, count=5)
+    check_product(matrix, 1, [4, 5, 1])
+    jax.effects_barrier()
+    assert (3, *matrix.zeros.shape[1:]) in {shape for shape, _ in accesses}
+
+
+@pytest.mark.parametrize(("batch", "m"), [(0, 1), (1, 0)])
+def test_empty_inputs(batch, m):
+    matrix = random_stack(Format(4), 20, 64)
+    assert matmul(jnp.zeros((batch, m, 64)), matrix, np.zeros(batch, np.int32), interpret=True).shape == (batch, m, 20)
+
+
+@pytest.mark.parametrize(("group", "columns", "step"), [(128, 576, 128), (32, 128, 64), (0, 64, 16)])
+def test_a_step_that_does_not_fit_is_refused(group, columns, step):
+    with pytest.raises(ValueError, match="step must be"):
+        check_product(random_stack(Format(4, group), 16, columns), 1, [0], step=step)
+
+
+def test_only_small_products_are_split():
+    format = Format(4, 128)
+    matrix = Packed(**format.arrays(4096, 8192), format=format, rows=4096, columns=8192)
+    decode = triton.choose_config(1, 1, matrix)
+    assert matrix.rows // decode.block_rows * decode.splits >= 2 * 132  # An H100's multiprocessors.
+    assert triton.choose_config(1, 2048, matrix).splits == 1
