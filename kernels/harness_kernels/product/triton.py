@@ -51,13 +51,14 @@ def _longest_step(matrix: Packed) -> int:
 def choose_config(batch: int, m: int, matrix: Packed) -> Config:
     """A heuristic that goes by registers and instruction counts. It has not been tuned on a GPU."""
     block_m = min(max(pl.next_power_of_2(m), 16), 64)
-    block_rows = 64
+    warps = 8 if block_m == 64 else 4  # Long inputs are reread for each block of rows, so they get taller ones.
+    block_rows = TILE * warps
     blocks = batch * pl.cdiv(m, block_m) * pl.cdiv(matrix.rows, block_rows)
     # Each split writes its own float32 sums, which must stay small beside the weights that it reads.
     fewest_columns = max(256, 32 * min(m, block_m))
     splits = max(1, min(_PROGRAMS_TO_FILL // blocks, matrix.columns // fewest_columns))
     step = math.gcd(_longest_step(matrix), 128)
-    return Config(block_m=block_m, block_rows=block_rows, step=step, splits=splits, warps=4, stages=3)
+    return Config(block_m=block_m, block_rows=block_rows, step=step, splits=splits, warps=warps, stages=3)
 
 
 class _Rows(NamedTuple):

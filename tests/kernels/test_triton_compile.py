@@ -1,0 +1,41 @@
+"""The Triton product compiles for an A100 and an H100, with no spills and no copy of the weights."""
+
+import functools
+import os
+
+import jax
+import pytest
+
+from . import triton_compiler
+from .triton_compiler import CARDS, CASES, OVERSIZED
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+
+
+@functools.cache
+def reports(card):
+    if missing := triton_compiler.what_is_missing():
+        (pytest.fail if os.environ.get("HARNESS_REQUIRE_GPU_COMPILER") == "1" else pytest.skip)(missing)
+    return triton_compiler.reports(card, [*CASES, *(OVERSIZED if card == "sm_80" else ())])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_lowers_to_triton(name):
+    assert "triton" in triton_compiler.lower(*CASES[name], "sm_80").as_text()
+
+
+# One test for each card, so that parallel workers do not each compile every case.
+@pytest.mark.parametrize("card", CARDS)
+def test_compiles_without_spills_or_copies(card):
+    for name, (_, (x, *rest)) in CASES.items():
+        report = reports(card)[name]
+        assert report.error is None, name
+        assert report.spilled_bytes == [0] * (2 if name == "layers" else 1), name
+        if x.shape[1] == 1:  # With one token, the activations are far smaller than one packed matrix.
+            words = jax.tree.leaves(rest)[0]
+            assert report.temporary_bytes < len(x) * words.size // len(words) * words.dtype.itemsize / 4, name
+
+
+def test_oversized_tiles_are_caught():
+    assert reports("sm_80")["too-many-registers"].spilled_bytes[0] > 0
+    assert "RESOURCE_EXHAUSTED" in reports("sm_80")["too-much-shared-memory"].error

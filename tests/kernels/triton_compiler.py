@@ -1,0 +1,180 @@
+"""Compiles the Triton product for NVIDIA cards with XLA's own compiler, on a machine that needs no GPU.
+
+    python tests/kernels/triton_compiler.py [case ...]
+
+prints the registers and spills of each case. XLA takes its flags at start-up and only logs what ptxas
+reports, so the compiling is done in a child process.
+"""
+
+import dataclasses
+import functools
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+
+from harness_kernels import Format, Packed
+from harness_kernels.product import triton
+
+CARDS = {
+    "sm_80": ("NVIDIA A100", 108, 166_912, "major: 8"),
+    "sm_90": ("NVIDIA H100", 132, 232_448, "major: 9 feature_extension: ACCELERATED_FEATURES"),
+}
+
+TARGET = """
+platform_name: "CUDA"
+device_description_str: "{name}"
+gpu_device_info {{
+  threads_per_block_limit: 1024
+  threads_per_warp: 32
+  threads_per_core_limit: 2048
+  core_count: {cores}
+  fpus_per_core: 64
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+  registers_per_core_limit: 65536
+  registers_per_block_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: {shared}
+  shared_memory_per_core: {shared}
+  l2_cache_size: 41943040
+  device_memory_size: 85899345920
+  memory_bandwidth: 2039000000000
+  clock_rate_ghz: 1.41
+  cuda_compute_capability {{ {capability} }}
+}}
+"""
+
+
+def stack(format, rows, columns, count):
+    return Packed(**format.arrays(rows, columns, count), format=format, rows=rows, columns=columns)
+
+
+def product(format, rows, columns, *, batch=1, m=1, count=94, **changes):
+    matrix = stack(format, rows, columns, count)
+    config = dataclasses.replace(triton.choose_config(batch, m, matrix), **changes)
+    x, index = jax.ShapeDtypeStruct((batch, m, columns), jnp.float32), jax.ShapeDtypeStruct((batch,), jnp.int32)
+    return functools.partial(triton.matmul, interpret=False, config=config), (x, matrix, index)
+
+
+def layers():
+    """The product as a model calls it: in a loop over layers, each of which picks its format."""
+
+    def forward(x, stacks):
+        def layer(n, x):
+            branches = [functools.partial(triton.matmul, x, matrix, interpret=False) for matrix in stacks]
+            return jax.lax.switch(n % 2, branches, n[None] // 2)
+
+        return jax.lax.fori_loop(jnp.int32(0), 94, layer, x)
+
+    formats = Format(3, 64, False), Format(4, 128, hadamard=128, scaled=True)
+    return forward, (jax.ShapeDtypeStruct((1, 1, 4096), jnp.float32), [stack(f, 4096, 4096, 47) for f in formats])
+
+
+# Every width, at the shapes of SmolLM2-135M and Qwen3-235B. The stacks of experts are far beyond 2^32 bytes.
+CASES = {
+    "smol-decode-6bit": product(Format(6, 128), 960, 576, count=30),
+    "smol-prefill-5bit": product(Format(5, 0, False), 576, 1536, m=300, count=30),
+    "smol-head-8bit": product(Format(8, 32), 49152, 576, m=24, count=1),
+    "qwen-decode-4bit": product(Format(4, 128), 8192, 4096),
+    "qwen-prefill-7bit": product(Format(7, 128, False), 4096, 8192, m=2048),
+    "qwen-experts-decode-2bit": product(Format(2, 32, False), 1536, 4096, batch=8, count=94 * 128),
+    "qwen-experts-prefill-3bit": product(Format(3, 128, False), 4096, 1536, batch=8, m=64, count=94 * 128),
+    "layers": layers(),
+}
+OVERSIZED = {
+    "too-many-registers": product(Format(4, 32), 4096, 4096, m=128, block_m=128, block_rows=128, warps=2),
+    "too-much-shared-memory": product(Format(4, 128), 4096, 4096, m=64, stages=16),
+}
+
+
+def lower(function, arguments, card):
+    device = jax.sharding.AbstractDevice(device_kind=CARDS[card][0], num_cores=None, platform="cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+
+
+def compile_for(function, arguments, card):
+    name, cores, shared, capability = CARDS[card]
+    target = TARGET.format(name=name, cores=cores, shared=shared, capability=capability)
+    [device] = topologies.get_topology_desc(card, "cuda", target_config=target, topology="1x1x1").devices
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments)
+    return lower(function, placed, card).compile()
+
+
+def find_toolkit():
+    """A CUDA toolkit with ptxas and libdevice: NVIDIA's wheels, else CUDA_HOME, else the one on the PATH."""
+    wheels = importlib.util.find_spec("nvidia")
+    roots = [Path(folder, "cu13") for folder in wheels.submodule_search_locations] if wheels else []
+    if home := os.environ.get("CUDA_HOME"):
+        roots.append(Path(home))
+    if ptxas := shutil.which("ptxas"):
+        roots.append(Path(ptxas).resolve().parents[1])
+    return next((r for r in roots if (r / "bin/ptxas").exists() and (r / "nvvm/libdevice").exists()), None)
+
+
+def what_is_missing():
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        return "XLA's GPU compiler is not installed (jax-cuda13-plugin, at the version of jax)"
+    if not find_toolkit():
+        return "no CUDA toolkit was found (nvidia-cuda-nvcc and nvidia-nvvm, CUDA_HOME, or ptxas on the PATH)"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    registers: list[int]  # One for each Triton kernel, like `spilled_bytes`.
+    spilled_bytes: list[int]
+    temporary_bytes: int | None = None
+    error: str | None = None
+
+
+def reports(card, names):
+    """Compiles the named cases for one card."""
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={find_toolkit()} --xla_gpu_autotune_level=0",
+        "TF_CPP_MIN_LOG_LEVEL": "0",
+        "TF_CPP_VMODULE": "subprocess_compilation=5",
+    }
+    command = [sys.executable, __file__, "--child", card, *names]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    if child.returncode:
+        raise RuntimeError(f"the compiler exited with {child.returncode}:\n{child.stderr[-4000:]}")
+    found = {}
+    for name, (log, outcome) in zip(names, re.findall(r"(?s)(.*?)\nOUTCOME ([^\n]*)", child.stderr), strict=True):
+        usage = re.findall(r"(?s)properties for packed_matmul.*?(\d+) bytes spill stores.*?Used (\d+) registers", log)
+        found[name] = Report([int(r) for _, r in usage], [int(s) for s, _ in usage], **json.loads(outcome))
+    return found
+
+
+def _child(card, *names):
+    for name in names:
+        try:
+            compiled = compile_for(*(CASES | OVERSIZED)[name], card)
+            outcome = {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
+        except jax.errors.JaxRuntimeError as error:
+            outcome = {"error": str(error)}
+        print("\nOUTCOME", json.dumps(outcome), file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        _child(*sys.argv[2:])
+    elif missing := what_is_missing():
+        sys.exit(missing)
+    else:
+        for card in CARDS:
+            for name, report in reports(card, sys.argv[1:] or list(CASES)).items():
+                print(card, name, report)
