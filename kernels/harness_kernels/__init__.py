@@ -1,7 +1,8 @@
 """Packed low-bit formats and the kernels that run them."""
 
-from harness_kernels.attend.api import Cache, attention, cached_attention, empty_cache
-from harness_kernels.backends import Backend, default_backend
+from harness_kernels.attend.api import attention, cached_attention
+from harness_kernels.attend.cache import Cache, empty_cache
+from harness_kernels.backends import Backend, default_backend, fallback_reason
 from harness_kernels.formats import CHUNK, WIDTHS, Format, Packed, round_up
 from harness_kernels.product.api import matmul
 from harness_kernels.packing import dequantize, pack, take_rows
@@ -19,6 +20,7 @@ __all__ = [
     "default_backend",
     "dequantize",
     "empty_cache",
+    "fallback_reason",
     "hadamard",
     "matmul",
     "pack",

@@ -1,34 +1,21 @@
-"""The public attention functions."""
-
-from typing import NamedTuple
+"""The public attention functions. Every back end but "cpu" runs the XLA version."""
 
 import jax
 import jax.numpy as jnp
 
-from harness_kernels.backends import Backend
+from harness_kernels.attend import cpu, reference
+from harness_kernels.attend.cache import Cache
+from harness_kernels.backends import Backend, choose_backend
 
 
-class Cache(NamedTuple):
-    """Keys and values of every layer. The layout is private to this package."""
-
-    keys: jax.Array
-    values: jax.Array
-
-
-def empty_cache(
-    layers: int, batch: int, capacity: int, kv_heads: int, head_dim: int, dtype: jax.typing.DTypeLike = jnp.bfloat16
-) -> Cache:
-    """Room for `capacity` positions, in bfloat16 or float32."""
-    shape = (layers, batch, capacity, kv_heads, head_dim)
-    return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
-
-
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array | int, window: jax.Array) -> jax.Array:
-    b, t, h, d = q.shape
-    scores = jnp.einsum("btkgd,bskd->bkgts", q.reshape(b, t, k.shape[2], -1, d), k, precision="highest")
-    distance = (start + jnp.arange(t))[:, None] - jnp.arange(k.shape[1])
-    weights = jax.nn.softmax(jnp.where((distance >= 0) & (distance < window), scores, -jnp.inf))
-    return jnp.einsum("bkgts,bskd->btkgd", weights, v, precision="highest").reshape(b, t, h, d)
+def _checked(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    alike = q.ndim == k.ndim == 4 and k.shape == v.shape == (*q.shape[:2], k.shape[2], q.shape[3])
+    if not alike or not k.shape[2] or q.shape[2] % k.shape[2]:
+        raise ValueError(
+            "expected q [batch, t, heads, head_dim] and k, v [batch, t, a divisor of heads, head_dim], "
+            f"not {q.shape}, {k.shape} and {v.shape}"
+        )
+    return jnp.asarray(q, jnp.float32), jnp.asarray(k, jnp.float32), jnp.asarray(v, jnp.float32)
 
 
 def attention(
@@ -39,10 +26,11 @@ def attention(
     Args:
         q: float32 [batch, t, heads, head_dim], already scaled.
         k, v: float32 [batch, t, kv_heads, head_dim].
-        window: int32 scalar; a query sees this many positions, its own included.
+        window: int32 scalar from 1; a query sees this many positions, its own included.
         backend: one that is named runs or raises; None takes the fastest here.
     """
-    return _attend(q, k, v, 0, window)
+    version = cpu if choose_backend(backend) == "cpu" else reference
+    return version.attention(*_checked(q, k, v), jnp.asarray(window, jnp.int32))
 
 
 def cached_attention(
@@ -56,8 +44,13 @@ def cached_attention(
     *,
     backend: Backend | None = None,
 ) -> tuple[jax.Array, Cache]:
-    """Writes `k` and `v` at positions `start...` of one layer, in place, then attends to that layer's cache."""
-    at = (layer, 0, start, 0, 0)
-    cache = Cache(*(jax.lax.dynamic_update_slice(c, n[None].astype(c.dtype), at) for c, n in zip(cache, (k, v), strict=True)))
-    keys, values = (c[layer].astype(jnp.float32) for c in cache)
-    return _attend(q, keys, values, start, window), cache
+    """Writes `k` and `v` at positions `start...` of one layer, then attends to that layer's cache.
+
+    The write is in place if the cache is a loop's carry or a donated argument. Positions past the capacity are
+    dropped, and their queries see only what the cache holds. The other arguments are as for `attention`.
+    """
+    q, k, v = _checked(q, k, v)
+    cache.check(batch=k.shape[0], kv_heads=k.shape[2], head_dim=k.shape[3])
+    window, layer, start = (jnp.asarray(scalar, jnp.int32) for scalar in (window, layer, start))
+    version = cpu if choose_backend(backend) == "cpu" else reference
+    return version.cached_attention(q, k, v, window, cache, layer, start)

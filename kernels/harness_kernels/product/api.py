@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from harness_kernels.backends import Backend, default_backend
+from harness_kernels.backends import Backend, choose_backend
 from harness_kernels.formats import Packed
-from harness_kernels.product import reference
+from harness_kernels.product import cpu, reference
 
 
 def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend | None = None) -> jax.Array:
@@ -24,8 +24,12 @@ def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend |
     if x.ndim != 3 or x.shape[2] != matrix.columns or index.shape != x.shape[:1]:
         raise ValueError(f"expected x [batch, m, {matrix.columns}] and index [batch], not {x.shape} and {index.shape}")
     x, index = x.astype(jnp.float32), index.astype(jnp.int32)
-    match backend or default_backend():
+    match chosen := choose_backend(backend):
+        case "cpu":
+            return cpu.matmul(x, matrix, index)
         case "xla":
             return reference.matmul(x, matrix, index)
-        case other:
-            raise ValueError(f"unknown back end {other!r}")
+        case "triton" | "interpret":
+            from harness_kernels.product import triton  # Pallas is slow to import, and a CPU has no use for it.
+
+            return triton.matmul(x, matrix, index, interpret=chosen == "interpret")

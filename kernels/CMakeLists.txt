@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.19)
+project(harness_kernels LANGUAGES NONE)
+
+# The package runs without the library, so a missing compiler must not fail the install.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "Found neither GCC nor Clang on Linux or macOS: installing without the compiled CPU kernels.")
+  return()
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(SYSTEM "${jaxlib}/include")
+# Fusing only where the source says so keeps the one-row and many-row products bit-identical.
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+
+set(arithmetic cpu/activations.cc cpu/product.cc cpu/attend.cc)
+add_library(cpu_kernels MODULE cpu/product_call.cc cpu/attend_call.cc cpu/workers.cc ${arithmetic})
+set_target_properties(cpu_kernels PROPERTIES SUFFIX ".so")
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_library(avx2 STATIC ${arithmetic})
+  target_compile_options(avx2 PRIVATE -mavx2 -mfma)
+  target_compile_definitions(avx2 PRIVATE HARNESS_BUILDING_AVX2)
+  target_compile_definitions(cpu_kernels PRIVATE HARNESS_HAS_AVX2)
+  # Linked last, so an inline function that both builds emit is taken from the portable one.
+  target_link_libraries(cpu_kernels PRIVATE avx2)
+endif()
+
+install(TARGETS cpu_kernels LIBRARY DESTINATION harness_kernels)

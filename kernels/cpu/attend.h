@@ -1,0 +1,32 @@
+// Causal grouped-query attention. attend/cache.py describes the layout of the cache.
+#pragma once
+
+#include <cstdint>
+
+#include "workers.h"
+
+namespace harness {
+
+constexpr int64_t kPage = 16;
+
+struct Attention {
+  const float* q;  // [batch, t, heads, head_dim]
+  const float* k;  // [batch, t, kv_heads, head_dim]
+  const float* v;  // like `k`
+  float* out;      // like `q`
+  void* keys;      // [batch, kv_heads, capacity / 16, head_dim, 16]
+  void* values;    // [batch, kv_heads, capacity, head_dim]
+  bool bfloat16;   // The type of `keys` and `values`; otherwise float32.
+  int64_t batch, t, heads, kv_heads, head_dim;
+  int64_t capacity, start, window;
+};
+
+// Writes `k` and `v` to the cache, dropping positions past its end, then attends to the cache.
+namespace portable {
+void Attend(const Attention& attention, const Workers& workers);
+}
+namespace avx2 {
+void Attend(const Attention& attention, const Workers& workers);
+}
+
+}  // namespace harness

@@ -1,0 +1,101 @@
+// Attention's entry points: they check what XLA passes, so that the arithmetic need not.
+#include <memory>
+
+#include "attend.h"
+#include "call.h"
+
+namespace harness {
+namespace {
+
+using Heads = ffi::BufferR4<ffi::F32>;
+using Scalar = ffi::BufferR0<ffi::S32>;
+
+// Fills in all but the cache.
+ffi::Error Describe(Heads q, Heads k, Heads v, Scalar window, Heads out, Attention& a) {
+  a.q = q.typed_data();
+  a.k = k.typed_data();
+  a.v = v.typed_data();
+  a.out = out.typed_data();
+  a.batch = q.dimensions()[0];
+  a.t = q.dimensions()[1];
+  a.heads = q.dimensions()[2];
+  a.head_dim = q.dimensions()[3];
+  a.kv_heads = k.dimensions()[2];
+  a.window = std::max(*window.typed_data(), 0);
+  const auto shape = {a.batch, a.t, a.kv_heads, a.head_dim};
+  const bool fits = a.kv_heads > 0 && a.heads % a.kv_heads == 0 && HasShape(k, shape) && HasShape(v, shape) &&
+                    HasShape(out, {a.batch, a.t, a.heads, a.head_dim});
+  return fits ? ffi::Error::Success() : ffi::Error::InvalidArgument("attention: the shapes of q, k and v disagree");
+}
+
+ffi::Error Whole(ffi::ThreadPool pool, Heads q, Heads k, Heads v, Scalar window, ffi::Result<Heads> out,
+                 bool wants_portable) {
+  Attention a{};
+  if (ffi::Error error = Describe(q, k, v, window, *out, a); error.failure() || !q.element_count()) return error;
+
+  struct alignas(64) Line {
+    float values[kPage];
+  };
+  a.capacity = CeilDiv(a.t, kPage) * kPage;
+  const int64_t lines = a.batch * a.kv_heads * a.capacity / kPage * a.head_dim;
+  const auto cache = std::make_unique<Line[]>(2 * lines);
+  a.keys = &cache[0];
+  a.values = &cache[lines];
+  HARNESS_CHOOSE(Attend, wants_portable)(a, Workers(pool));
+  return ffi::Error::Success();
+}
+
+ffi::Error Cached(ffi::ThreadPool pool, Heads q, Heads k, Heads v, Scalar window, ffi::AnyBuffer old_keys,
+                  ffi::AnyBuffer old_values, Scalar layer_buffer, Scalar start, ffi::Result<Heads> out,
+                  ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values, bool wants_portable) {
+  Attention a{};
+  if (ffi::Error error = Describe(q, k, v, window, *out, a); error.failure() || !q.element_count()) return error;
+
+  const ffi::DataType type = keys->element_type();
+  if ((type != ffi::U16 && type != ffi::F32) || values->element_type() != type || keys->dimensions().size() != 6) {
+    return ffi::Error::InvalidArgument("attention: the cache has the wrong type or rank");
+  }
+  const int64_t layers = keys->dimensions()[0], pages = keys->dimensions()[3], layer = *layer_buffer.typed_data();
+  if (!HasShape(*keys, {layers, a.batch, a.kv_heads, pages, a.head_dim, kPage}) ||
+      !HasShape(*values, {layers, a.batch, a.kv_heads, pages, kPage, a.head_dim})) {
+    return ffi::Error::InvalidArgument("attention: the shape of the cache does not fit k and v");
+  }
+  if (old_keys.untyped_data() != keys->untyped_data() || old_values.untyped_data() != values->untyped_data()) {
+    return ffi::Error::InvalidArgument("attention: the cache must be aliased to the result");
+  }
+  a.start = *start.typed_data();
+  if (layer < 0 || layer >= layers || a.start < 0) {
+    return ffi::Error::InvalidArgument("attention: the layer is outside the cache, or the start is negative");
+  }
+
+  const int64_t offset = keys->size_bytes() / layers * layer;
+  a.keys = static_cast<char*>(keys->untyped_data()) + offset;
+  a.values = static_cast<char*>(values->untyped_data()) + offset;
+  a.bfloat16 = type == ffi::U16;
+  a.capacity = pages * kPage;
+  HARNESS_CHOOSE(Attend, wants_portable)(a, Workers(pool));
+  return ffi::Error::Success();
+}
+
+auto BindInputs() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Scalar>();
+}
+
+}  // namespace
+
+HARNESS_EXPORT(harness_attention);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_attention, Whole, BindInputs().Ret<Heads>().Attr<bool>("portable"));
+
+HARNESS_EXPORT(harness_cached_attention);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_cached_attention, Cached,
+                              BindInputs()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Scalar>()
+                                  .Arg<Scalar>()
+                                  .Ret<Heads>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Attr<bool>("portable"));
+
+}  // namespace harness

@@ -1,0 +1,140 @@
+// Vectors for the arithmetic, which is compiled twice: once for AVX2 with FMA and once for any CPU.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#ifdef HARNESS_BUILDING_AVX2
+#include <immintrin.h>
+#define HARNESS_ISA avx2
+#else
+#define HARNESS_ISA portable
+#endif
+
+#define HARNESS_INLINE inline __attribute__((always_inline))
+
+namespace harness::HARNESS_ISA {
+
+#ifdef HARNESS_BUILDING_AVX2
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+template <typename T>
+HARNESS_INLINE T Load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <typename T>
+HARNESS_INLINE void Store(void* to, T value) {
+  std::memcpy(to, &value, sizeof(T));
+}
+
+template <typename To, typename From>
+HARNESS_INLINE To BitCast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return Load<To>(&value);
+}
+
+HARNESS_INLINE Floats Splat(float value) { return value - Floats{}; }
+HARNESS_INLINE Ints Splat(int32_t value) { return value - Ints{}; }
+HARNESS_INLINE Floats ToFloats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+#ifdef HARNESS_BUILDING_AVX2
+
+HARNESS_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+HARNESS_INLINE Ints Widen(const uint8_t* from) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
+HARNESS_INLINE Ints Widen(const uint16_t* from) { return Ints(_mm256_cvtepu16_epi32(Load<__m128i>(from))); }
+
+// Adds to each lane of `sum` the dot product of the two int16 in that lane of `a` and of `b`.
+HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
+  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sum));  // Otherwise the compiler gathers the products first, and spills them.
+  return sum;
+}
+
+#else
+
+HARNESS_INLINE Floats Fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+template <typename T>
+HARNESS_INLINE Ints Widen(const T* from) {
+  return Ints{from[0], from[1], from[2], from[3]};
+}
+
+HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
+  return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
+
+#endif
+
+// A uint16_t that stands for a float is a bfloat16.
+HARNESS_INLINE Floats LoadFloats(const uint16_t* from) { return Floats(Widen(from) << 16); }
+HARNESS_INLINE Floats LoadFloats(const float* from) { return Load<Floats>(from); }
+
+template <typename Body, int... kIndex>
+HARNESS_INLINE void UnrollOver(Body& body, std::integer_sequence<int, kIndex...>) {
+  (body(std::integral_constant<int, kIndex>()), ...);
+}
+
+// Calls `body` with each of 0 ... kCount - 1 as a compile-time constant.
+template <int kCount, typename Body>
+HARNESS_INLINE void Unroll(Body body) {
+  UnrollOver(body, std::make_integer_sequence<int, kCount>());
+}
+
+// Calls `body` with `value`, which lies in kLow ... kHigh, as a compile-time constant.
+template <int kLow, int kHigh, typename Body>
+HARNESS_INLINE void WithConstant(int64_t value, Body body) {
+  if constexpr (kLow < kHigh) {
+    if (value < kHigh) return WithConstant<kLow, kHigh - 1>(value, body);
+  }
+  body(std::integral_constant<int, kHigh>());
+}
+
+// Each lane trades places with the one `kDistance` away.
+template <int kDistance, typename Vector>
+HARNESS_INLINE Vector Exchange(Vector value) {
+  Vector result{};
+  Unroll<kLanes>([&](auto lane) { result[int{lane}] = value[lane ^ kDistance]; });
+  return result;
+}
+
+template <typename Vector>
+HARNESS_INLINE Vector Max(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+template <typename Vector>
+HARNESS_INLINE auto LargestLane(Vector value) {
+  if constexpr (kLanes == 8) value = Max(value, Exchange<4>(value));
+  value = Max(value, Exchange<2>(value));
+  return Max(value, Exchange<1>(value))[0];
+}
+
+template <typename Vector>
+HARNESS_INLINE auto SumOfLanes(Vector value) {
+  if constexpr (kLanes == 8) value += Exchange<4>(value);
+  value += Exchange<2>(value);
+  return (value + Exchange<1>(value))[0];
+}
+
+HARNESS_INLINE Ints LaneNumbers() {
+  Ints numbers{};
+  Unroll<kLanes>([&](auto lane) { numbers[int{lane}] = lane; });
+  return numbers;
+}
+
+// Adding this to a small float rounds it to an integer, and leaves that integer in the low bits.
+constexpr float kRounder = 3 << 22;
+
+}  // namespace harness::HARNESS_ISA

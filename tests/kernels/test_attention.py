@@ -1,0 +1,152 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from harness_kernels import attention, cached_attention, empty_cache
+from harness_kernels.attend import cpu
+
+NO_WINDOW = 2**30
+WHOLE = {
+    "cpu": jax.jit(functools.partial(attention, backend="cpu")),
+    "portable": jax.jit(functools.partial(cpu.attention, portable=True)),
+    "xla": jax.jit(functools.partial(attention, backend="xla")),
+}
+CACHED = {
+    "cpu": jax.jit(functools.partial(cached_attention, backend="cpu")),
+    "portable": jax.jit(functools.partial(cpu.cached_attention, portable=True)),
+    "xla": jax.jit(functools.partial(cached_attention, backend="xla")),
+}
+
+
+def draw(batch, t, heads, kv_heads, head_dim):
+    rng = np.random.default_rng([batch, t, heads, head_dim])
+    q, k, v = (rng.standard_normal((batch, t, n, head_dim), np.float32) for n in (heads, kv_heads, kv_heads))
+    return q * np.float32(2 / np.sqrt(head_dim)), k, v
+
+
+def brute_force(q, k, v, window):
+    """There may be fewer keys than queries; a query that sees none gives zeros."""
+    k, v = (np.repeat(a.astype(np.float64), q.shape[2] // a.shape[2], 2) for a in (k, v))
+    out = np.zeros(q.shape)
+    for i in range(q.shape[1]):
+        seen = slice(max(0, i + 1 - window), i + 1)
+        scores = np.einsum("bhd,bshd->bhs", q[:, i], k[:, seen])
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        out[:, i] = np.einsum("bhs,bshd->bhd", weights / weights.sum(-1, keepdims=True), v[:, seen])
+    return out
+
+
+def feed(version, q, k, v, window, cache, lengths, layer=1):
+    outputs, start = [], 0
+    for length in lengths:
+        out, cache = CACHED[version](*(a[:, start : start + length] for a in (q, k, v)), window, cache, layer, start)
+        outputs.append(out)
+        start += length
+    return np.concatenate(outputs, 1), cache
+
+
+@pytest.mark.parametrize("version", WHOLE)
+@pytest.mark.parametrize("shape", [(2, 150, 9, 3, 64), (1, 1, 2, 2, 16), (3, 37, 5, 1, 6), (1, 70, 2, 2, 40)])
+def test_whole_sequences_match_brute_force(version, shape):
+    q, k, v = draw(*shape)
+    for window in (NO_WINDOW, 1, 21, 100):
+        np.testing.assert_allclose(WHOLE[version](q, k, v, window), brute_force(q, k, v, window), atol=2e-5)
+
+
+@pytest.mark.parametrize("version", WHOLE)
+def test_huge_scores_do_not_overflow(version):
+    q, k, v = draw(1, 70, 2, 2, 40)
+    q, k = np.round(q * 1000), np.round(k * 10)  # Integers, so that the scores are exact.
+    np.testing.assert_allclose(WHOLE[version](q, k, v, NO_WINDOW), brute_force(q, k, v, NO_WINDOW), atol=2e-5)
+
+
+@pytest.mark.parametrize("version", WHOLE)
+def test_a_nan_key_spoils_the_queries_that_see_it(version):
+    q, k, v = draw(1, 70, 2, 2, 40)
+    k[0, 30, 0, 5] = np.nan
+    np.testing.assert_array_equal(np.isnan(WHOLE[version](q, k, v, 21)), np.isnan(brute_force(q, k, v, 21)))
+
+
+@pytest.mark.parametrize("version", CACHED)
+@pytest.mark.parametrize(("dtype", "head_dim"), [(jnp.bfloat16, 24), (jnp.float32, 32)])
+def test_prefill_and_decode_match_brute_force(version, dtype, head_dim):
+    lengths = (1, 1, 1, 105, 1, 105, 105, 1)
+    q, k, v = draw(2, sum(lengths), 6, 2, head_dim)
+    for window in (NO_WINDOW, 40):
+        found, cache = feed(version, q, k, v, window, empty_cache(3, 2, 320, 2, head_dim, dtype), lengths)
+        np.testing.assert_allclose(found, brute_force(q, k.astype(dtype), v.astype(dtype), window), atol=2e-5)
+        assert not any(np.asarray(array)[[0, 2]].any() for array in cache)
+
+
+@pytest.mark.parametrize("version", CACHED)
+def test_positions_past_the_capacity_are_dropped(version):
+    q, k, v = draw(2, 120, 2, 1, 10)
+    for window in (NO_WINDOW, 20):
+        found, cache = feed(version, q, k, v, window, empty_cache(3, 2, 64, 1, 10, jnp.float32), (40, 40, 40))
+        np.testing.assert_allclose(found, brute_force(q, k[:, :64], v[:, :64], window), atol=2e-5)
+        assert not any(np.asarray(array)[[0, 2]].any() for array in cache)
+
+
+def test_back_ends_write_the_same_cache():
+    q, k, v = draw(2, 105, 6, 2, 24)
+    k[0, 0, 0, :3] = 1 + 2**-8, 1 + 3 * 2**-8, np.inf  # Two ties.
+    first, *others = (feed(name, q, k, v, 40, empty_cache(3, 2, 320, 2, 24), [105])[1] for name in CACHED)
+    for other in others:
+        jax.tree.map(np.testing.assert_array_equal, first, other)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_a_donated_cache_is_never_copied(backend):
+    q, k, v = draw(1, 1, 2, 2, 16)
+
+    def layers(cache, start):
+        def layer(i, state):
+            return cached_attention(state[0], k, v, NO_WINDOW, state[1], i, start, backend=backend)
+
+        return jax.lax.fori_loop(0, 4, layer, (q, cache))
+
+    cache = jax.eval_shape(lambda: empty_cache(4, 1, 16384, 2, 16))
+    memory = jax.jit(layers, donate_argnums=0).lower(cache, 0).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < cache.keys.size // 4
+
+
+def test_the_gradient_matches_finite_differences():
+    inputs = draw(1, 130, 2, 1, 4)
+    rng = np.random.default_rng(0)
+    probe, *directions = (rng.standard_normal(a.shape) for a in (inputs[0], *inputs))
+    gradients = jax.jit(jax.grad(lambda qkv: (attention(*qkv, 50, backend="xla") * probe).sum()))(inputs)
+    up, down = (brute_force(*(a + h * d for a, d in zip(inputs, directions, strict=True)), 50) for h in (1e-5, -1e-5))
+    slope = sum(np.vdot(g, d) for g, d in zip(gradients, directions, strict=True))
+    assert slope == pytest.approx(np.vdot(up - down, probe) / 2e-5, rel=1e-4)
+
+
+def test_a_cache_holds_exactly_its_values():
+    cache = empty_cache(3, 2, 64, 5, 6)
+    assert cache.capacity == 64
+    assert cache.keys.nbytes == cache.values.nbytes == 3 * 2 * 64 * 5 * 6 * 2
+
+
+def test_bad_arguments_are_refused():
+    q, k, v = draw(1, 4, 3, 3, 8)
+    with pytest.raises(ValueError, match="multiple of 16"):
+        empty_cache(1, 1, 20, 3, 8)
+    with pytest.raises(ValueError, match="bfloat16 or float32"):
+        empty_cache(1, 1, 16, 3, 8, jnp.float16)
+    with pytest.raises(ValueError, match="divisor of heads"):
+        attention(q, k[:, :, :2], v[:, :, :2], 4)
+    with pytest.raises(ValueError, match="not made for"):
+        cached_attention(q, k, v, 4, empty_cache(1, 2, 16, 3, 8), 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("batch", "layer", "start", "message"),
+    [(2, 0, 0, "does not fit"), (1, 1, 0, "outside"), (1, -1, 0, "outside"), (1, 0, -1, "negative")],
+)
+def test_the_library_checks_the_cache_itself(batch, layer, start, message):
+    with pytest.raises(Exception, match=message):
+        jax.block_until_ready(
+            CACHED["portable"](*draw(1, 4, 3, 3, 8), 4, empty_cache(1, batch, 16, 3, 8), layer, start)
+        )

@@ -1,0 +1,142 @@
+import dataclasses
+import functools
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from harness_kernels import WIDTHS, Format, matmul
+from harness_kernels.product import cpu
+
+from .dense_oracle import random_stack
+
+VERSIONS = {
+    "cpu": jax.jit(functools.partial(matmul, backend="cpu")),
+    "portable": jax.jit(functools.partial(cpu.matmul, portable=True)),
+    "xla": jax.jit(functools.partial(matmul, backend="xla")),
+    "interpret": jax.jit(functools.partial(matmul, backend="interpret")),
+}
+TOLERANCE = {"cpu": 1e-4, "portable": 1e-4, "xla": 1e-5, "interpret": 1e-2}
+COMPILED = ("cpu", "portable")
+GROUPS = (0, 32, 64, 128, 256)
+HEIGHTS = (1, 3, 17)
+
+
+def check(version, x, stack, dense, index):
+    index = np.asarray(index, np.int32)
+    found = np.asarray(VERSIONS[version](x, stack, index))
+    assert found.shape == (*x.shape[:2], stack.rows)
+    for rows, result, i in zip(x, found, index, strict=True):
+        if not 0 <= i < len(dense):
+            assert not result.any()
+            continue
+        expected = rows @ dense[i].T
+        # Terms may cancel by chance, so the yardstick is at least the size that unrelated ones would have.
+        size = np.maximum(np.linalg.norm(expected, axis=-1), np.sqrt(np.float64(rows) ** 2 @ (dense[i] ** 2).sum(0)))
+        assert np.all(np.linalg.norm(result - expected, axis=-1) <= TOLERANCE[version] * size)
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def check_drawn_case(version, bits, group, m):
+    """Draws the rest of the format, and a ragged shape."""
+    rng = np.random.default_rng([bits, group, m])
+    symmetric, scaled = rng.random(2) < 0.5
+    format = Format(bits, group, bool(symmetric), int(rng.choice([1, 2, 4, 8, 32, 256])), bool(scaled))
+    rows, columns = int(rng.integers(10, 70)), int(rng.integers(max(group, 20), 1200))
+    check(version, normal(rng, 3, m, columns), *random_stack(rng, format, rows, columns, 2), [1, 2, 0])
+
+
+@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_compiled_kernels_match_the_dense_product(version, bits):
+    for group, m in itertools.product(GROUPS, HEIGHTS):
+        check_drawn_case(version, bits, group, m)
+
+
+@pytest.mark.parametrize(("bits", "group", "m"), list(zip(WIDTHS, itertools.cycle(GROUPS), itertools.cycle(HEIGHTS))))
+def test_xla_matches_the_dense_product(bits, group, m):
+    check_drawn_case("xla", bits, group, m)
+
+
+@pytest.mark.parametrize(("bits", "group", "m"), [(3, 64, 1), (4, 0, 17)])
+def test_interpreted_triton_matches_the_dense_product(bits, group, m):
+    check_drawn_case("interpret", bits, group, m)
+
+
+@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize(("m", "rows", "columns"), [(1, 16, 1), (161, 33, 96), (330, 50, 1024), (0, 16, 32)])
+def test_shapes_at_the_edges_of_blocks(version, m, rows, columns):
+    rng = np.random.default_rng(0)
+    stack, dense = random_stack(rng, Format(5, 128, symmetric=False, hadamard=1024), rows, columns)
+    check(version, normal(rng, 2, m, columns), stack, dense, [0, 0])
+
+
+@pytest.mark.parametrize("version", [*COMPILED, "xla"])
+def test_an_index_outside_the_stack_gives_zeros(version):
+    rng = np.random.default_rng(0)
+    stack, dense = random_stack(rng, Format(4, 32, scaled=True), 20, 64, 3)
+    x = normal(rng, 6, 2, 64)
+    x[0] = np.nan
+    check(version, x, stack, dense, [-1, 2, 3, 2**31 - 1, -(2**31), 0])
+
+
+@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("m", [1, 2])
+def test_the_largest_sums_do_not_overflow(version, symmetric, m):
+    stack, dense = random_stack(np.random.default_rng(0), Format(8, 0, symmetric), 16, 32768, code=255, zero_byte=0)
+    check(version, np.ones((1, m, 32768), np.float32), stack, dense, [0])
+
+
+@pytest.mark.parametrize("version", COMPILED)
+def test_outliers_and_extreme_magnitudes_keep_their_accuracy(version):
+    rng = np.random.default_rng(0)
+    stack, dense = random_stack(rng, Format(4), 64, 576)
+    x = normal(rng, 1, 5, 576)
+    x[0, 0, [3, 400]] = 3e4
+    x[0, 1:] *= np.float32([[1e-25], [1e25], [0], [1]])
+    check(version, x, stack, dense, [0])
+
+
+@pytest.mark.parametrize("version", [*COMPILED, "xla"])
+@pytest.mark.parametrize("m", [1, 3])
+def test_input_that_is_not_finite_spoils_its_own_row_only(version, m):
+    rng = np.random.default_rng(0)
+    stack, _ = random_stack(rng, Format(4, 64), 20, 200)
+    x = normal(rng, 4, m, 200)
+    x[:3, 0, 77] = np.nan, np.inf, -np.inf
+    finite = np.isfinite(VERSIONS[version](x, stack, np.zeros(4, np.int32)))
+    assert np.all(finite == np.isfinite(x).all(-1, keepdims=True))
+
+
+@pytest.mark.parametrize("version", COMPILED)
+def test_a_row_has_the_same_bits_alone_and_among_others(version):
+    rng = np.random.default_rng(0)
+    stack, _ = random_stack(rng, Format(3, 64, symmetric=False, hadamard=64), 200, 1100)
+    x = normal(rng, 1, 170, 1100)
+    together = VERSIONS[version](x, stack, np.zeros(1, np.int32))
+    apart = VERSIONS[version](x.swapaxes(0, 1), stack, np.zeros(170, np.int32))
+    np.testing.assert_array_equal(together[0], apart[:, 0])
+
+
+def test_bad_arguments_are_refused():
+    stack, _ = random_stack(np.random.default_rng(0), Format(4, 32), 16, 64)
+    x, index = np.zeros((1, 1, 64), np.float32), np.zeros(1, np.int32)
+    with pytest.raises(ValueError, match="expected x"):
+        matmul(x[..., :60], stack, index)
+    with pytest.raises(ValueError, match="needs"):
+        matmul(x, dataclasses.replace(stack, rows=17), index)
+    with pytest.raises(ValueError, match="unknown back end"):
+        matmul(x, stack, index, backend="fast")
+
+
+@pytest.mark.parametrize("field", ["words", "scales", "zeros", "multipliers"])
+def test_the_library_checks_sizes_itself(field):
+    stack, _ = random_stack(np.random.default_rng(0), Format(4, 32, symmetric=False, scaled=True), 32, 64)
+    short = dataclasses.replace(stack, **{field: getattr(stack, field)[:, :1]})
+    with pytest.raises(Exception, match="do not fit the format"):
+        cpu.matmul(np.zeros((1, 1, 64), np.float32), short, np.zeros(1, np.int32)).block_until_ready()
