@@ -1,0 +1,116 @@
+"""The original model, read from safetensors one block at a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from harness.errors import InputError
+from harness.models import architecture, source, tensors
+from harness.models.block import Block
+from harness.models.decoder import Decoder, Ends
+from harness.models.families import FAMILIES
+from harness.models.linear import Dense
+from harness.workspace import store
+from harness.workspace.arrays import Arrays
+
+_ITEMSIZES = {"BF16": 2, "F16": 2, "F32": 4}
+
+
+class Checkpoint:
+    """Opening one checks every tensor's name, shape and type against the config, from the headers alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.arch = architecture.from_config(source.read_json(folder / source.CONFIG))
+        self._shard_of: dict[str, Path] = {}
+        headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        for shard in source.shards(folder):
+            with _open(shard) as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    self._shard_of[name] = shard
+                    headers[name] = (tuple(file.get_slice(name).get_shape()), file.get_slice(name).get_dtype())
+        layouts = FAMILIES[self.arch.family].layouts
+        self._layout = next((x for x in layouts if tensors.block(self.arch, x, 0).keys() <= headers.keys()), layouts[0])
+        self.nbytes = self._check(headers)
+
+    def _check(self, headers: Mapping[str, tuple[tuple[int, ...], str]]) -> int:
+        expected = tensors.ends(self.arch)
+        for layer in range(self.arch.layers):
+            expected |= tensors.block(self.arch, self._layout, layer)
+        for name, tensor in expected.items():
+            if name not in headers:
+                raise InputError(f"{self.folder} lacks the tensor {name}, which its config calls for. Fetch it again.")
+            shape, dtype = headers[name]
+            if shape != tensor.shape:
+                raise InputError(f"{name} in {self.folder} has shape {shape}, but the config gives {tensor.shape}.")
+            if dtype not in _ITEMSIZES:
+                raise InputError(f"{name} in {self.folder} is {dtype}. Use a checkpoint in bf16, fp16 or fp32.")
+        for name in sorted(headers.keys() - expected.keys()):
+            if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
+                raise InputError(f"{self.folder} has a tensor {name} that its config does not account for.")
+        return sum(int(np.prod(tensor.shape)) * _ITEMSIZES[headers[name][1]] for name, tensor in expected.items())
+
+    @property
+    def support_files(self) -> list[Path]:
+        """The config and the tokenizer. `tokenizer.json` makes the older vocabulary files redundant."""
+        redundant = ("vocab.json", "merges.txt") if (self.folder / "tokenizer.json").exists() else ()
+        paths = (self.folder / name for name in source.SUPPORT_FILES if name not in redundant)
+        return [path for path in paths if path.exists()]
+
+    def digests(self, workspace: store.Workspace) -> dict[str, str]:
+        """The SHA-256 of each file, by name."""
+        return {path.name: workspace.file_digest(path) for path in self.support_files + source.shards(self.folder)}
+
+    def _read(self, name: str) -> np.ndarray:
+        with _open(self._shard_of[name]) as file:  # Closing it again keeps the mapped pages out of memory.
+            value = file.get_tensor(name)
+        if not np.isfinite(value).all():
+            raise InputError(f"The tensor {name} in {self._shard_of[name]} holds NaN or infinity. Fetch it again.")
+        return value
+
+    def block_arrays(self, layer: int) -> Arrays:
+        """A layer's weights in their stored type, by our names."""
+        return tensors.gather(tensors.block(self.arch, self._layout, layer), self._read)
+
+    def ends_arrays(self) -> Arrays:
+        weights = tensors.gather(tensors.ends(self.arch), self._read)
+        has_spare_head = self.arch.tied and "lm_head.weight" in self._shard_of
+        if has_spare_head and not np.array_equal(self._read("lm_head.weight"), weights["embedding"][0]):
+            raise InputError(f"{self.folder} has a head of its own. Set tie_word_embeddings to false in its config.")
+        return weights
+
+    def block(self, layer: int) -> Block:
+        weights = self.block_arrays(layer)
+        matrices = {name: Dense(jnp.asarray(weights.pop(name))) for name in self.arch.matrices}
+        return Block(self.arch, matrices, jax.device_put(weights), jnp.int32(self.arch.windows[layer]))
+
+    def ends(self) -> Ends:
+        weights = jax.device_put(self.ends_arrays())
+        return Ends(self.arch, {name: Dense(weights[name]) for name in self.arch.tables}, weights["norm"])
+
+    def float32_decoder(self) -> Decoder:
+        """The whole model in memory: for small ones only."""
+        layers = [as_float32(self.block(layer)) for layer in range(self.arch.layers)]
+        return Decoder(as_float32(self.ends()), layers)
+
+
+def as_float32(module: Any) -> Any:
+    """Converts the weights once, rather than in every product."""
+    return jax.tree.map(lambda a: a.astype(jnp.float32) if jnp.issubdtype(a.dtype, jnp.floating) else a, module)
+
+
+def _open(shard: Path) -> Any:
+    if not shard.exists():
+        raise InputError(
+            f"{shard} is missing. Fetch the model again; if it has only pickled weights (.bin or .pt), "
+            "which harness never loads, save it as safetensors."
+        )
+    try:
+        return safetensors.safe_open(shard, framework="numpy")
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{shard} is damaged ({error}). Fetch it again.") from None

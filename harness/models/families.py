@@ -1,0 +1,110 @@
+"""What sets the model families apart. A new family is one entry in `FAMILIES`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+# A checkpoint's tensor, named from its layer, and the weights of ours that it holds, joined along
+# their rows. `{e}` stands for an expert's number; without it, a tensor holds all the experts.
+MlpLayout = Mapping[str, tuple[str, ...]]
+
+_DENSE: MlpLayout = {f"mlp.{name}_proj.weight": (name,) for name in ("gate", "up", "down")}
+_QWEN_EXPERTS: MlpLayout = {"mlp.gate.weight": ("router",)} | {
+    f"mlp.experts.{{e}}.{name}_proj.weight": (name,) for name in ("gate", "up", "down")
+}
+_MIXTRAL_EXPERTS: MlpLayout = {"block_sparse_moe.gate.weight": ("router",)} | {
+    f"block_sparse_moe.experts.{{e}}.{theirs}.weight": (ours,)
+    for theirs, ours in (("w1", "gate"), ("w3", "up"), ("w2", "down"))
+}
+_GRANITE_EXPERTS: MlpLayout = {
+    "block_sparse_moe.router.layer.weight": ("router",),
+    "block_sparse_moe.input_linear.weight": ("gate", "up"),
+    "block_sparse_moe.output_linear.weight": ("down",),
+}
+
+
+def _fused(module: str, router: str) -> MlpLayout:
+    """How transformers 5 holds experts in memory, and saves them on request."""
+    return {
+        f"{module}.{router}.weight": ("router",),
+        f"{module}.experts.gate_up_proj": ("gate", "up"),
+        f"{module}.experts.down_proj": ("down",),
+    }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    # The optional config keys that this family obeys, each with the default that transformers gives it.
+    defaults: Mapping[str, Any]
+    layouts: tuple[MlpLayout, ...] = (_DENSE,)  # The first is the published one, which export writes.
+    mlp_key: str = "intermediate_size"
+    experts: bool = False
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    sliding: Literal["never", "every layer", "by layer type"] = "never"
+
+
+_QWEN = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
+_QWEN_DENSE = _QWEN | {"num_key_value_heads": 32, "max_window_layers": 28, "layer_types": None}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+
+FAMILIES: Mapping[str, Family] = {
+    "llama": Family(defaults={"attention_bias": False, "mlp_bias": False}),
+    "mistral": Family(defaults=_MISTRAL | {"sliding_window": 4096}, sliding="every layer"),
+    "qwen2": Family(defaults=_QWEN_DENSE, qkv_bias=True, sliding="by layer type"),
+    "qwen3": Family(
+        defaults=_QWEN_DENSE | {"head_dim": 128, "attention_bias": False}, qk_norm=True, sliding="by layer type"
+    ),
+    "qwen3_moe": Family(
+        defaults=_QWEN
+        | {"num_key_value_heads": 4, "attention_bias": False}
+        | {"num_local_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": False},
+        layouts=(_QWEN_EXPERTS, _fused("mlp", "gate")),
+        mlp_key="moe_intermediate_size",
+        experts=True,
+        qk_norm=True,
+        sliding="every layer",
+    ),
+    "mixtral": Family(
+        defaults=_MISTRAL
+        | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
+        | {"num_local_experts": 8, "num_experts_per_tok": 2},
+        layouts=(_MIXTRAL_EXPERTS, _fused("mlp", "gate")),
+        experts=True,
+        sliding="every layer",
+    ),
+    "granitemoe": Family(
+        defaults={"attention_bias": False, "num_local_experts": 8, "num_experts_per_tok": 2}
+        | {"embedding_multiplier": 1.0, "residual_multiplier": 1.0, "attention_multiplier": 1.0, "logits_scaling": 1.0},
+        layouts=(_GRANITE_EXPERTS, _fused("block_sparse_moe", "router")),
+        experts=True,
+    ),
+}
+
+# Keys that change the maths in some model, with the values that leave it alone. Unless a family
+# obeys such a key, any other value is refused.
+NEUTRAL: Mapping[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "is_causal": (True,),
+    "rope_interleaved": (False,),
+    "partial_rotary_factor": (1,),
+    "no_rope_layers": ([],),
+    "sliding_window": (),
+    "attention_chunk_size": (),
+    "dual_chunk_attention_config": (),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "clip_qkv": (),
+    "embedding_multiplier": (1,),
+    "residual_multiplier": (1,),
+    "attention_multiplier": (),
+    "logits_scaling": (1,),
+    "logit_scale": (1,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
+    "shared_expert_intermediate_size": (0,),
+    "shared_intermediate_size": (0,),
+    "per_layer_config": ({},),
+}

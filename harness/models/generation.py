@@ -1,0 +1,79 @@
+"""Decoding with a KV cache, and sampling."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import jax
+import numpy as np
+
+import harness_kernels as kernels
+from harness.models.decoder import Decoder
+
+PREFILL_CHUNK = 128
+
+
+def cache_capacity(positions: int) -> int:
+    return kernels.round_up(positions, PREFILL_CHUNK)
+
+
+class Generator:
+    """A batch of sequences that advance together. Each step is one compiled call that updates the cache in place."""
+
+    def __init__(self, decoder: Decoder, positions: int, batch: int = 1) -> None:
+        self.capacity = cache_capacity(positions)
+        self._cache = decoder.empty_cache(batch, self.capacity)
+        self._position = 0
+        self._weights, structure = jax.tree.flatten(decoder)  # Flattening at each step would cost more than it.
+
+        def run(
+            weights: list[jax.Array], cache: kernels.Cache, tokens: jax.Array, start: jax.Array, length: jax.Array
+        ) -> tuple[jax.Array, kernels.Cache]:
+            model = jax.tree.unflatten(structure, weights)
+            states, cache = model(tokens, cache, start, length)
+            last = jax.numpy.minimum(length - start, tokens.shape[1]) - 1
+            return model.ends.logits(states[:, last]), cache
+
+        self._run = jax.jit(run, donate_argnames="cache")
+
+    def start(self, prompts: np.ndarray) -> np.ndarray:
+        """Begins anew with [batch, t] tokens. Returns the next token's logits, [batch, vocabulary]."""
+        self._position = 0
+        return self._feed(prompts, 1 if prompts.shape[1] == 1 else PREFILL_CHUNK)
+
+    def step(self, tokens: np.ndarray) -> np.ndarray:
+        """Appends [batch] tokens. Returns the next token's logits."""
+        return self._feed(tokens[:, None], 1)
+
+    def _feed(self, tokens: np.ndarray, chunk: int) -> np.ndarray:
+        count, length = tokens.shape[1], self._position + tokens.shape[1]
+        if length > self.capacity:
+            raise ValueError(f"{length} tokens do not fit a cache of {self.capacity}")
+        # The padding leaves keys behind, but later tokens overwrite them before anything attends to them.
+        padded = np.zeros((len(tokens), kernels.round_up(count, chunk)), np.int32)
+        padded[:, :count] = tokens
+        for offset in range(0, count, chunk):
+            part = padded[:, offset : offset + chunk]
+            logits, self._cache = self._run(self._weights, self._cache, part, self._position + offset, length)
+        self._position = length
+        return np.asarray(logits)
+
+
+def sample(logits: np.ndarray, rng: np.random.Generator, temperature: float = 1.0) -> np.ndarray:
+    """A token for each row of [batch, vocabulary]; the likeliest at temperature 0."""
+    if temperature == 0:
+        return logits.argmax(-1)
+    totals = np.exp((logits - logits.max(-1, keepdims=True)) / temperature).cumsum(-1, dtype=np.float64)
+    return np.array([np.searchsorted(row, rng.random() * row[-1], side="right") for row in totals])
+
+
+def generate(
+    decoder: Decoder, prompt: Sequence[int], *, limit: int, stop: Collection[int], temperature: float, seed: int
+) -> Iterator[int]:
+    """Yields up to `limit` tokens that continue the prompt."""
+    generator, rng = Generator(decoder, len(prompt) + limit), np.random.default_rng(seed)
+    logits = generator.start(np.array([prompt]))
+    for _ in range(limit):
+        token = sample(logits, rng, temperature)
+        if token[0] in stop:
+            return
+        yield int(token[0])
+        logits = generator.step(token)

@@ -1,0 +1,110 @@
+"""Rotary position embeddings and their scalings."""
+
+import math
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pydantic
+from pydantic import PositiveFloat, PositiveInt
+
+Rotary = tuple[jax.Array, jax.Array]  # Cosines and sines, [t, 1, head_dim / 2].
+
+_NEEDS = {
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "longrope": ("short_factor", "long_factor"),
+}
+
+
+class Rope(pydantic.BaseModel):
+    """A config's `rope_parameters`. An unknown key there would change the maths, so it is an error."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+    rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope"] = "default"
+    rope_theta: PositiveFloat
+    max_position_embeddings: PositiveInt
+    original_max_position_embeddings: PositiveInt
+    partial_rotary_factor: float = pydantic.Field(default=1.0, ge=1.0, le=1.0)
+    factor: PositiveFloat | None = None
+    attention_factor: float | None = None
+    low_freq_factor: float = 0.0
+    high_freq_factor: float = 0.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    finetuned: bool = False  # A label in some YaRN configs.
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+
+    @pydantic.model_validator(mode="after")
+    def _complete(self) -> Self:
+        if missing := [name for name in _NEEDS.get(self.rope_type, ()) if not getattr(self, name)]:
+            raise ValueError(f"the {self.rope_type} scaling needs {', '.join(missing)}")
+        return self
+
+    @property
+    def _stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
+
+    def rotary(self, head_dim: int, positions: jax.Array, length: jax.Array | int) -> Rotary:
+        """`length` is that of the whole sequence so far, on which two of the scalings depend."""
+        frequencies = jnp.asarray(self._frequencies(head_dim, length), jnp.float32)
+        angles = positions[:, None, None].astype(jnp.float32) * frequencies
+        return jnp.cos(angles) * self._gain(), jnp.sin(angles) * self._gain()
+
+    def _frequencies(self, head_dim: int, length: jax.Array | int) -> np.ndarray | jax.Array:
+        exponents = np.arange(0, head_dim, 2) / head_dim
+        plain, stretch = self.rope_theta**-exponents, self._stretch
+        match self.rope_type:
+            case "default":
+                return plain
+            case "dynamic":
+                growth = 1 + stretch * jnp.maximum(length / self.max_position_embeddings - 1, 0)
+                return plain * growth ** (-exponents * head_dim / (head_dim - 2))
+            case "longrope":
+                is_long = length > self.original_max_position_embeddings
+                return jnp.where(is_long, plain / self.long_factor, plain / self.short_factor)
+            case "linear":
+                slowed = np.ones_like(plain)
+            case "llama3":
+                turns = self.original_max_position_embeddings * plain / math.tau
+                slowed = (self.high_freq_factor - turns) / max(self.high_freq_factor - self.low_freq_factor, 1e-9)
+            case "yarn":
+                slowed = self._yarn_ramp(head_dim)
+        return plain * (1 + np.clip(slowed, 0, 1) * (1 / stretch - 1))
+
+    def _yarn_ramp(self, head_dim: int) -> np.ndarray:
+        """0 for the channels that turn `beta_fast` times in the original context, 1 for `beta_slow` times."""
+        first, last = (
+            head_dim / 2 * math.log(self.original_max_position_embeddings / (turns * math.tau), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_dim - 1)
+        return (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
+
+    def _gain(self) -> float:
+        if self.rope_type not in ("yarn", "longrope"):
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        log_stretch = math.log(max(self._stretch, 1))
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + log_stretch / math.log(self.original_max_position_embeddings))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + 0.1 * self.mscale * log_stretch) / (1 + 0.1 * self.mscale_all_dim * log_stretch)
+        return 1 + 0.1 * log_stretch
+
+
+def rotate(x: jax.Array, rotary: Rotary) -> jax.Array:
+    """Turns [batch, t, heads, head_dim], pairing each channel with the one half a head away."""
+    cos, sin = rotary
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -1,0 +1,87 @@
+"""Finds a model's files: in a folder, or on the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from harness.errors import InputError
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+# What inference needs besides the weights. No code is ever fetched.
+SUPPORT_FILES = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise InputError(f"{path.parent} has no {path.name}. A model is a folder saved by transformers.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Restore the file.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object. Restore the file.")
+    return value
+
+
+def is_local(source: str) -> bool:
+    return Path(source).expanduser().is_dir()
+
+
+def config(source: str, revision: str | None = None) -> dict[str, Any]:
+    """The model's config; no weights are fetched."""
+    return read_json(_folder(source, revision, [CONFIG]) / CONFIG)
+
+
+def fetch(source: str, revision: str | None = None) -> Path:
+    """The folder with the whole checkpoint. The hub's own cache sees to it that it is downloaded once."""
+    folder = _folder(source, revision, [*SUPPORT_FILES, INDEX])
+    # Naming the shards leaves out the second copy of the weights that some repositories hold.
+    return _folder(source, folder.name, [path.relative_to(folder).as_posix() for path in shards(folder)])
+
+
+def shards(folder: Path) -> list[Path]:
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [folder / SINGLE]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise InputError(f"{folder / INDEX} has no weight_map. Restore the file.")
+    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+
+
+def cached_bytes(source: str, revision: str | None) -> int:
+    """How much of the checkpoint is on this machine already."""
+    return sum(path.stat().st_size for path in _folder(source, revision, [CONFIG]).glob("*.safetensors"))
+
+
+def _folder(source: str, revision: str | None, names: list[str]) -> Path:
+    if is_local(source):
+        return Path(source).expanduser()
+    try:
+        return Path(str(huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=names)))
+    except hub_errors.HFValidationError:
+        raise InputError(f"The model {source!r} is neither a folder nor a hub id such as 'owner/name'.") from None
+    except hub_errors.GatedRepoError:
+        raise InputError(f"{source} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
+    except hub_errors.RevisionNotFoundError:
+        raise InputError(f"{source} has no revision {revision!r}. Correct c.model.revision.") from None
+    except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
+        raise InputError(
+            f"{source!r} is not a folder, and the hub did not give it ({str(error).splitlines()[0]}). "
+            "Check the name and the network; for a private model, run `hf auth login`."
+        ) from None

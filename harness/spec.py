@@ -1,0 +1,180 @@
+"""The spec: its defaults, its checks and its typed form.
+
+A spec file starts from `defaults()`. `check` turns the result into a frozen `Spec`, which is all
+that the rest of the program sees.
+"""
+
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from ml_collections import config_dict
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from harness.errors import InputError
+from harness.quantities import parse_duration, parse_size
+
+__all__ = ["Spec", "check", "defaults"]
+
+SELF = "self"
+NO_LLM = "none"
+
+Objective = Literal["kl", "decode_speed", "size"]
+ProposerName = Literal["graph", "llm", "random"]
+
+
+def _typed_as_text(parse: Callable[[str], float]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
+
+
+Size = Annotated[int, Field(gt=0), _typed_as_text(parse_size)]
+Bandwidth = Annotated[int, Field(gt=0), _typed_as_text(lambda text: parse_size(text.removesuffix("/s")))]
+Duration = Annotated[float, Field(gt=0), _typed_as_text(parse_duration)]
+Name = Annotated[str, Field(min_length=1)]
+Windows = Annotated[int, Field(ge=1, le=65_536)]
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
+
+
+class Model(_Section):
+    source: Name  # A hub id or a folder.
+    revision: Name | None = None
+
+
+class Hardware(_Section):
+    device: Name = "local"
+    count: Annotated[int, Field(ge=1, le=1024)] = 1
+    memory: Size | None = None  # These two define a device that the catalogue lacks, or correct one.
+    bandwidth: Bandwidth | None = None
+
+
+class Workload(_Section):
+    context: Annotated[int, Field(ge=1, le=2**24)] | None = None  # By default 4,096, or the model's limit if less.
+    batch: Annotated[int, Field(ge=1, le=65_536)] = 1
+
+
+class Budget(_Section):
+    memory: Size | None = None
+    bits_per_weight: Annotated[float, Field(gt=0)] | None = None
+    embedding_bits: Literal[2, 3, 4, 5, 6, 7, 8, 16] = 8
+    kv_bits: float | None = None
+    time: Duration | None = None
+    cache: Size = Field(default=typing.cast(int, "20 GiB"))
+
+    @pydantic.field_validator("kv_bits")
+    @classmethod
+    def _only_16(cls, bits: float | None) -> float | None:
+        if bits not in (None, 16):
+            raise ValueError("this release keeps the KV cache at 16 bits; leave the key unset")
+        return bits
+
+
+class Data(_Section):
+    calibration: Name = SELF
+    evaluation: Name = SELF
+    other: Name | None = None  # Text of another kind; by default the technical sample that ships with harness.
+    calibration_windows: Windows = 64
+    search_windows: Windows = 8
+
+
+class Evaluation(_Section):
+    window: Annotated[int, Field(ge=8, le=32_768)] = 512
+    windows: Annotated[Windows, Field(ge=2)] = 16
+    baselines: Annotated[tuple[Name, ...], AfterValidator(_distinct)] = ("rtn", "gptq")
+    tasks: tuple[str, ...] = ()
+
+    @pydantic.field_validator("tasks")
+    @classmethod
+    def _no_tasks(cls, tasks: tuple[str, ...]) -> tuple[str, ...]:
+        if tasks:
+            raise ValueError("this release measures KL and perplexity, not tasks; leave the key empty")
+        return tasks
+
+
+class Search(_Section):
+    evaluations: Annotated[int, Field(ge=0, le=100_000)] = 100
+    start: Name = "default"
+    proposers: Annotated[tuple[ProposerName, ...], Field(min_length=1), AfterValidator(_distinct)] = ("graph", "llm")
+    population: Annotated[int, Field(ge=1, le=1024)] = 6
+    finalists: Annotated[int, Field(ge=1, le=64)] = 2
+
+
+class Llm(_Section):
+    model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    base_url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    timeout: Duration = Field(default=typing.cast(float, "2 min"))
+
+
+class Spec(_Section):
+    model: Model
+    hardware: Hardware
+    workload: Workload
+    budget: Budget
+    objectives: Annotated[tuple[Objective, ...], Field(min_length=1), AfterValidator(_distinct)] = ("kl",)
+    data: Data
+    evaluation: Evaluation
+    search: Search
+    target: Literal["harness"] = "harness"
+    llm: Llm
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_proposer(self) -> Self:
+        if self.search.evaluations and not self.proposers:
+            raise ValueError("the only proposer is 'llm', but llm.model is 'none'; add 'graph' to search.proposers")
+        return self
+
+    @property
+    def proposers(self) -> tuple[ProposerName, ...]:
+        return tuple(name for name in self.search.proposers if name != "llm" or self.llm.model != NO_LLM)
+
+
+def _type_as_written(annotation: Any) -> type:
+    """What a spec file writes for an optional value: sizes and durations are text."""
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return _type_as_written(typing.get_args(annotation)[0])
+    if annotation in (Size, Bandwidth, Duration):
+        return str
+    return typing.get_args(annotation)[0] if typing.get_origin(annotation) is Annotated else annotation
+
+
+def _defaults_of(section: type[_Section]) -> config_dict.ConfigDict:
+    config = config_dict.ConfigDict()
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, _Section):
+            config[name] = _defaults_of(field.annotation)
+        elif field.is_required() or field.default is None:
+            config[name] = config_dict.placeholder(_type_as_written(field.annotation))
+        else:
+            config[name] = field.default
+    return config
+
+
+def defaults() -> config_dict.ConfigDict:
+    """Every key with its default. It is locked, so a misspelt key is an error with a suggestion."""
+    return _defaults_of(Spec).lock()
+
+
+def check(config: config_dict.ConfigDict) -> Spec:
+    """The typed spec, or an `InputError` that lists every bad key."""
+    try:
+        return Spec.model_validate(config.to_dict())
+    except pydantic.ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = ".".join(["c", *(part for part in problem["loc"] if isinstance(part, str))])
+            if problem["input"] is None:
+                problems.append(f"{key} is not set")
+            elif problem["type"] == "value_error":
+                problems.append(f"{key}: {problem['ctx']['error']}")
+            else:
+                problems.append(f"{key} = {problem['input']!r}: {problem['msg']}")
+        raise InputError("The spec needs fixing:\n  " + "\n  ".join(problems)) from None

@@ -1,0 +1,72 @@
+"""Reads a spec file and applies the command line's overrides. A spec file is trusted Python."""
+
+import functools
+import runpy
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+from ml_collections import config_dict, config_flags
+
+from harness import spec
+from harness.errors import InputError, choices
+
+_TEXT_KEYS = ("calibration", "evaluation", "other")
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> spec.Spec:
+    """The checked spec. `overrides` are flags such as `--config.budget.bits_per_weight=3.3`."""
+    config = _execute(path)
+    _anchor_paths(config, path.parent)
+    _override(config, overrides)
+    return spec.check(config)
+
+
+def _execute(path: Path) -> config_dict.ConfigDict:
+    if not path.is_file():
+        raise InputError(f"There is no spec file at {path}. A spec is a Python file that defines get_config().")
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        config = get_config() if get_config else None
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise InputError(f"{where}: {type(error).__name__}: {error}") from None
+    if not isinstance(config, config_dict.ConfigDict) or _keys(spec.defaults()) - _keys(config):
+        raise InputError(f"{path} must define get_config(), which changes harness.spec.defaults() and returns it.")
+    return config
+
+
+def _keys(config: config_dict.ConfigDict, prefix: str = "") -> set[str]:
+    nested = (
+        _keys(value, f"{prefix}{key}.") if isinstance(value, config_dict.ConfigDict) else {prefix + key}
+        for key, value in config.items()
+    )
+    return functools.reduce(set.union, nested, set())
+
+
+def _anchor_paths(config: config_dict.ConfigDict, folder: Path) -> None:
+    """Relative paths in a spec start from its folder. Those in overrides start from the working directory."""
+    for key in _TEXT_KEYS:
+        if config.data[key] not in (None, "", spec.SELF):
+            config.data[key] = str(folder / Path(config.data[key]).expanduser())
+    for section, key in ((config.model, "source"), (config.llm, "model")):
+        if section[key] and (folder / section[key]).is_dir():
+            section[key] = str(folder / section[key])
+
+
+def _override(config: config_dict.ConfigDict, overrides: Sequence[str]) -> None:
+    known = _keys(config)
+    for flag in overrides:
+        key = flag.removeprefix("--config.").partition("=")[0]
+        if flag.startswith("--config.") and key not in known:
+            raise InputError(f"The spec has no key {key!r}. {choices(key, sorted(known))}")
+    values, argv = flags.FlagValues(), ["harness", *overrides]
+    try:
+        config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)
+        stray = values(argv)[1:]
+    except (flags.Error, TypeError, ValueError) as error:
+        raise InputError(f"Bad override: {error}") from None
+    if stray:
+        raise InputError(f"Unexpected argument {stray[0]!r}. Overrides look like --config.KEY=VALUE.")

@@ -1,0 +1,1 @@
+"""Stored work: SQLite for facts, TensorStore for arrays. WORKSPACE.md describes the layout."""

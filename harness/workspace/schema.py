@@ -1,0 +1,42 @@
+"""The workspace's database. Its format version is the number of migrations applied."""
+
+import sqlite3
+from pathlib import Path
+
+from harness.errors import InputError
+
+# Append only: a released step is never edited.
+MIGRATIONS = (
+    """
+    CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE nodes (id TEXT PRIMARY KEY, kind TEXT NOT NULL, data TEXT NOT NULL);
+    CREATE TABLE edges (
+        source TEXT NOT NULL REFERENCES nodes,
+        relation TEXT NOT NULL,
+        target TEXT NOT NULL REFERENCES nodes,
+        data TEXT NOT NULL,
+        PRIMARY KEY (source, relation, target)
+    );
+    CREATE INDEX edges_by_target ON edges (target, relation);
+    """,
+)
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    """Opens the database, creating it or bringing it up to date."""
+    database = sqlite3.connect(path)
+    try:
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+    except sqlite3.DatabaseError as error:
+        database.close()
+        raise InputError(f"{path} is damaged ({error}). Restore it, or name a new --workspace.") from None
+    if version > len(MIGRATIONS):
+        database.close()
+        raise InputError(
+            f"The workspace {path.parent} has format version {version}, and this harness reads up to "
+            f"{len(MIGRATIONS)}. Upgrade harness, or name another --workspace."
+        )
+    for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+    database.execute("PRAGMA foreign_keys = ON")
+    return database

@@ -1,0 +1,129 @@
+"""Stage outputs, keyed by a hash of their inputs. This one mechanism gives caching and resuming."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NewType, TypeVar
+
+import filelock
+import numpy as np
+import pydantic_core
+
+from harness import progress
+from harness.errors import InputError
+from harness.workspace import arrays, files, schema
+
+Key = NewType("Key", str)
+T = TypeVar("T")
+
+_DATABASE = "workspace.sqlite"
+_LOCK = "workspace.lock"
+
+
+def array_digest(array: np.ndarray) -> str:
+    return hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()
+
+
+def key(stage: str, version: int, *inputs: object) -> Key:
+    """Names a stage's output. Raise `version` whenever the same inputs would give another output."""
+    plain = pydantic_core.to_jsonable_python([version, *inputs], fallback=array_digest)
+    return Key(f"{stage}/{hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:24]}")
+
+
+class Workspace:
+    """Facts are small JSON values and are kept for good. Entries are folders, and can be rebuilt."""
+
+    def __init__(self, root: Path, database: sqlite3.Connection) -> None:
+        self.root = root
+        self.database = database
+        self._used: set[Path] = set()
+
+    def fact(self, key: Key, compute: Callable[[], T]) -> T:
+        """The stored value, computed first if need be. Either way it has been through JSON."""
+        row = self.database.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchone()
+        if row is None:
+            row = (json.dumps(compute()),)
+            with self.database:
+                self.database.execute("INSERT INTO facts VALUES (?, ?)", (key, *row))
+        return json.loads(row[0])
+
+    def path(self, key: Key) -> Path:
+        """Where an entry lies, if it exists. Asking counts as a use."""
+        path = self.root / "entries" / key
+        self._used.add(path)
+        return path
+
+    def has(self, key: Key) -> bool:
+        return self.path(key).is_dir()
+
+    def folder(self, key: Key, build: Callable[[Path], None]) -> Path:
+        """The stored folder, built first if need be."""
+        if not self.has(key):
+            with files.building(self.path(key)) as partial:
+                build(partial)
+        return self.path(key)
+
+    def put(self, key: Key, values: Mapping[str, Any]) -> None:
+        self.folder(key, lambda folder: arrays.write(folder, values))
+
+    def get(self, key: Key) -> arrays.Arrays:
+        """Stored arrays. A damaged entry is dropped before the error goes up, so that a second try rebuilds it."""
+        try:
+            return arrays.read(self.path(key))
+        except arrays.DamagedError:
+            self.drop(key)
+            raise
+
+    def arrays(self, key: Key, compute: Callable[[], Mapping[str, Any]]) -> arrays.Arrays:
+        """The stored arrays, computed first if need be."""
+        if not self.has(key):
+            self.put(key, compute())
+        return self.get(key)
+
+    def drop(self, key: Key) -> None:
+        files.remove(self.path(key))
+
+    def file_digest(self, path: Path) -> str:
+        """A file's SHA-256, read again only when the file has changed."""
+        stat = path.stat()
+        identity = key("digest", 1, path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        return self.fact(identity, lambda: files.file_digest(path))
+
+    def trim(self, cap: int) -> None:
+        """Drops the entries unused for longest, down to `cap` bytes. What this run used stays."""
+        entries = list(self.root.glob("entries/*/*"))
+        for path in self._used.intersection(entries):
+            os.utime(path)
+        sizes = {path: files.folder_size(path) for path in entries}
+        excess = sum(sizes.values()) - cap
+        for path in sorted(sizes.keys() - self._used, key=lambda path: path.stat().st_mtime):
+            if excess > 0:
+                files.remove(path)
+                excess -= sizes[path]
+
+
+@contextlib.contextmanager
+def open_workspace(root: Path) -> Iterator[Workspace]:
+    """Opens or creates a workspace, for one run at a time."""
+    if root.exists() and (not root.is_dir() or (any(root.iterdir()) and not _is_workspace(root))):
+        raise InputError(f"{root} holds something that is not a workspace. Name a new or empty folder in --workspace.")
+    root.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(root / _LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        progress.say(f"Another run is using {root}; waiting for it. To run beside it, name another --workspace.")
+        lock.acquire()
+    try:
+        with contextlib.closing(schema.connect(root / _DATABASE)) as database:
+            yield Workspace(root, database)
+    finally:
+        lock.release()
+
+
+def _is_workspace(root: Path) -> bool:
+    return (root / _DATABASE).exists() or (root / _LOCK).exists()

@@ -1,0 +1,87 @@
+"""Tiny random models, made and run by transformers: the oracle for ours."""
+
+import json
+
+import numpy as np
+
+VOCABULARY = 300
+SHAPES = {
+    "hidden_size": 96,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+EXTRAS = {
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 72, "num_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": EXPERTS,
+    "granitemoe": EXPERTS,
+}
+WORDS = "the a of and to in is that for it as with was on be by at this from or an are not but what all we when".split()
+
+
+def model(family, **changes):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SHAPES | EXTRAS.get(family, {}) | changes)
+    result = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():  # Norms start as ones and biases as zeros, which would hide their misuse.
+        for name, parameter in result.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.1)
+    return result
+
+
+def save_tokenizer(folder):
+    import tokenizers
+    import transformers
+
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator([text(2000)], vocab_size=VOCABULARY, special_tokens=["<end>"], show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()), eos_token="<end>"
+    )
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+    tokenizer.save_pretrained(folder)
+
+
+def save(folder, family, edit=None, **changes):
+    import torch
+
+    result = model(family, **changes)
+    if edit:
+        with torch.no_grad():
+            edit(result)
+    result.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def logits(source, tokens):
+    """What transformers computes in float32, for a model or its folder."""
+    import torch
+    import transformers
+
+    if not isinstance(source, torch.nn.Module):
+        source = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        return source(torch.tensor(np.asarray(tokens)).long()).logits.numpy()
+
+
+def tokens(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, VOCABULARY, shape, dtype=np.int32)
+
+
+def text(words, seed=0):
+    return " ".join(np.random.default_rng(seed).choice(WORDS, words))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
