@@ -16,6 +16,7 @@ constexpr int kRegisterRows = 5;
 constexpr int64_t kBlockRows = 32 * kRegisterRows;  // Rows that share one unpacking; their inputs stay in L2.
 constexpr int64_t kPanelColumns = 4 * kLongestRun;  // Unpacked, 16 KiB: half of L1.
 constexpr int64_t kPrefetchWords = 512;
+constexpr int64_t kPrefetchGroups = 32;
 
 // Codes 2 * kPair and 2 * kPair + 1 of a chunk, as the halves of each lane.
 template <int kBits, int kPair, int kWidth = 8, int kDone = 0>
@@ -58,6 +59,11 @@ class Tile {
     return chunk;
   }
 
+  HARNESS_INLINE void PrefetchGroups(int64_t column) const {
+    __builtin_prefetch(scales_ + At(column, 0) + kPrefetchGroups * kTile);
+    if (zeros_) __builtin_prefetch(zeros_ + At(column, 0) + kPrefetchGroups * kTile);
+  }
+
   HARNESS_INLINE Floats Scale(int64_t column, int vector) const { return LoadFloats(scales_ + At(column, vector)); }
 
   HARNESS_INLINE Ints Zero(int64_t column, int vector) const {
@@ -83,6 +89,7 @@ __attribute__((flatten)) void MultiplyRow(const Tile<kBits>& tile, const Activat
   Totals totals = {};
   for (int64_t first = 0; first < x.padded; first += x.run_length, ++run) {
     const int64_t last = std::min(first + x.run_length, x.padded);
+    tile.PrefetchGroups(first);
     Ints sums[kVectors] = {};
     for (int64_t column = first; column < last; column += kChunk) {
       const uint32_t* chunk = tile.Chunk(column);
@@ -114,6 +121,7 @@ __attribute__((flatten)) void Unpack(const Tile<kBits>& tile, const Activations&
   panel.last = std::min(first + kPanelColumns, x.padded);
   panel.first_run = first / x.run_length;
   for (int64_t column = first, run = 0; column < panel.last; column += x.run_length, ++run) {
+    tile.PrefetchGroups(column);
     for (int v = 0; v < kVectors; ++v) panel.scales[run][v] = tile.Scale(column, v);
   }
   const uint16_t step = 1 << tile.zero_shift;
@@ -135,24 +143,22 @@ __attribute__((noinline, flatten)) void MultiplyPanel(const Panel& panel, const 
                                                       Totals* totals) {
   const int64_t stride = x.padded;
   const int16_t* values = x.values(row) + panel.first;
-  const auto* pairs = panel.pairs;
-  for (int64_t first = panel.first, run = 0; first < panel.last; first += x.run_length, ++run) {
-    const auto* end = pairs + std::min(x.run_length, panel.last - first) / 2;
+  const int64_t width = panel.last - panel.first;
+  for (int64_t column = 0, run = 0; column < width; ++run) {
+    const int64_t end = std::min(column + x.run_length, width);
     Ints sums[kRows][kVectors] = {};
+    const auto* pairs = panel.pairs + column / 2;
     do {
-      Unroll<4>([&](auto pair) {
-        Unroll<kRows>([&](auto r) {
-          const Ints inputs = Splat(Load<int32_t>(values + r * stride + 2 * pair));
-          Unroll<kVectors>([&](auto v) { sums[r][v] = AddPairProducts(sums[r][v], pairs[pair][v], inputs); });
-        });
+      Unroll<kRows>([&](auto r) {
+        const Ints inputs = Splat(Load<int32_t>(values + r * stride + column));
+        Unroll<kVectors>([&](auto v) { sums[r][v] = AddPairProducts(sums[r][v], (*pairs)[v], inputs); });
       });
-      pairs += 4;
-      values += 8;
-    } while (pairs != end);
+      ++pairs;
+    } while ((column += 2) < end);
     Unroll<kRows>([&](auto r) {
       const float scale = x.runs(row + r)[panel.first_run + run].scale;
       Unroll<kVectors>([&](auto v) {
-        totals[r][v] = Fma(ToFloats(sums[r][v]), panel.scales[run][v] * scale, totals[r][v]);
+        Store(&totals[r][v], Fma(ToFloats(sums[r][v]), panel.scales[run][v] * scale, totals[r][v]));
       });
     });
   }

@@ -2,58 +2,172 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <memory>
+#include <mutex>
 #include <thread>
+#include <vector>
 
 #include "xla/ffi/api/ffi.h"
 
 namespace harness {
 namespace {
 
-constexpr int64_t kCyclesPerThread = 8000;  // Less work than this does not repay a hand-off.
-constexpr int64_t kShortestRangeCycles = 2000;
+constexpr int64_t kCyclesPerThread = 3000;  // Less work than this does not repay a hand-off.
+constexpr int64_t kShortestRangeCycles = 1000;
 constexpr int64_t kLongestRangeCycles = 500000;
-constexpr int kSpinsBeforeYielding = 20000;
+constexpr int kSpinsBeforeYielding = 1000;
 
-struct Loop {
-  std::function<void(int64_t, int64_t)> body;
-  int64_t count, threads, shortest, longest;
-  std::atomic<int64_t> claimed{0}, finished{0};
+// Waking a pool thread takes longer than a whole product does in decoding, so one that has
+// woken stays this long for the next loop.
+constexpr std::chrono::microseconds kLinger(50);
 
-  // Ranges start long, which suits the prefetcher, and shrink so that the threads end together.
+template <typename Condition>
+void SpinUntil(Condition condition) {
+  for (int64_t spins = 0; !condition(); ++spins) {
+    if (spins > kSpinsBeforeYielding) std::this_thread::yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+// Unlike std::mutex, it never puts a thread to sleep.
+class SpinLock {
+ public:
+  void lock() {
+    SpinUntil([&] { return !held_.load(std::memory_order_relaxed) && !held_.exchange(true); });
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_{false};
+};
+
+// Each thread works through a share of its own, so that what it prefetches is what it needs next, and then
+// helps with the others. One that arrives after the end claims nothing, and touches only the counters.
+class Loop {
+ public:
+  Loop(std::function<void(int64_t, int64_t)> body, int64_t count, int64_t cycles, int64_t threads)
+      : body_(std::move(body)),
+        shortest_(CeilDiv(kShortestRangeCycles, cycles)),
+        longest_(CeilDiv(kLongestRangeCycles, cycles)),
+        shares_(threads),
+        unfinished_(count) {
+    for (int64_t i = 0; i < threads; ++i) {
+      shares_[i].next.store(count * i / threads, std::memory_order_relaxed);
+      shares_[i].end = count * (i + 1) / threads;
+    }
+  }
+
+  int64_t threads() const { return shares_.size(); }
+  bool finished() const { return unfinished_.load(std::memory_order_acquire) == 0; }
+
   void Work() {
-    int64_t begin = claimed.load(std::memory_order_relaxed), done = 0;
-    while (begin < count) {
-      const int64_t end = std::min(count, begin + std::clamp((count - begin) / (2 * threads), shortest, longest));
-      if (!claimed.compare_exchange_weak(begin, end, std::memory_order_relaxed)) continue;
-      body(begin, end);
+    const int64_t own = arrivals_.fetch_add(1, std::memory_order_relaxed);
+    int64_t done = 0;
+    for (int64_t i = 0; i < threads(); ++i) done += Drain(shares_[(own + i) % threads()]);
+    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  // Ranges shrink towards the end of a share, so that the threads finish together.
+  int64_t Drain(Share& share) {
+    int64_t begin = share.next.load(std::memory_order_relaxed), done = 0;
+    while (begin < share.end) {
+      const int64_t end = std::min(share.end, begin + std::clamp((share.end - begin) / 4, shortest_, longest_));
+      if (!share.next.compare_exchange_weak(begin, end, std::memory_order_relaxed)) continue;
+      body_(begin, end);
       done += end - begin;
       begin = end;
     }
-    if (done) finished.fetch_add(done, std::memory_order_release);
+    return done;
   }
+
+  const std::function<void(int64_t, int64_t)> body_;
+  const int64_t shortest_, longest_;
+  std::vector<Share> shares_;
+  std::atomic<int64_t> arrivals_{0}, unfinished_;
 };
+
+// The pool threads that are on loan to these kernels, and the places open to them in running loops.
+class Crew {
+ public:
+  // Opens places in `loop`, and returns how many more threads have to be sent to `Serve`.
+  int64_t Open(const std::shared_ptr<Loop>& loop, int64_t largest_crew) {
+    const std::lock_guard guard(lock_);
+    places_.insert(places_.end(), loop->threads() - 1, loop);
+    any_place_.store(true, std::memory_order_relaxed);
+    const int64_t wanted = std::min(busy_.load() + static_cast<int64_t>(places_.size()), largest_crew);
+    const int64_t missing = std::max<int64_t>(wanted - size_, 0);
+    size_ += missing;
+    return missing;
+  }
+
+  void Close(const std::shared_ptr<Loop>& loop) {
+    if (!any_place_.load(std::memory_order_relaxed)) return;
+    const std::lock_guard guard(lock_);
+    places_.erase(std::remove(places_.begin(), places_.end(), loop), places_.end());
+    any_place_.store(!places_.empty(), std::memory_order_relaxed);
+  }
+
+  void Serve() {
+    while (const std::shared_ptr<Loop> loop = TakePlace()) {
+      loop->Work();
+      --busy_;
+    }
+  }
+
+ private:
+  // Null once the thread has lingered in vain, and has left the crew.
+  std::shared_ptr<Loop> TakePlace() {
+    const auto deadline = std::chrono::steady_clock::now() + kLinger;
+    const auto late = [&] { return std::chrono::steady_clock::now() > deadline; };
+    while (true) {
+      SpinUntil([&] { return any_place_.load(std::memory_order_relaxed) || late(); });
+      const std::lock_guard guard(lock_);
+      if (!places_.empty()) {
+        std::shared_ptr<Loop> loop = std::move(places_.back());
+        places_.pop_back();
+        any_place_.store(!places_.empty(), std::memory_order_relaxed);
+        ++busy_;
+        return loop;
+      }
+      if (late()) {
+        --size_;
+        return nullptr;
+      }
+    }
+  }
+
+  SpinLock lock_;
+  std::vector<std::shared_ptr<Loop>> places_;
+  std::atomic<bool> any_place_{false};
+  int64_t size_ = 0;  // Counts the threads that are on their way, too.
+  std::atomic<int64_t> busy_{0};
+};
+
+Crew& crew = *new Crew;  // Never destroyed, since a thread may still linger as the process exits.
 
 }  // namespace
 
 void Workers::Run(int64_t count, int64_t cycles, std::function<void(int64_t, int64_t)> body) const {
-  const int64_t threads = std::min({pool_.num_threads(), count, count * cycles / kCyclesPerThread});
+  const int64_t pool_size = pool_.num_threads();
+  const int64_t threads = std::min({pool_size, count, count * cycles / kCyclesPerThread});
   if (threads <= 1) return body(0, count);
 
-  // A pool thread may start after this call has returned. It then claims nothing, and touches only the counters.
-  const auto loop = std::make_shared<Loop>();
-  loop->body = std::move(body);
-  loop->count = count;
-  loop->threads = threads;
-  loop->shortest = CeilDiv(kShortestRangeCycles, cycles);
-  loop->longest = CeilDiv(kLongestRangeCycles, cycles);
-  for (int64_t i = 1; i < threads; ++i) pool_.Schedule([loop] { loop->Work(); });
+  const auto loop = std::make_shared<Loop>(std::move(body), count, cycles, threads);
+  for (int64_t missing = crew.Open(loop, pool_size - 1); missing > 0; --missing) pool_.Schedule([] { crew.Serve(); });
   loop->Work();
+  crew.Close(loop);
 
   // Only ranges that are already running are waited for, so a busy pool cannot deadlock this.
-  for (int64_t spins = 0; loop->finished.load(std::memory_order_acquire) < count; ++spins) {
-    if (spins > kSpinsBeforeYielding) std::this_thread::yield();
-  }
+  SpinUntil([&] { return loop->finished(); });
 }
 
 }  // namespace harness

@@ -1,0 +1,68 @@
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from harness_kernels import Format, default_backend, fallback_reason, matmul, native
+
+from .dense_oracle import random_stack
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX is not running on the CPU")
+
+DIGEST_OF_RESULTS = """
+import hashlib
+import numpy as np
+import harness_kernels as kernels
+
+rng = np.random.default_rng(0)
+format = kernels.Format(4, 64)
+arrays = {name: rng.integers(2**31, size=a.shape).astype(a.dtype) for name, a in format.arrays(500, 640).items()}
+stack = kernels.Packed(**arrays, format=format, rows=500, columns=640)
+q, k = rng.standard_normal((2, 2, 200, 4, 32), np.float32)
+results = [kernels.matmul(rng.standard_normal((2, m, 640)), stack, np.zeros(2, int), backend="cpu") for m in (1, 200)]
+results.append(kernels.attention(q, k, k, 150, backend="cpu"))
+print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
+"""
+
+
+def test_the_compiled_kernels_are_the_default():
+    assert fallback_reason() is None
+    assert default_backend() == "cpu"
+
+
+@pytest.mark.parametrize(("file", "reason"), [("absent.so", "were not built"), ("py.typed", "do not load")])
+def test_without_the_library_the_default_falls_back_and_a_named_choice_raises(monkeypatch, file, reason):
+    monkeypatch.setattr(native, "_LIBRARY", file)
+    monkeypatch.setattr(native, "load", native.load.__wrapped__)
+    assert default_backend() == "xla"
+    assert reason in fallback_reason()
+    stack, _ = random_stack(np.random.default_rng(0), Format(4), 16, 32)
+    with pytest.raises(RuntimeError, match=f"{reason}.*reinstall"):
+        matmul(np.ones((1, 1, 32)), stack, np.zeros(1, int), backend="cpu")
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    def digest(threads):
+        environment = {**os.environ, "PJRT_NPROC": str(threads)}
+        return subprocess.check_output([sys.executable, "-c", DIGEST_OF_RESULTS], env=environment)
+
+    assert digest(1) == digest(7)
+
+
+def test_a_loop_that_switches_between_stacks_copies_none_of_them():
+    rng = np.random.default_rng(0)
+    formats = (Format(3, 32, symmetric=False), Format(4, 32, scaled=True))
+    stacks = [random_stack(rng, format, 64, 64)[0] for format in formats]
+    stacks = jax.tree.map(lambda a: jax.ShapeDtypeStruct((4096, *a.shape[1:]), a.dtype), stacks)
+
+    def layers(x, stacks):
+        def layer(i, x):
+            return jax.lax.switch(i % 2, [lambda stack=stack: matmul(x, stack, i[None]) for stack in stacks])
+
+        return jax.lax.fori_loop(0, 30, layer, x)
+
+    memory = jax.jit(layers).lower(np.ones((1, 1, 64), np.float32), stacks).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < min(array.size for array in jax.tree.leaves(stacks))
