@@ -150,7 +150,10 @@ def _architecture(name: str, family: Family, values: dict[str, Any]) -> Architec
         "norm_topk_prob": values["norm_topk_prob"] if "norm_topk_prob" in family.defaults else True,
     }
     c = _Config.model_validate(values | aliases)
-    kv_heads, head_dim = c.num_key_value_heads or c.num_attention_heads, c.head_dim or c.hidden_size // c.num_attention_heads
+    kv_heads, head_dim = (
+        c.num_key_value_heads or c.num_attention_heads,
+        c.head_dim or c.hidden_size // c.num_attention_heads,
+    )
     if c.num_attention_heads % kv_heads:
         raise _unsupported("num_key_value_heads", kv_heads)
     if head_dim % 2 or not head_dim:

@@ -49,7 +49,7 @@ def _packed(stored: Arrays, name: str, format: kernels.Format, shape: tuple[int,
     fields: dict[str, Any] = arrays.select(stored, name)
     expected = format.arrays(rows, columns, count)
     if {k: (a.shape, a.dtype) for k, a in fields.items()} != {k: (a.shape, a.dtype) for k, a in expected.items()}:
-        raise arrays.DamagedError(f"The arrays of {name!r} do not match the manifest. Run the spec again.")
+        raise arrays.DamagedError(f"The arrays of {name!r} do not match the manifest")
     return kernels.Packed(**fields, format=format, rows=rows, columns=columns)
 
 
@@ -85,7 +85,9 @@ class PackedModel:
         }
         blocks = [self.block(layer) for layer in range(self.arch.layers)]
         matrices = {name: _stack([packed.pop(name) for packed, _ in blocks]) for name in self.arch.matrices}
-        vectors = {name: jnp.asarray(np.stack([own[name] for _, own in blocks]), jnp.float32) for name in self.arch.vectors}
+        vectors = {
+            name: jnp.asarray(np.stack([own[name] for _, own in blocks]), jnp.float32) for name in self.arch.vectors
+        }
         tower = Tower(Block(self.arch, matrices, vectors, jnp.asarray(self.arch.windows, jnp.int32)))
         return Decoder(Ends(self.arch, tables, jnp.asarray(norm, jnp.float32)), tower)
 
@@ -136,7 +138,7 @@ def load(folder: Path) -> PackedModel:
             tables and kernels.Format(**tables),
         )
     except (LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{folder / MANIFEST} is damaged ({error!r}). Run its spec again to rebuild it.") from None
+        raise arrays.DamagedError(f"{folder / MANIFEST} is damaged ({error!r})") from None
     return PackedModel(
         arch, formats, lambda layer: arrays.read(folder / "blocks" / str(layer)), lambda: arrays.read(folder / "ends")
     )

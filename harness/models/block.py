@@ -35,7 +35,9 @@ class Block(nnx.Module):
         self.vectors = nnx.data(dict(vectors))
         self.window = nnx.data(window)
 
-    def __call__(self, x: jax.Array, rotary: Rotary, attend: Attend = kernels.attention, tap: Tap = _untouched) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, rotary: Rotary, attend: Attend = kernels.attention, tap: Tap = _untouched
+    ) -> jax.Array:
         """[batch, t, hidden] -> the same. Taps see [batch * t, width]."""
         arch, (batch, t, hidden) = self.arch, x.shape
         x = x.reshape(-1, hidden)
@@ -70,7 +72,9 @@ class Block(nnx.Module):
         return jax.nn.silu(gate) * up
 
     def _mlp(self, x: jax.Array, expert: jax.Array) -> jax.Array:
-        return self.linear("down", self.activation(self.linear("gate", x, expert), self.linear("up", x, expert)), expert)
+        return self.linear(
+            "down", self.activation(self.linear("gate", x, expert), self.linear("up", x, expert)), expert
+        )
 
     def _project(self, name: str, x: jax.Array) -> jax.Array:
         return self.linear(name, x[None], jnp.zeros(1, jnp.int32))[0]

@@ -66,7 +66,9 @@ class Decoder(nnx.Module):
             The last layer's output [batch, t, hidden], and the cache with these tokens in it.
         """
         start, t = jnp.asarray(start), tokens.shape[1]
-        rotary = self.arch.rope.rotary(self.arch.head_dim, start + jnp.arange(t), start + t if length is None else length)
+        rotary = self.arch.rope.rotary(
+            self.arch.head_dim, start + jnp.arange(t), start + t if length is None else length
+        )
 
         def advance(block: Block, layer: jax.Array, state: State) -> State:
             x, cache = state

@@ -41,7 +41,9 @@ class Quantized(nnx.Module):
     the compiled program has a kernel call for each format, not for each layer.
     """
 
-    def __init__(self, stacks: Sequence[kernels.Packed], stack: jax.Array | int = 0, first: jax.Array | int = 0) -> None:
+    def __init__(
+        self, stacks: Sequence[kernels.Packed], stack: jax.Array | int = 0, first: jax.Array | int = 0
+    ) -> None:
         self.stacks = nnx.data(tuple(stacks))
         self.stack = nnx.data(jnp.asarray(stack))
         self.first = nnx.data(jnp.asarray(first))

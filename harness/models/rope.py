@@ -52,6 +52,12 @@ class Rope(pydantic.BaseModel):
     def _stretch(self) -> float:
         return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
 
+    @property
+    def context(self) -> int:
+        """The longest sequence that the model was made for. Some configs leave their stretch out of the limit."""
+        stretched = self.original_max_position_embeddings * self._stretch if self.rope_type != "default" else 0
+        return max(self.max_position_embeddings, int(stretched))
+
     def rotary(self, head_dim: int, positions: jax.Array, length: jax.Array | int) -> Rotary:
         """`length` is that of the whole sequence so far, on which two of the scalings depend."""
         frequencies = jnp.asarray(self._frequencies(head_dim, length), jnp.float32)

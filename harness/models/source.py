@@ -64,6 +64,11 @@ def shards(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(map(str, weight_map.values())))]
 
 
+def revision(source: str, folder: Path) -> str | None:
+    """The hub's commit for a fetched model."""
+    return None if is_local(source) else folder.name
+
+
 def cached_bytes(source: str, revision: str | None) -> int:
     """How much of the checkpoint is on this machine already."""
     return sum(path.stat().st_size for path in _folder(source, revision, [CONFIG]).glob("*.safetensors"))

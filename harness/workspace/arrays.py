@@ -20,6 +20,10 @@ _CHUNK_BYTES = 256 * MIB
 class DamagedError(InputError):
     """Stored data is missing or fails its checksum."""
 
+    def __init__(self, damage: str) -> None:
+        super().__init__(f"{damage}. Run its spec again to rebuild it.")
+        self.damage = damage
+
 
 def _spec(folder: Path, name: str) -> dict[str, Any]:
     return {
@@ -34,7 +38,9 @@ def _spec(folder: Path, name: str) -> dict[str, Any]:
 def _metadata(array: np.ndarray) -> dict[str, Any]:
     chunk = list(array.shape)
     if array.nbytes > _CHUNK_BYTES:  # Chunks are stored whole, so their length must divide the array's.
-        parts = next(n for n in range(min(array.nbytes // _CHUNK_BYTES + 1, chunk[0]), chunk[0] + 1) if chunk[0] % n == 0)
+        parts = next(
+            n for n in range(min(array.nbytes // _CHUNK_BYTES + 1, chunk[0]), chunk[0] + 1) if chunk[0] % n == 0
+        )
         chunk[0] //= parts
     return {
         "shape": list(array.shape),
@@ -65,7 +71,7 @@ def read(folder: Path) -> Arrays:
         reading = [store.result().read() for store in opening]
         return {name: array.result() for name, array in zip(names, reading, strict=True)}
     except (ValueError, FileNotFoundError) as error:
-        raise DamagedError(f"{folder} is damaged ({_brief(error)}). Run its spec again to rebuild it.") from None
+        raise DamagedError(f"{folder} is damaged ({_brief(error)})") from None
 
 
 def _brief(error: Exception) -> str:

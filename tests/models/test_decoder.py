@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
 import tiny
+
 from harness.errors import InputError
 from harness.models import generation, source, stream
 from harness.models.checkpoint import Checkpoint
@@ -25,7 +25,10 @@ CASES = {
     "rope dynamic": ("llama", rope("dynamic", limit=16, factor=4.0)),
     "rope llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "rope yarn": ("llama", rope("yarn", factor=4.0, **ORIGINAL)),
-    "rope yarn, mscale": ("llama", rope("yarn", factor=4.0, mscale=2.0, mscale_all_dim=1.0, truncate=False, **ORIGINAL)),
+    "rope yarn, mscale": (
+        "llama",
+        rope("yarn", factor=4.0, mscale=2.0, mscale_all_dim=1.0, truncate=False, **ORIGINAL),
+    ),
     "rope longrope": ("llama", rope("longrope", factor=4.0, **LONGROPE, **ORIGINAL)),
     "mistral": ("mistral", {"sliding_window": 7, "head_dim": 16}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),

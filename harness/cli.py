@@ -1,0 +1,149 @@
+"""The `harness` command. Heavy libraries are imported by the commands that need them."""
+
+import argparse
+import json
+import math
+import os
+import sqlite3
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from harness import progress, spec_file
+from harness.errors import InputError
+
+_OVERRIDES = "Any key of the spec can be overridden: --config.budget.bits_per_weight=3.3"
+
+Number = TypeVar("Number", int, float)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    spec = spec_file.load(arguments.spec, arguments.overrides)
+    from harness import pipeline
+    from harness.report import folder, summary
+
+    out = arguments.out or Path("runs") / arguments.spec.stem
+    report = pipeline.run(spec, out, arguments.workspace)
+    print(f"\n{summary.of_report(report)}\n\nThe report is {out / folder.PAGE}")
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    spec = spec_file.load(arguments.spec, arguments.overrides)
+    from harness import pipeline
+    from harness.report import summary
+
+    plan = pipeline.plan(spec).section
+    print(json.dumps(plan, indent=2) if arguments.json else summary.of_plan(plan))
+    if not plan["fits"]:
+        raise InputError(summary.refusal(plan))
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    import harness_kernels as kernels
+    from harness.models import artifact, generation
+    from harness.models.tokenizer import Tokenizer
+    from harness.plan import local
+
+    folder = artifact.find(arguments.run)
+    model, tokenizer = artifact.load(folder), Tokenizer(folder)
+    text = arguments.prompt.encode(errors="replace").decode()
+    if arguments.chat:
+        prompt = tokenizer.encode_chat([{"role": "user", "content": text}])
+    else:
+        prompt = tokenizer.encode(text, special_tokens=True) or [tokenizer.start_token]
+    if (room := model.arch.rope.context - len(prompt)) < 1:
+        raise InputError(
+            f"The prompt has {len(prompt)} tokens, and the model's context is {model.arch.rope.context}. Shorten it."
+        )
+    local.start_jax()
+    if reason := kernels.fallback_reason():
+        progress.say(reason)
+    options = {"stop": tokenizer.stop_tokens, "temperature": arguments.temperature, "seed": arguments.seed}
+    tokens = generation.generate(model.decoder(), prompt, limit=min(arguments.max_tokens, room), **options)
+    for piece in tokenizer.stream(prompt, tokens):
+        print(piece, end="", flush=True)
+    print()
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from harness.export import hf
+    from harness.models import artifact
+
+    hf.export(artifact.find(arguments.run), arguments.destination, arguments.dtype)
+    print(f"Wrote {arguments.destination}")
+
+
+def _at_least(kind: Callable[[str], Number], least: int) -> Callable[[str], Number]:
+    def number(text: str) -> Number:
+        if not least <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return kind(text)
+
+    return number
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="harness", description="Fits a language model to your hardware.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(action: Callable[[argparse.Namespace], None], help: str, first: str) -> argparse.ArgumentParser:
+        epilog = _OVERRIDES if first == "spec" else None
+        sub = commands.add_parser(action.__name__[1:], help=help, description=help, epilog=epilog, allow_abbrev=False)
+        what = "a Python file that defines get_config()" if first == "spec" else "the folder of a finished run"
+        sub.add_argument(first, type=_path, metavar=first.upper(), help=what)
+        sub.set_defaults(action=action)
+        return sub
+
+    run = command(_run, "Compress, measure and report. It resumes by itself.", "spec")
+    run.add_argument("--out", type=_path, metavar="RUN", help="default: runs/<the spec's name>")
+    run.add_argument("--workspace", type=_path, default="harness-workspace", metavar="DIR", help="default: %(default)s")
+
+    plan = command(_plan, "Say what fits, how fast it would be and what a run costs. It reads no weights.", "spec")
+    plan.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+    generate = command(_generate, "Stream text from a run's packed model.", "run")
+    generate.add_argument("--prompt", required=True, metavar="TEXT")
+    generate.add_argument("--chat", action="store_true", help="send the prompt through the chat template")
+    generate.add_argument("--max-tokens", type=_at_least(int, 1), default=128, metavar="N", help="default: %(default)s")
+    generate.add_argument(
+        "--temperature", type=_at_least(float, 0), default=0.0, metavar="T", help="default: 0, greedy"
+    )
+    generate.add_argument("--seed", type=_at_least(int, 0), default=0, metavar="N", help="default: %(default)s")
+
+    export = command(_export, "Write a run's model in another tool's format.", "run")
+    export.add_argument("destination", type=_path, metavar="DEST", help="a new or empty folder")
+    export.add_argument("--format", choices=["hf"], default="hf", help="hf: a dequantized transformers folder")
+    export.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default: %(default)s"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 done, 1 a failure, 2 bad input or an impossible budget."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that torch is missing.
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and "spec" not in arguments:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides = rest
+    try:
+        arguments.action(arguments)
+    except InputError as error:
+        progress.say(f"error: {error}")
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
+        return 1
+    except (OSError, sqlite3.Error) as error:
+        progress.say(f"error: {error}. Finished work is kept: mend this, then repeat the command.")
+        return 1
+    except KeyboardInterrupt:
+        progress.say("Interrupted. Finished work is kept: repeat the command to go on.")
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""Recipes and their operators, the Sensitivity Profile, bit allocation and the streamed sweep."""

@@ -1,0 +1,29 @@
+"""What every stage of compression starts from."""
+
+import dataclasses
+
+import numpy as np
+
+from harness.models.architecture import Architecture
+from harness.models.checkpoint import Checkpoint
+from harness.workspace import store
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """The evaluation text is not here, so nothing that takes a job can see it."""
+
+    workspace: store.Workspace
+    checkpoint: Checkpoint
+    model: store.Key  # Stands for the checkpoint's contents.
+    calibration: np.ndarray  # [windows, t] tokens
+    search: np.ndarray
+    seed: int
+
+    @property
+    def arch(self) -> Architecture:
+        return self.checkpoint.arch
+
+    def key(self, stage: str, version: int, *inputs: object) -> store.Key:
+        """A key that also depends on the model, the calibration text and the seed."""
+        return store.key(stage, version, self.model, self.calibration, self.seed, *inputs)

@@ -1,0 +1,1 @@
+"""Text: reading it, generating it, and cutting it into windows."""

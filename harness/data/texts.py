@@ -1,0 +1,128 @@
+"""A run's disjoint texts: calibration, search, evaluation, and one of another kind."""
+
+import dataclasses
+import functools
+import importlib.resources
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from harness.data import files, generated, windows
+from harness.errors import InputError
+from harness.models.decoder import Decoder
+from harness.models.tokenizer import Tokenizer
+from harness.spec import SELF, Spec
+from harness.workspace import store
+from harness.workspace.arrays import Arrays
+
+OTHER_WINDOWS = 4
+_SAMPLE = Path(str(importlib.resources.files(__package__) / "technical.txt"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    name: str  # A file's name without its folder, or "self".
+    sha256: str | None  # Of the file.
+    windows: np.ndarray  # [count, length] tokens
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Texts:
+    calibration: Text
+    search: Text
+    evaluation: Text
+    other: Text
+    notes: tuple[str, ...]
+
+
+def sources(spec: Spec) -> dict[str, str]:
+    return {
+        "calibration": spec.data.calibration,
+        "evaluation": spec.data.evaluation,
+        "other": spec.data.other or str(_SAMPLE),
+    }
+
+
+def check(spec: Spec) -> None:
+    """Reads the named files, so that a bad one is found before any long work."""
+    for source in set(sources(spec).values()) - {SELF}:
+        files.read(Path(source))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Library:
+    """Gives a model's texts as windows of its tokens."""
+
+    spec: Spec
+    workspace: store.Workspace
+    model: store.Key
+    vocabulary: int
+    tokenizer: Tokenizer
+    load_writer: Callable[[], Decoder]  # Called only if text has to be generated.
+
+    def texts(self) -> Texts:
+        spec, named = self.spec, sources(self.spec)
+        digests = {role: None if s == SELF else self.workspace.file_digest(Path(s)) for role, s in named.items()}
+        counts = {
+            "calibration": spec.data.calibration_windows,
+            "search": spec.data.search_windows,
+            "evaluation": spec.evaluation.windows,
+        }
+        suffixes = {role: Path(source).suffix.lower() for role, source in named.items()}
+        key = store.key("texts", 1, self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed)
+        chosen = self.workspace.arrays(key, lambda: self._choose(named, counts))
+
+        notes = [
+            f"The {role} text gave only {chosen[role].size} of the {count * spec.evaluation.window} tokens asked for."
+            for role, count in counts.items()
+            if chosen[role].size < count * spec.evaluation.window
+        ]
+        if dropped := int(chosen["dropped"][0]):
+            notes.append(f"{dropped} windows of the calibration text overlap held-out text, and were left out.")
+        origin = {role: role for role in named} | {"search": "calibration"}
+        texts = {role: Text(Path(named[of]).name, digests[of], chosen[role]) for role, of in origin.items()}
+        return Texts(**texts, notes=tuple(notes))
+
+    def _choose(self, named: dict[str, str], counts: dict[str, int]) -> Arrays:
+        wanted = {
+            "calibration": counts["calibration"] + counts["search"],
+            "evaluation": counts["evaluation"],
+            "other": OTHER_WINDOWS,
+        }
+        writer = functools.cache(self.load_writer)
+        pools = {
+            role: self._written(writer, role, wanted[role]) if named[role] == SELF else self._read(Path(named[role]))
+            for role in sorted(named, key=lambda role: named[role] == SELF)  # Files first: they can fail.
+        }
+        held_out = {
+            role: pools[role][windows.spaced(len(pools[role]), wanted[role])] for role in ("evaluation", "other")
+        }
+        shared = np.any([windows.overlapping(pools["calibration"], part) for part in held_out.values()], axis=0)
+        if (~shared).sum() < 2:
+            raise InputError(
+                f"The calibration text ({named['calibration']}) is all but the same as the held-out text "
+                f"({named['evaluation']}). Give different texts."
+            )
+        calibration, search = windows.split(pools["calibration"][~shared], counts["calibration"], counts["search"])
+        return held_out | {"calibration": calibration, "search": search, "dropped": np.array([shared.sum()])}
+
+    def _read(self, path: Path) -> np.ndarray:
+        tokens = np.array(self.tokenizer.encode(files.read(path)), np.int32)
+        if tokens.max(initial=0) >= self.vocabulary:
+            raise InputError(
+                f"The tokenizer gives tokens for {path} that the model lacks. Use the model's own tokenizer."
+            )
+        return windows.cut(tokens, self.spec.evaluation.window, str(path))
+
+    def _written(self, writer: Callable[[], Decoder], role: str, count: int) -> np.ndarray:
+        window, seed, batches = self.spec.evaluation.window, self.spec.seed, -(-count // generated.BATCH)
+
+        def batch(number: int) -> Arrays:
+            rng = np.random.default_rng([seed, number, *role.encode()])
+            title = f"Writing the {role} text ({number + 1}/{batches})"
+            return {"tokens": generated.write(writer(), self.tokenizer.start_token, window, rng, title)}
+
+        keys = [store.key("written", 1, self.model, role, window, seed, number) for number in range(batches)]
+        parts = [self.workspace.arrays(key, functools.partial(batch, n))["tokens"] for n, key in enumerate(keys)]
+        return np.concatenate(parts)[:count]

@@ -1,0 +1,1 @@
+"""Measuring a packed model: KL to the original, perplexity and speed."""

@@ -1,0 +1,59 @@
+"""Measurements against one original model, each made once and then kept in the workspace."""
+
+import dataclasses
+import platform
+from typing import Any
+
+import jax
+import numpy as np
+
+import harness_kernels as kernels
+from harness import progress
+from harness.evaluate import quality, speed
+from harness.models import stream
+from harness.models.artifact import PackedModel
+from harness.models.checkpoint import Checkpoint, as_float32
+from harness.plan import local
+from harness.quantities import GIB
+from harness.workspace import store
+
+_LARGEST_FLOAT32_PEER = 2 * GIB
+
+
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    """Its methods take a packed model with the key that stands for its contents."""
+
+    workspace: store.Workspace
+    checkpoint: Checkpoint
+    model: store.Key
+
+    def score(self, key: store.Key, packed: PackedModel, windows: np.ndarray, title: str) -> quality.Scores:
+        def original() -> dict[str, np.ndarray]:
+            return {"states": stream.final_states(self.checkpoint, windows, "Running the original")}
+
+        def measure() -> quality.Scores:
+            reference = self.workspace.arrays(store.key("reference", 1, self.model, windows), original)["states"]
+            return quality.score(packed.decoder(), as_float32(self.checkpoint.ends()), reference, windows, title)
+
+        return self.workspace.fact(store.key("scores", 1, key, windows, kernels.default_backend()), measure)
+
+    def speed(self, key: store.Key, packed: PackedModel) -> dict[str, Any]:
+        """Decoding speed here; for a small model, beside the original's in float32."""
+        setting = {"backend": kernels.default_backend(), "device": jax.devices()[0].device_kind}
+
+        def measure() -> dict[str, list[float]]:
+            progress.say("Timing decoding")
+            decoders = {"packed": packed.decoder()}
+            if 4 * self.checkpoint.arch.parameters <= _LARGEST_FLOAT32_PEER:
+                decoders["float32"] = self.checkpoint.float32_decoder()
+            return speed.decode_rates(decoders)
+
+        rounds = self.workspace.fact(store.key("speed", 1, key, setting, platform.node(), local.cores()), measure)
+        ours, floats = (float(np.median(rounds[name])) if name in rounds else None for name in ("packed", "float32"))
+        return setting | {
+            "decode_tokens_per_second": ours,
+            "float32_tokens_per_second": floats,
+            "float32_ratio": ours and floats and ours / floats,
+            "rounds": rounds,
+        }

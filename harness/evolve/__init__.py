@@ -1,0 +1,1 @@
+"""The search over recipes: a knowledge graph, proposers and selection."""

@@ -1,0 +1,53 @@
+"""A dequantized folder that transformers loads like the original."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+import harness_kernels as kernels
+from harness import progress
+from harness.errors import InputError
+from harness.models import artifact, source, tensors
+from harness.models.families import FAMILIES
+from harness.plan import cost
+from harness.workspace import files
+
+
+def _floats(weight: kernels.Packed | np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if isinstance(weight, kernels.Packed):
+        return np.stack([np.asarray(kernels.dequantize(weight, i)).astype(dtype) for i in range(weight.count)])
+    return weight.astype(dtype)
+
+
+def export(folder: Path, destination: Path, dtype_name: str) -> None:
+    """Writes one shard for each layer, so that only one is in memory at a time. Only float32 is exact."""
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise InputError(f"{destination} already holds something. Name a new or empty folder.")
+    model, dtype = artifact.load(folder), jnp.dtype(dtype_name)
+    arch, shards = model.arch, model.arch.layers + 1
+    cost.check_disk({destination: arch.parameters * dtype.itemsize})
+    with files.building(destination.resolve()) as partial:
+        shard_of = {}
+        for layer in progress.track(range(shards), "Exporting"):
+            weights: dict[str, kernels.Packed | np.ndarray]
+            if layer < arch.layers:
+                matrices, vectors = model.block(layer)
+                weights, names = {**matrices, **vectors}, tensors.block(arch, FAMILIES[arch.family].layouts[0], layer)
+            else:
+                tables, norm = model.ends()
+                weights, names = {**tables, "norm": norm}, tensors.ends(arch)
+            shard = f"model-{layer + 1:05d}-of-{shards:05d}.safetensors"
+            values = tensors.scatter(names, {name: _floats(weight, dtype) for name, weight in weights.items()})
+            safetensors.numpy.save_file(values, partial / shard, metadata={"format": "pt"})
+            shard_of |= dict.fromkeys(values, shard)
+        index = {"metadata": {"total_size": arch.parameters * dtype.itemsize}, "weight_map": shard_of}
+        (partial / source.INDEX).write_text(json.dumps(index, indent=2))
+        for name in source.SUPPORT_FILES:
+            if (folder / name).exists():
+                shutil.copyfile(folder / name, partial / name)
+        config = source.read_json(folder / source.CONFIG) | {"dtype": dtype_name, "torch_dtype": dtype_name}
+        (partial / source.CONFIG).write_text(json.dumps(config, indent=2))

@@ -1,0 +1,55 @@
+"""The device catalogue. A new device is one line of `CATALOGUE`."""
+
+import dataclasses
+
+from harness.quantities import GIB, MIB
+
+GB = 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    name: str
+    memory: int  # Bytes, as the driver reports them.
+    bandwidth: int  # Bytes per second, at the maker's peak.
+    is_gpu: bool = True
+
+    @property
+    def overhead(self) -> int:
+        """An allowance for the runtime: Python, JAX and compiled code, or the CUDA context and XLA's buffers."""
+        return 3 * GIB // 2 if self.is_gpu else 600 * MIB
+
+
+CATALOGUE = {
+    device.name: device
+    for device in (
+        Device("a100-40gb", 40_960 * MIB, 1555 * GB),
+        Device("a100-80gb", 81_920 * MIB, 2039 * GB),
+        Device("h100", 81_559 * MIB, 3350 * GB),
+        Device("h200", 143_771 * MIB, 4800 * GB),
+        Device("l40s", 46_068 * MIB, 864 * GB),
+        Device("rtx-3090", 24_576 * MIB, 936 * GB),
+        Device("rtx-4090", 24_564 * MIB, 1008 * GB),
+    )
+}
+_ALIASES = {"h10080gb": "h100", "h200141gb": "h200", "l40s48gb": "l40s"}
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def find(name: str) -> Device | None:
+    """By its name, in any case and punctuation."""
+    name = _ALIASES.get(_letters(name), name)
+    return next((device for device in CATALOGUE.values() if _letters(device.name) == _letters(name)), None)
+
+
+def nearest(product: str, memory: int) -> Device | None:
+    """The entry for a product name such as "NVIDIA A100-SXM4-80GB"."""
+    models = [
+        d
+        for d in CATALOGUE.values()
+        if _letters(d.name.removesuffix("-40gb").removesuffix("-80gb")) in _letters(product)
+    ]
+    return min(models, key=lambda device: abs(device.memory - memory), default=None)

@@ -1,0 +1,160 @@
+"""The memory that serving a packed model takes on each device, and the bits that leaves for its weights."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Callable
+
+from harness.errors import InputError, choices
+from harness.models.architecture import MATRICES, Architecture
+from harness.models.generation import PREFILL_CHUNK, cache_capacity
+from harness.plan import devices, local
+from harness.plan.devices import Device
+from harness.quantities import GIB, MIB
+from harness.spec import Hardware, Spec
+
+_DEFAULT_CONTEXT = 4096
+_MOST_DEVICES = 1024
+_BANDWIDTH_SHARE = 0.6  # Assumed: what decoding reaches of the peak.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """What the formats store, in bytes. The plan needs to know nothing else of them."""
+
+    least: int  # The blocks' matrices, all at the narrowest width.
+    most: int
+    table: int  # The embedding, or the head.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """A model and its workload on some devices. Weights are split evenly, and the cache by head."""
+
+    arch: Architecture
+    footprint: Footprint
+    device: Device
+    count: int
+    capacity: int  # For each device.
+    context: int
+    batch: int
+    bits_limit: float | None
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.arch.layers * 2 * self.arch.kv_heads * self.arch.head_dim * 2
+
+    def parts(self, block_bytes: int) -> dict[str, int]:
+        """Bytes on the fullest device."""
+        arch, tables = self.arch, self.footprint.table * len(self.arch.tables)
+        cache = self.kv_bytes_per_token * cache_capacity(self.context) * self.batch
+        # A prefill chunk's widest moment: the residual stream, attention, and each chosen expert's tiles.
+        per_token = 4 * arch.hidden + 4 * arch.heads * arch.head_dim + arch.heads * PREFILL_CHUNK
+        per_token += max(2 * arch.active_experts, 1) * (3 * arch.mlp + 2 * arch.hidden)
+        return {
+            "weights": math.ceil((block_bytes + tables) / self.count) + 4 * arch.vector_parameters,
+            "kv_cache": cache // arch.kv_heads * math.ceil(arch.kv_heads / self.count),
+            "activations": 4 * self.batch * (PREFILL_CHUNK * per_token + arch.vocabulary),
+            "overhead": self.device.overhead,
+        }
+
+    def bits(self, block_bytes: int) -> float:
+        return 8 * block_bytes / self.arch.block_weights
+
+    @property
+    def _memory_allows(self) -> int:
+        return (self.capacity - sum(self.parts(0).values())) * self.count
+
+    @property
+    def _bits_allow(self) -> int:
+        return self.footprint.most if self.bits_limit is None else int(self.bits_limit * self.arch.block_weights / 8)
+
+    @property
+    def fits(self) -> bool:
+        return min(self._memory_allows, self._bits_allow) >= self.footprint.least
+
+    @property
+    def block_bytes(self) -> int:
+        """The budget for the blocks' matrices: the tightest of the limits. If nothing fits, the least they need."""
+        return max(min(self._memory_allows, self._bits_allow, self.footprint.most), self.footprint.least)
+
+    def tokens_per_second(self) -> float:
+        """Predicted from the bytes that a step reads, with the context half full."""
+        arch = self.arch
+        active = sum(math.prod(arch.matrices[name]) * arch.active_share(name) for name in MATRICES) * arch.layers
+        weights = self.block_bytes * min(active * self.batch / arch.block_weights, 1) + self.footprint.table
+        moved = weights + self.kv_bytes_per_token * self.context * self.batch / 2
+        return self.batch * _BANDWIDTH_SHARE * self.device.bandwidth * self.count / moved
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.context > (limit := self.arch.rope.context):
+            notes.append(
+                f"The context of {self.context} tokens is longer than the {limit} that the model was made for."
+            )
+        if self.fits and self.bits_limit and self._memory_allows < min(self._bits_allow, self.footprint.most):
+            afforded = self.bits(self.block_bytes)
+            notes.append(f"Memory allows only {afforded:.2f} bits per weight, not the budget's {self.bits_limit:g}.")
+        return notes
+
+    def nearest(self) -> list[str]:
+        """The smallest changes, each to one key, that would make an impossible budget work."""
+        if self._bits_allow < self.footprint.least:
+            bits = math.ceil(self.bits(self.footprint.least) * 100 + 1e-6) / 100
+            then = dataclasses.replace(self, bits_limit=bits).nearest()
+            return [f"c.budget.bits_per_weight = {bits}, with {other}" for other in then] or [
+                f"c.budget.bits_per_weight = {bits}"
+            ]
+        if self.fits:
+            return []
+        options = []
+        needed = sum(self.parts(self.footprint.least).values())
+        key = "c.budget.memory" if needed <= self.device.memory else "a larger device, c.hardware.memory"
+        unit, name = (GIB // 10, "GiB") if needed > 10 * GIB else (MIB, "MiB")
+        amount = math.ceil(needed / unit) / (10 if name == "GiB" else 1)
+        options.append(f'{key} = "{amount:g} {name}"')
+        if count := next((n for n in range(self.count, _MOST_DEVICES + 1) if self._fits_with(count=n)), None):
+            options.append(f"c.hardware.count = {count}")
+        if context := _largest(self.context, lambda n: self._fits_with(context=n)):
+            options.append(f"c.workload.context = {context}")
+        if batch := _largest(self.batch, lambda n: self._fits_with(batch=n)):
+            options.append(f"c.workload.batch = {batch}")
+        return options
+
+    def _fits_with(self, **change: int) -> bool:
+        return dataclasses.replace(self, **change).fits  # type: ignore[arg-type]
+
+
+def _largest(limit: int, works: Callable[[int], bool]) -> int:
+    """The largest number up to `limit` that works, or 0, given that all smaller ones work too."""
+    return bisect.bisect_left(range(1, limit + 1), True, key=lambda n: not works(n))
+
+
+def _device(hardware: Hardware) -> Device:
+    known = local.device() if hardware.device == "local" else devices.find(hardware.device)
+    if known:
+        return dataclasses.replace(
+            known, memory=hardware.memory or known.memory, bandwidth=hardware.bandwidth or known.bandwidth
+        )
+    if not (hardware.memory and hardware.bandwidth):
+        raise InputError(
+            f"There is no device named {hardware.device!r}. {choices(hardware.device, ['local', *devices.CATALOGUE])} "
+            'To define your own, also set c.hardware.memory = "48 GiB" and c.hardware.bandwidth = "900 GB/s".'
+        )
+    return Device(hardware.device, hardware.memory, hardware.bandwidth)
+
+
+def deployment(spec: Spec, arch: Architecture, footprint: Footprint) -> Deployment:
+    device = _device(spec.hardware)
+    if not device.is_gpu and spec.hardware.count > 1:
+        raise InputError("This machine has no GPU, so c.hardware.count must be 1. Or name a c.hardware.device.")
+    return Deployment(
+        arch=arch,
+        footprint=footprint,
+        device=device,
+        count=spec.hardware.count,
+        capacity=min(spec.budget.memory or device.memory, device.memory),
+        context=spec.workload.context or min(_DEFAULT_CONTEXT, arch.rope.context),
+        batch=spec.workload.batch,
+        bits_limit=spec.budget.bits_per_weight,
+    )

@@ -1,0 +1,1 @@
+"""`report.json`, and the page and the summary that are drawn from it alone."""

@@ -1,0 +1,44 @@
+"""A run's folder: `artifact/`, `report.json` and `index.html`. A folder that holds anything else is left alone."""
+
+import json
+from pathlib import Path
+
+from harness.errors import InputError
+from harness.report import page
+from harness.report.sections import FORMAT_VERSION, Section
+from harness.workspace import files
+
+REPORT = "report.json"
+PAGE = "index.html"
+ARTIFACT = "artifact"
+_MARKER = ".harness-run"
+
+
+def check(out: Path, *, planned: bool) -> None:
+    """Raises unless the run may write here."""
+    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / _MARKER).is_file())):
+        raise InputError(f"{out} holds something that is not a run. Name a new or empty folder in --out.")
+    if (out / _MARKER).exists() and (version := (out / _MARKER).read_text().strip()) not in ("", str(FORMAT_VERSION)):
+        raise InputError(f"{out} holds a run of format version {version}. Upgrade harness, or name another --out.")
+    if planned and (out / ARTIFACT).exists():
+        raise InputError(f"{out} holds a measured run, and this one can only be planned. Name another --out.")
+
+
+def claim(out: Path) -> None:
+    """Marks the folder as a run's."""
+    out.mkdir(parents=True, exist_ok=True)
+    (out / _MARKER).write_text(f"{FORMAT_VERSION}\n")
+
+
+def retract(out: Path) -> None:
+    """Removes a report whose artifact is about to be replaced."""
+    for name in (PAGE, REPORT):
+        (out / name).unlink(missing_ok=True)
+
+
+def write(out: Path, report: Section) -> None:
+    text = json.dumps(report, indent=1, allow_nan=False)
+    html = page.render(json.loads(text))
+    claim(out)
+    files.write_text(out / REPORT, text + "\n")
+    files.write_text(out / PAGE, html)

@@ -1,0 +1,22 @@
+"""`index.html`: one file with no scripts, which fetches nothing."""
+
+import json
+
+import jinja2
+
+from harness.quantities import format_duration, format_size
+from harness.report import plots
+from harness.report.sections import Section
+
+
+def render(report: Section) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"size": format_size, "duration": format_duration}
+    spec_text = json.dumps(report["spec"], indent=2, ensure_ascii=False)
+    return environment.get_template("page.html").render(report, plots=plots.draw(report), spec_text=spec_text)

@@ -1,0 +1,120 @@
+"""The page's plots, as SVG images. They draw no text that came from a user or an LLM."""
+
+import base64
+import io
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from harness.report.sections import Section
+from harness.report.summary import PARTS
+
+_PROPOSER_STYLES = {"start": ("black", "s"), "graph": ("C0", "o"), "llm": ("C1", "^"), "random": ("C2", "x")}
+_STYLE = {"svg.hashsalt": "harness", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_SMALLEST_KL = 1e-7  # For log axes.
+
+
+def draw(report: Section) -> dict[str, str]:
+    """Each plot as a `data:` address."""
+    plots = {"memory": (_memory, 1.6)}
+    if report["status"] == "measured":
+        plots |= {"quality": (_quality, 3.8), "bits": (_bits, 2.4)}
+        if report["search"]["evaluations"]:
+            plots |= {"progress": (_progress, 3.2), "lineage": (_lineage, 2.8)}
+    images = {}
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        for name, (plot, height) in plots.items():
+            figure, svg = Figure(figsize=(7.5, height), layout="constrained"), io.BytesIO()
+            plot(figure.add_subplot(), report)
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+            images[name] = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return images
+
+
+def _memory(axes: Axes, report: Section) -> None:
+    plan, left = report["plan"], 0.0
+    for name, size in plan["parts_bytes"].items():
+        axes.barh(0, size / 2**30, left=left, label=PARTS[name])
+        left += size / 2**30
+    if (capacity := plan["capacity_bytes"] / 2**30) < 3 * left:
+        axes.axvline(capacity, color="black", linestyle="--", label="capacity")
+    axes.set(xlabel="GiB on each device (predicted)", yticks=[])
+    axes.spines["left"].set_visible(False)
+    axes.legend(ncols=5, loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
+
+
+def _log_kl(axes: Axes, label: str) -> None:
+    axes.set(yscale="log", ylabel=label)
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%.3g"))
+    axes.yaxis.set_minor_formatter(ticker.FormatStrFormatter("%.3g") if high < 10 * low else ticker.NullFormatter())
+    axes.grid(alpha=0.25)
+
+
+def _quality(axes: Axes, report: Section) -> None:
+    ours = {"name": "winner", "bits_per_weight": report["size"]["bits_per_weight"], **report["quality"]}
+    for i, point in enumerate([ours, *report["baselines"]]):
+        curve = report["profile"]["predicted_curves"][point["name"]]
+        bits, kl = np.transpose([(p["bits_per_weight"], max(p["kl"], _SMALLEST_KL)) for p in curve])
+        axes.plot(bits, kl, color=f"C{i}", linestyle="--", linewidth=1, label=f"{point['name']}, predicted")
+        errors = np.abs(np.subtract(point["kl_interval"], point["kl"]))[:, None]
+        at = (point["bits_per_weight"], max(point["kl"], _SMALLEST_KL))
+        axes.errorbar(*at, errors, fmt="o", color=f"C{i}", capsize=3, label=f"{point['name']}, measured")
+    axes.set_xlabel("bits per weight")
+    _log_kl(axes, "KL to the original (nats)")
+    axes.legend(ncols=2, frameon=False)
+
+
+def _bits(axes: Axes, report: Section) -> None:
+    by_matrix = report["method"]["bits"]
+    bits = np.array(list(by_matrix.values()))
+    mesh = axes.pcolormesh(
+        np.arange(bits.shape[1]),
+        np.arange(len(bits)),
+        bits,
+        cmap=matplotlib.colormaps["YlGnBu"].resampled(7),
+        vmin=1.5,
+        vmax=8.5,
+    )
+    if bits.shape[1] <= 48:
+        for (row, layer), width in np.ndenumerate(bits):
+            axes.text(layer, row, str(width), ha="center", va="center", size=7, color="white" if width > 5 else "black")
+    axes.set(xlabel="layer", yticks=range(len(bits)), yticklabels=list(by_matrix))
+    axes.invert_yaxis()
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    axes.figure.colorbar(mesh, label="bits", ticks=range(2, 9), pad=0.02)
+
+
+def _scored(report: Section) -> list[Section]:
+    return [candidate for candidate in report["search"]["candidates"] if "metrics" in candidate]
+
+
+def _scatter(axes: Axes, points: list[tuple[float, Section]]) -> None:
+    for proposer, (color, marker) in _PROPOSER_STYLES.items():
+        if own := [(x, c["metrics"]["predicted_kl"]) for x, c in points if c["proposer"] == proposer]:
+            axes.scatter(*np.transpose(own), color=color, marker=marker, s=24, label=proposer, zorder=3)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    _log_kl(axes, "KL (predicted)")
+    axes.legend(ncols=5, loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
+
+
+def _progress(axes: Axes, report: Section) -> None:
+    scored = _scored(report)
+    best = np.minimum.accumulate([candidate["metrics"]["predicted_kl"] for candidate in scored])
+    axes.step(range(len(best)), best, where="post", color="0.4", linewidth=1, label="best so far")
+    axes.set_xlabel("evaluation")
+    _scatter(axes, list(enumerate(scored)))
+
+
+def _lineage(axes: Axes, report: Section) -> None:
+    ancestors = {c["number"]: c for c in _scored(report) if c["number"] in report["search"]["lineage"]}
+    places = {number: (number, candidate["metrics"]["predicted_kl"]) for number, candidate in ancestors.items()}
+    for number, candidate in ancestors.items():
+        axes.annotate(str(number), places[number], xytext=(4, 5), textcoords="offset points")
+        for parent in candidate["parents"]:
+            axes.annotate("", places[number], places[parent], arrowprops={"arrowstyle": "->", "color": "0.5"})
+    axes.set_xlabel("candidate")
+    _scatter(axes, list(ancestors.items()))

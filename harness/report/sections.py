@@ -1,0 +1,163 @@
+"""The sections of `report.json`. docs/report.md describes every key."""
+
+import importlib.metadata
+import math
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.compress import sizes
+from harness.compress.proxy import Design, Proxy
+from harness.compress.recipe import CLASSES, Recipe
+from harness.data.texts import Text
+from harness.evaluate import statistics
+from harness.evaluate.quality import Scores
+from harness.evolve.search import Search
+from harness.models import source
+from harness.models.architecture import MATRICES, Architecture
+from harness.plan import local
+from harness.plan.cost import Cost
+from harness.plan.memory import Deployment
+from harness.spec import SELF, Spec
+from harness.workspace import store
+
+FORMAT_VERSION = 1
+
+Section = dict[str, Any]
+
+# The headline claims of arXiv 2606.25532. They need task accuracy and long contexts, which a run does not measure.
+_CLAIMS = {
+    "MoE-Salient-AQ": "3.7% better than the best manual mixture-of-experts designs under 3 bits",
+    "Q-Enhance": "less loss of accuracy at long contexts in dense models",
+    "Deployment": "a 235B model on two A100s, with 75% less memory and 0.64% less accuracy",
+}
+_CURVE_POINTS = 25
+
+
+def head(spec: Spec, status: str) -> Section:
+    claims = [
+        {"name": name, "claimed": claimed, "measured": None, "scope": "as published", "verdict": "not tested"}
+        for name, claimed in _CLAIMS.items()
+    ]
+    versions = {name: importlib.metadata.version(name) for name in ("harness", "jax", "flax", "transformers")}
+    machine = {"system": platform.system(), "processor": platform.machine(), "cores": local.cores()}
+    return {
+        "format_version": FORMAT_VERSION,
+        "status": status,
+        "spec": _public(spec),
+        "claims": claims,
+        "environment": versions | {"python": platform.python_version()} | machine,
+    }
+
+
+def _public(spec: Spec) -> Section:
+    """The resolved spec, without the user's folders or servers."""
+    plain = spec.model_dump(mode="json")
+    for key in ("calibration", "evaluation", "other"):
+        if plain["data"][key] not in (None, SELF):
+            plain["data"][key] = Path(plain["data"][key]).name
+    for section, key in (("model", "source"), ("llm", "model")):
+        if source.is_local(name := plain[section][key]) or Path(name).is_absolute():
+            plain[section][key] = Path(name).expanduser().resolve().name
+    plain["llm"]["base_url"] = plain["llm"]["base_url"] and "(a server)"
+    return plain
+
+
+def plan(deployment: Deployment, cost: Cost) -> Section:
+    parts = deployment.parts(deployment.block_bytes)
+    return {
+        "fits": deployment.fits,
+        "parameters": deployment.arch.parameters,
+        "device": deployment.device.name,
+        "capacity_bytes": deployment.capacity,
+        "device_bytes": [sum(parts.values())] * deployment.count,
+        "parts_bytes": parts,
+        "bits_per_weight": deployment.bits(deployment.block_bytes),
+        "context": deployment.context,
+        "batch": deployment.batch,
+        "kv_bytes_per_token": deployment.kv_bytes_per_token,
+        "decode_tokens_per_second": deployment.tokens_per_second(),
+        "disk_bytes": cost.disk_bytes,
+        "seconds": cost.seconds,
+        "missing": list(cost.missing),
+        "nearest": deployment.nearest(),
+        "notes": deployment.notes(),
+    }
+
+
+def bits_per_weight(arch: Architecture, stored_bytes: int) -> float:
+    return 8 * stored_bytes / arch.block_weights
+
+
+def quality(scores: Scores) -> Section:
+    low, high = statistics.interval(scores["kl"])
+    section = {"kl": float(np.mean(scores["kl"])), "kl_interval": [max(low, 0.0), high], "windows": scores}
+    for name, losses in (("perplexity", scores["loss"]), ("original_perplexity", scores["original_loss"])):
+        section[name] = math.exp(np.mean(losses))
+        section[f"{name}_interval"] = [math.exp(min(bound, 700)) for bound in statistics.interval(losses)]
+    return section
+
+
+def baseline(name: str, bits: float, scores: Scores, winner: Scores) -> Section:
+    """With the winner's gain in KL, paired by window."""
+    gains = np.subtract(scores["kl"], winner["kl"]).tolist()
+    paired = {"kl_gain": float(np.mean(gains)), "kl_gain_interval": list(statistics.interval(gains))}
+    return {"name": name, "bits_per_weight": bits, **quality(scores), **paired}
+
+
+def text(text: Text) -> Section:
+    windows, window = text.windows.shape
+    digests = {"sha256": text.sha256, "tokens_sha256": store.array_digest(text.windows)}
+    return {"name": text.name, "windows": windows, "window": window, "tokens": text.windows.size, **digests}
+
+
+def method(design: Design) -> Section:
+    return {
+        "recipe": design.recipe.model_dump(mode="json"),
+        "steps": {tensors: str(design.recipe.steps(tensors)) for tensors in CLASSES},
+        "bits": dict(zip(MATRICES, design.bits.T.tolist(), strict=True)),
+        "predicted_kl": design.predicted_kl,
+        "allocation_gap": design.gap,
+    }
+
+
+def profile(proxy: Proxy, recipes: Mapping[str, Recipe]) -> Section:
+    """The sensitivities, and the curve of KL against size that they predict for each recipe."""
+    arch, curves = proxy.profile.arch, {}
+    for name, recipe in recipes.items():
+        budgets = sizes.totals(arch, recipe)
+        if recipe.allocation != "uniform":
+            budgets = np.linspace(budgets[0], budgets[-1], _CURVE_POINTS).astype(np.int64).tolist()
+        designs = [proxy.design(recipe, budget) for budget in budgets]
+        curves[name] = [
+            {"bits_per_weight": bits_per_weight(arch, d.stored_bytes), "kl": d.predicted_kl} for d in designs
+        ]
+    independent, feedback = (dict(zip(MATRICES, table.tolist(), strict=True)) for table in proxy.profile.sensitivity.T)
+    return {"sensitivity": independent, "sensitivity_with_feedback": feedback, "predicted_curves": curves}
+
+
+def search(search: Search, winner: int) -> Section:
+    lineage, pending = set(), [winner]
+    while pending:
+        if (number := pending.pop()) not in lineage:
+            lineage.add(number)
+            pending += search.candidates[number].parents
+    proposers: dict[str, dict[str, int]] = {}
+    for candidate in search.candidates[1:]:
+        counts = proposers.setdefault(candidate.proposer, {"proposed": 0, "failed": 0, "better_than_parent": 0})
+        own, parents = candidate.metrics, search.candidates[candidate.parents[0]].metrics
+        counts["proposed"] += 1
+        counts["failed"] += own is None
+        counts["better_than_parent"] += bool(own and parents and own.predicted_kl < parents.predicted_kl)
+    return {
+        "evaluations": search.evaluations,
+        "reused": search.reused,
+        "winner": winner,
+        "lineage": sorted(lineage),
+        "front": search.front(),
+        "proposers": proposers,
+        "candidates": [candidate.model_dump(mode="json", exclude_none=True) for candidate in search.candidates],
+    }

@@ -1,0 +1,69 @@
+"""A plan and a report in a few lines, for the terminal."""
+
+from harness.quantities import format_duration, format_size
+from harness.report.sections import Section
+
+PARTS = {"weights": "weights", "kv_cache": "KV cache", "activations": "activations", "overhead": "runtime"}
+
+
+def _table(rows: list[tuple[str, str]]) -> list[str]:
+    return [f"{name:<12}{value}" for name, value in rows]
+
+
+def refusal(plan: Section) -> str:
+    options = "".join(f"\n  {option}" for option in plan["nearest"])
+    return (
+        f"The budget is impossible. At its smallest the model has {plan['bits_per_weight']:.2f} bits per weight and "
+        f"needs {format_size(plan['device_bytes'][0])} on each device, of {format_size(plan['capacity_bytes'])} allowed. "
+        f"Any one of these would work:{options}"
+    )
+
+
+def of_plan(plan: Section) -> str:
+    parts = ", ".join(f"{PARTS[name]} {format_size(size)}" for name, size in plan["parts_bytes"].items())
+    used, capacity = format_size(plan["device_bytes"][0]), format_size(plan["capacity_bytes"])
+    rows = [
+        ("Model", f"{plan['parameters']:,} parameters"),
+        (
+            "Hardware",
+            f"{len(plan['device_bytes'])} x {plan['device']}, context {plan['context']}, batch {plan['batch']}",
+        ),
+        ("Fits", f"yes, at up to {plan['bits_per_weight']:.2f} bits per weight" if plan["fits"] else "no"),
+        ("Memory", f"{used} of {capacity} on each device ({parts})"),
+        ("Decoding", f"{plan['decode_tokens_per_second']:,.0f} tokens/s"),
+        ("A run here", f"{format_duration(plan['seconds'])} and {format_size(plan['disk_bytes'])} of disk"),
+        *(("Missing", f"the run needs {need}") for need in plan["missing"]),
+        *(("Note", note) for note in plan["notes"]),
+    ]
+    return "\n".join(["Plan (every figure is predicted)", *_table(rows)])
+
+
+def of_report(report: Section) -> str:
+    if report["status"] == "planned":
+        return f"{of_plan(report['plan'])}\nThis machine cannot do the run, so nothing was downloaded or measured."
+    size, quality, speed, search = (report[name] for name in ("size", "quality", "speed", "search"))
+    sizes = f"{format_size(size['original_bytes'])} -> {format_size(size['artifact_bytes'])}"
+    low, high = quality["kl_interval"]
+    decoding = f"{speed['decode_tokens_per_second']:.0f} tokens/s on the {speed['backend']} kernels"
+    if speed["float32_ratio"]:
+        decoding += f", {speed['float32_ratio']:.1f} times float32"
+    winner = f"candidate {search['winner']} won" if search["winner"] else "the starting recipe won"
+    rows = [
+        ("Size", f"{sizes}, {size['bits_per_weight']:.3f} bits per weight"),
+        ("KL", f"{quality['kl']:.4f} ({low:.4f} to {high:.4f}); {quality['other']['kl']:.4f} on other text"),
+        ("Perplexity", f"{quality['perplexity']:.2f}, against the original's {quality['original_perplexity']:.2f}"),
+        *(
+            ("Baseline", f"{b['name']}: KL {b['kl']:.4f} at {b['bits_per_weight']:.3f} bits")
+            for b in report["baselines"]
+        ),
+        ("Decoding", decoding),
+        (
+            "Search",
+            f"{search['evaluations']} evaluations ({search['reused']} reused); {winner}"
+            if search["evaluations"]
+            else "none",
+        ),
+        *(("Proposer", f"{n}: {c['proposed']} proposed, {c['failed']} failed") for n, c in search["proposers"].items()),
+        *(("Note", note) for note in report["notes"]),
+    ]
+    return "\n".join(_table(rows))

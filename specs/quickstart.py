@@ -1,0 +1,24 @@
+"""SmolLM2-135M at 4 bits per weight, on this machine, with no data set.
+
+    harness run specs/quickstart.py
+
+It takes under 10 minutes and 4 GiB on 2 CPU cores. reports/quickstart has the result.
+"""
+
+from ml_collections import ConfigDict
+
+from harness import spec
+
+
+def get_config() -> ConfigDict:
+    c = spec.defaults()
+    c.model.source = "HuggingFaceTB/SmolLM2-135M"
+    c.budget.bits_per_weight = 4.0
+    c.objectives = ("kl", "decode_speed")
+
+    # Less than the defaults, to be quick.
+    c.data.calibration_windows = 12
+    c.data.search_windows = 4
+    c.search.evaluations = 24
+    c.search.finalists = 1
+    return c
