@@ -30,10 +30,10 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def _plan(arguments: argparse.Namespace) -> None:
     spec = spec_file.load(arguments.spec, arguments.overrides)
-    from harness import pipeline
+    from harness import planning
     from harness.report import summary
 
-    plan = pipeline.plan(spec).section
+    plan = planning.plan(spec).section
     print(json.dumps(plan, indent=2) if arguments.json else summary.of_plan(plan))
     if not plan["fits"]:
         raise InputError(summary.refusal(plan))

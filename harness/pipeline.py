@@ -1,13 +1,12 @@
 """The flow: spec -> plan -> profile -> evolve -> compress -> compile -> evaluate -> report."""
 
-import dataclasses
 from pathlib import Path
 
 import huggingface_hub.constants
 
 import harness_kernels as kernels
 from harness import progress
-from harness.compress import data_free, profile, recipe, sizes, sweep
+from harness.compress import data_free, profile, sizes, sweep
 from harness.compress.job import Job
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import Recipe
@@ -15,40 +14,17 @@ from harness.data import texts
 from harness.errors import InputError
 from harness.evaluate.judge import Judge
 from harness.evolve.search import Search
-from harness.models import architecture, artifact, source
+from harness.models import artifact, source
 from harness.models.checkpoint import Checkpoint
 from harness.models.tokenizer import Tokenizer
-from harness.plan import cost, local, memory
-from harness.report import folder, sections, summary
-from harness.report.sections import Section
+from harness.plan import cost, local
+from harness.planning import Plan, plan
+from harness.report import Section, folder, sections, summary
 from harness.spec import SELF, Spec
 from harness.workspace import files, store
 from harness.workspace.arrays import DamagedError
 
 _MOST_REPAIRS = 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    spec: Spec
-    start: Recipe
-    baselines: dict[str, Recipe]
-    deployment: memory.Deployment
-    cost: cost.Cost
-
-    @property
-    def section(self) -> Section:
-        return sections.plan(self.deployment, self.cost)
-
-
-def plan(spec: Spec) -> Plan:
-    """Reads the model's config, and no weights."""
-    start, baselines = recipe.shipped(spec.search.start), {n: recipe.shipped(n) for n in spec.evaluation.baselines}
-    arch = architecture.from_config(source.config(spec.model.source, spec.model.revision))
-    totals, tables = sizes.totals(arch, start), data_free.table_format(spec.budget.embedding_bits)
-    table = tables.nbytes(arch.vocabulary, arch.hidden) if tables else 2 * arch.vocabulary * arch.hidden
-    deployment = memory.deployment(spec, arch, memory.Footprint(least=totals[0], most=totals[-1], table=table))
-    return Plan(spec, start, baselines, deployment, cost.estimate(spec, deployment))
 
 
 def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
@@ -164,7 +140,7 @@ class _Run:
         compared = [
             sections.baseline(
                 name,
-                sections.bits_per_weight(arch, one.design.stored_bytes),
+                arch.bits_per_weight(one.design.stored_bytes),
                 self.judge.score(one.key, one.model(), self.texts.evaluation.windows, f"Scoring {name}"),
                 scores,
             )
@@ -180,7 +156,7 @@ class _Run:
                 "original_bytes": self.checkpoint.nbytes,
                 "artifact_bytes": files.folder_size(self.out / folder.ARTIFACT),
                 "artifact_sha256": digest,
-                "bits_per_weight": sections.bits_per_weight(arch, winner.design.stored_bytes),
+                "bits_per_weight": arch.bits_per_weight(winner.design.stored_bytes),
             },
             "quality": sections.quality(scores) | {"other": sections.quality(other)},
             "baselines": compared,

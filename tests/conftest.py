@@ -1,10 +1,29 @@
-import os
-
-os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
 import hypothesis
 import pytest
 import tiny
+
+from harness.compress.job import Job
+from harness.models.checkpoint import Checkpoint
+from harness.workspace import store
+
+SPEC = """
+from harness import spec
+
+def get_config():
+    c = spec.defaults()
+    c.model.source = {source!r}
+    c.budget.bits_per_weight = 4.3
+    c.data.calibration = "calibration.txt"
+    c.data.evaluation = "evaluation.txt"
+    c.data.calibration_windows = 8
+    c.data.search_windows = 4
+    c.evaluation.window = 64
+    c.evaluation.windows = 4
+    c.evaluation.baselines = ()
+    c.search.evaluations = 0
+    c.llm.model = "none"
+    return c
+"""
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
@@ -19,3 +38,34 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def moe(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("moe"), "qwen3_moe")
+
+
+@pytest.fixture(scope="session")
+def spec_path(tmp_path_factory, llama):
+    """A spec that runs the tiny Llama in seconds."""
+    folder = tmp_path_factory.mktemp("spec")
+    (folder / "calibration.txt").write_text(tiny.text(1500, seed=1))
+    (folder / "evaluation.txt").write_text(tiny.text(500, seed=2))
+    (folder / "tiny.py").write_text(SPEC.format(source=str(llama)))
+    return str(folder / "tiny.py")
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    with store.open_workspace(tmp_path / "workspace") as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def make_job():
+    def make(workspace, folder, calibration=None):
+        return Job(
+            workspace=workspace,
+            checkpoint=Checkpoint(folder),
+            model=store.key("model", 1, folder),
+            calibration=tiny.tokens(16, 64, seed=1) if calibration is None else calibration,
+            search=tiny.tokens(16, 64, seed=2),
+            seed=0,
+        )
+
+    return make

@@ -23,7 +23,7 @@ EXTRAS = {
     "mixtral": EXPERTS,
     "granitemoe": EXPERTS,
 }
-WORDS = ["the", "a", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on", "be", "by", "at", "this", "from", "or", "an", "are", "not", "but", "what", "all", "we", "when"]
+WORDS = ["the", "a", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on", "be", "by", "when"]
 
 
 def model(family, **changes):

@@ -8,8 +8,8 @@ import numpy as np
 import harness_kernels as kernels
 from harness import progress
 from harness.compress import quantize
-from harness.compress.operators import Grid, Hadamard, Nearest
-from harness.compress.recipe import Steps
+from harness.compress.recipe import data_free_steps
+from harness.compress.sizes import table_format
 from harness.models import artifact
 from harness.models.checkpoint import Checkpoint
 from harness.models.decoder import Decoder
@@ -18,19 +18,10 @@ from harness.workspace.arrays import Arrays
 _ROWS = 8192  # At a time, to bound memory. A multiple of the tile.
 
 
-def _steps(bits: int) -> Steps:
-    grid = Grid(group=128, clip="none" if bits >= 7 else "weights")
-    return Steps.of([Hadamard(block=128), grid, Nearest()])
-
-
-def table_format(bits: int) -> kernels.Format | None:
-    """None for 16 bits, where the tables stay as floats."""
-    return None if bits == 16 else _steps(bits).format(bits)
-
-
 def _pack_table(table: np.ndarray, bits: int) -> kernels.Packed:
     parts = [
-        quantize.quantize(_steps(bits), table[i : i + _ROWS], None, bits, 0)[0] for i in range(0, len(table), _ROWS)
+        quantize.quantize(data_free_steps(bits), table[i : i + _ROWS], None, bits, 0)[0]
+        for i in range(0, len(table), _ROWS)
     ]
     words, scales = (np.concatenate([getattr(part, field) for part in parts], axis=1) for field in ("words", "scales"))
     return dataclasses.replace(parts[0], words=words, scales=scales, rows=len(table))  # type: ignore[arg-type]
@@ -50,7 +41,7 @@ def pack_ends(checkpoint: Checkpoint, bits: int) -> Arrays:
 
 def eight_bit_decoder(checkpoint: Checkpoint, title: str) -> Decoder:
     """A near copy that is a quarter of the size of float32, and faster: for writing text, not for measuring."""
-    arch, steps, blocks = checkpoint.arch, _steps(8), []
+    arch, steps, blocks = checkpoint.arch, data_free_steps(8), []
     for layer in progress.track(range(arch.layers), title):
         weights: dict[str, kernels.Packed | np.ndarray] = {}
         for name, value in checkpoint.block_arrays(layer).items():

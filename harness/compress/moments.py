@@ -79,7 +79,7 @@ def _down_inputs(block: Block, expert: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def moments(block: Block, inputs: Trace, only: int | None = None) -> Iterator[tuple[str, int, Moment]]:
-    """Yields (class of tensor, expert, moment), for all experts or `only` one. An expert's tokens count by their gate."""
+    """Yields (class of tensor, expert, moment), for all experts or `only` one. Tokens count by their gate."""
     tokens = len(inputs["mlp_in"])
     for tensors, tap in (("qkv", "attention_in"), ("o", "mixed")):
         yield tensors, 0, Moment(second_moment(inputs[tap], np.ones(tokens, np.float32)), tokens)

@@ -57,7 +57,7 @@ class Proxy:
     def design(self, recipe: Recipe, budget: int) -> Design:
         """The recipe's best widths within `budget` bytes, which must be at least its size at 2 bits."""
         arch, losses = self.profile.arch, self.losses(recipe)
-        costs = np.broadcast_to(sizes.table(arch, recipe), losses.shape)
+        costs = np.broadcast_to(sizes.layer(arch, recipe), losses.shape)
         solver = allocate.uniform if recipe.allocation == "uniform" else allocate.knapsack
         choice, gap = solver(losses.reshape(-1, len(WIDTHS)), costs.reshape(-1, len(WIDTHS)), budget)
         choice = choice.reshape(arch.layers, len(MATRICES), 1)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from harness.compress.operators import OPERATORS, AnyOperator
+from harness.compress.operators import OPERATORS, AnyOperator, Grid, Hadamard, Nearest
 from harness.compress.operators.base import Codebook, Operator, Rounding, Transform
 from harness.errors import InputError, choices
 from harness_kernels import Format
@@ -85,6 +85,11 @@ class Recipe(pydantic.BaseModel):
     def steps(self, tensors: str) -> Steps:
         """The operators for a class of tensor, or for one matrix by its name."""
         return getattr(self, CLASS_OF.get(tensors, tensors))
+
+
+def data_free_steps(bits: int) -> Steps:
+    """For the embedding and the head, and for quick copies of whole models."""
+    return Steps.of([Hadamard(block=128), Grid(group=128, clip="none" if bits >= 7 else "weights"), Nearest()])
 
 
 def shipped(name: str) -> Recipe:

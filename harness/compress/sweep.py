@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 import harness_kernels as kernels
-from harness.compress import data_free, moments, quantize
+from harness.compress import data_free, moments, quantize, sizes
 from harness.compress.job import Job
 from harness.compress.proxy import Design
 from harness.compress.recipe import CLASSES, Steps
@@ -65,7 +65,7 @@ class Compressed:
             return job.workspace.arrays(self.ends, lambda: data_free.pack_ends(job.checkpoint, self.embedding_bits))
 
         blocks = ({name: s.format(bits) for name, s, bits in self.treatments(i)} for i in range(job.arch.layers))
-        formats = artifact.Formats(tuple(blocks), data_free.table_format(self.embedding_bits))
+        formats = artifact.Formats(tuple(blocks), sizes.table_format(self.embedding_bits))
         return artifact.PackedModel(job.arch, formats, block, ends)
 
     def notes(self) -> list[str]:

@@ -27,9 +27,14 @@ def _states(decoder: Decoder, tokens: jax.Array) -> jax.Array:
 
 @jax.jit
 def _compare(original: Ends, ours: Ends, theirs_x: jax.Array, ours_x: jax.Array, targets: jax.Array) -> jax.Array:
-    p, q = jax.nn.log_softmax(original.logits(theirs_x)), jax.nn.log_softmax(ours.logits(ours_x))
-    rows = jnp.arange(len(targets))
-    return jnp.stack([(jnp.exp(p) * (p - q)).sum(-1), -q[rows, targets], -p[rows, targets]])
+    """[3, tokens]: KL, our log-loss and the original's."""
+    p, q, rows = original.logits(theirs_x), ours.logits(ours_x), jnp.arange(len(targets))
+    # Two calls of `log_softmax` would be plainer, and take twice as long on a CPU.
+    p_top, q_top = p.max(-1), q.max(-1)
+    weights = jnp.exp(p - p_top[:, None])
+    p_sum, q_sum = weights.sum(-1), jnp.exp(q - q_top[:, None]).sum(-1)
+    kl = (weights * (p - q)).sum(-1) / p_sum + (q_top - p_top) + jnp.log(q_sum / p_sum)
+    return jnp.stack([kl, jnp.log(q_sum) + q_top - q[rows, targets], jnp.log(p_sum) + p_top - p[rows, targets]])
 
 
 def score(decoder: Decoder, original: Ends, reference: np.ndarray, windows: np.ndarray, title: str) -> Scores:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -56,9 +57,8 @@ class InProcess:
             tokenizer, generator, vocabulary = self._loaded
             prompt = tokenizer.encode_chat(messages)
         except InputError as error:
-            raise ProposalError(
-                f"the LLM did not load: {error}".replace(self.model, os.path.basename(self.model))
-            ) from None
+            # Reports hold the reason, and no user's folders.
+            raise ProposalError(f"it did not load: {error}".replace(self.model, Path(self.model).name)) from None
         if len(prompt) + _LOCAL_REPLY_TOKENS > _LOCAL_CONTEXT:
             raise ProposalError("the prompt is too long for the LLM")
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

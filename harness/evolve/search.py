@@ -46,7 +46,7 @@ class Search:
 
     def run(self, evaluations: int) -> None:
         arch, doctor = self._proxy.profile.arch, Doctor(self._proxy.profile)
-        context = {"family": arch.family, "parameters": arch.parameters, "bits": 8 * self._budget / arch.block_weights}
+        context = {"family": arch.family, "parameters": arch.parameters, "bits": arch.bits_per_weight(self._budget)}
         stored = self._graph.begin(self._name, context)
         available: dict[str, proposers.Proposer] = {
             "graph": proposers.GraphWalk(self._graph, self._name, doctor),

@@ -86,6 +86,14 @@ class Architecture:
     def parameters(self) -> int:
         return self.block_weights + self.vector_parameters + len(self.tables) * self.vocabulary * self.hidden
 
+    def bits_per_weight(self, block_bytes: int) -> float:
+        return 8 * block_bytes / self.block_weights
+
+    @property
+    def active_weights(self) -> float:
+        """Those of the blocks' weights that one token reads."""
+        return self.layers * sum(math.prod(shape) * self.active_share(name) for name, shape in self.matrices.items())
+
     def active_share(self, matrix: str) -> float:
         """The part of a block's matrix that one token reads."""
         return self.active_experts / self.experts if self.experts and matrix in MLP else 1.0

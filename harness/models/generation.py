@@ -7,12 +7,7 @@ import numpy as np
 
 import harness_kernels as kernels
 from harness.models.decoder import Decoder
-
-PREFILL_CHUNK = 128
-
-
-def cache_capacity(positions: int) -> int:
-    return kernels.round_up(positions, PREFILL_CHUNK)
+from harness.models.prefill import PREFILL_CHUNK, cache_capacity
 
 
 class Generator:

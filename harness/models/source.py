@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import huggingface_hub.utils
 from huggingface_hub import errors as hub_errors
 
 from harness.errors import InputError
@@ -45,14 +45,15 @@ def is_local(source: str) -> bool:
 
 def config(source: str, revision: str | None = None) -> dict[str, Any]:
     """The model's config; no weights are fetched."""
-    return read_json(_folder(source, revision, [CONFIG]) / CONFIG)
+    return read_json(_small_files(source, revision, [CONFIG]) / CONFIG)
 
 
 def fetch(source: str, revision: str | None = None) -> Path:
     """The folder with the whole checkpoint. The hub's own cache sees to it that it is downloaded once."""
-    folder = _folder(source, revision, [*SUPPORT_FILES, INDEX])
+    folder = _small_files(source, revision, [*SUPPORT_FILES, INDEX])
     # Naming the shards leaves out the second copy of the weights that some repositories hold.
-    return _folder(source, folder.name, [path.relative_to(folder).as_posix() for path in shards(folder)])
+    missing = [path.relative_to(folder).as_posix() for path in shards(folder) if not path.exists()]
+    return _download(source, folder.name, missing) if missing else folder
 
 
 def shards(folder: Path) -> list[Path]:
@@ -71,10 +72,15 @@ def revision(source: str, folder: Path) -> str | None:
 
 def cached_bytes(source: str, revision: str | None) -> int:
     """How much of the checkpoint is on this machine already."""
-    return sum(path.stat().st_size for path in _folder(source, revision, [CONFIG]).glob("*.safetensors"))
+    return sum(path.stat().st_size for path in _small_files(source, revision, [CONFIG]).glob("*.safetensors"))
 
 
-def _folder(source: str, revision: str | None, names: list[str]) -> Path:
+def _small_files(source: str, revision: str | None, names: list[str]) -> Path:
+    with huggingface_hub.utils.disable_progress_bars():
+        return _download(source, revision, names)
+
+
+def _download(source: str, revision: str | None, names: list[str]) -> Path:
     if is_local(source):
         return Path(source).expanduser()
     try:

@@ -1,13 +1,11 @@
 """What a run takes on this machine: memory, disk and time. All of it is predicted."""
 
 import dataclasses
-import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.models.architecture import MATRICES
 from harness.plan import local
 from harness.plan.memory import Deployment
 from harness.quantities import GIB, format_duration, format_size
@@ -74,8 +72,7 @@ def _seconds(spec: Spec, deployment: Deployment, rate: float) -> tuple[float, fl
     calibration, search, evaluation = (
         window * n for n in (spec.data.calibration_windows, spec.data.search_windows, spec.evaluation.windows)
     )
-    active = sum(math.prod(arch.matrices[name]) * arch.active_share(name) for name in MATRICES)
-    forward = 2 * arch.layers * (active + arch.heads * arch.head_dim * window)  # Operations per token.
+    forward = 2 * (arch.active_weights + arch.layers * arch.heads * arch.head_dim * window)  # Operations per token.
     moments = 2 * arch.layers * (2 * arch.hidden**2 + max(arch.active_experts, 1) * (arch.hidden + arch.mlp) * arch.mlp)
     scoring = forward + 4 * arch.vocabulary * arch.hidden
     rounding = _FLOPS_PER_ROUNDED_WEIGHT * arch.block_weights

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from harness.errors import InputError, choices
-from harness.models.architecture import MATRICES, Architecture
-from harness.models.generation import PREFILL_CHUNK, cache_capacity
+from harness.models.architecture import Architecture
+from harness.models.prefill import PREFILL_CHUNK, cache_capacity
 from harness.plan import devices, local
 from harness.plan.devices import Device
 from harness.quantities import GIB, MIB
@@ -58,9 +58,6 @@ class Deployment:
             "overhead": self.device.overhead,
         }
 
-    def bits(self, block_bytes: int) -> float:
-        return 8 * block_bytes / self.arch.block_weights
-
     @property
     def _memory_allows(self) -> int:
         return (self.capacity - sum(self.parts(0).values())) * self.count
@@ -80,9 +77,8 @@ class Deployment:
 
     def tokens_per_second(self) -> float:
         """Predicted from the bytes that a step reads, with the context half full."""
-        arch = self.arch
-        active = sum(math.prod(arch.matrices[name]) * arch.active_share(name) for name in MATRICES) * arch.layers
-        weights = self.block_bytes * min(active * self.batch / arch.block_weights, 1) + self.footprint.table
+        share = min(self.arch.active_weights * self.batch / self.arch.block_weights, 1)
+        weights = self.block_bytes * share + self.footprint.table
         moved = weights + self.kv_bytes_per_token * self.context * self.batch / 2
         return self.batch * _BANDWIDTH_SHARE * self.device.bandwidth * self.count / moved
 
@@ -93,14 +89,14 @@ class Deployment:
                 f"The context of {self.context} tokens is longer than the {limit} that the model was made for."
             )
         if self.fits and self.bits_limit and self._memory_allows < min(self._bits_allow, self.footprint.most):
-            afforded = self.bits(self.block_bytes)
+            afforded = self.arch.bits_per_weight(self.block_bytes)
             notes.append(f"Memory allows only {afforded:.2f} bits per weight, not the budget's {self.bits_limit:g}.")
         return notes
 
     def nearest(self) -> list[str]:
         """The smallest changes, each to one key, that would make an impossible budget work."""
         if self._bits_allow < self.footprint.least:
-            bits = math.ceil(self.bits(self.footprint.least) * 100 + 1e-6) / 100
+            bits = math.ceil(self.arch.bits_per_weight(self.footprint.least) * 100 + 1e-6) / 100
             then = dataclasses.replace(self, bits_limit=bits).nearest()
             return [f"c.budget.bits_per_weight = {bits}, with {other}" for other in then] or [
                 f"c.budget.bits_per_weight = {bits}"

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.report import page
-from harness.report.sections import FORMAT_VERSION, Section
+from harness.report import Section, page
+from harness.report.sections import FORMAT_VERSION
 from harness.workspace import files
 
 REPORT = "report.json"

@@ -5,8 +5,7 @@ import json
 import jinja2
 
 from harness.quantities import format_duration, format_size
-from harness.report import plots
-from harness.report.sections import Section
+from harness.report import Section, plots
 
 
 def render(report: Section) -> str:

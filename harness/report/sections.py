@@ -5,7 +5,6 @@ import math
 import platform
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,16 +16,14 @@ from harness.evaluate import statistics
 from harness.evaluate.quality import Scores
 from harness.evolve.search import Search
 from harness.models import source
-from harness.models.architecture import MATRICES, Architecture
+from harness.models.architecture import MATRICES
 from harness.plan import local
-from harness.plan.cost import Cost
-from harness.plan.memory import Deployment
+from harness.report import Section
 from harness.spec import SELF, Spec
 from harness.workspace import store
 
 FORMAT_VERSION = 1
 
-Section = dict[str, Any]
 
 # The headline claims of arXiv 2606.25532. They need task accuracy and long contexts, which a run does not measure.
 _CLAIMS = {
@@ -64,32 +61,6 @@ def _public(spec: Spec) -> Section:
             plain[section][key] = Path(name).expanduser().resolve().name
     plain["llm"]["base_url"] = plain["llm"]["base_url"] and "(a server)"
     return plain
-
-
-def plan(deployment: Deployment, cost: Cost) -> Section:
-    parts = deployment.parts(deployment.block_bytes)
-    return {
-        "fits": deployment.fits,
-        "parameters": deployment.arch.parameters,
-        "device": deployment.device.name,
-        "capacity_bytes": deployment.capacity,
-        "device_bytes": [sum(parts.values())] * deployment.count,
-        "parts_bytes": parts,
-        "bits_per_weight": deployment.bits(deployment.block_bytes),
-        "context": deployment.context,
-        "batch": deployment.batch,
-        "kv_bytes_per_token": deployment.kv_bytes_per_token,
-        "decode_tokens_per_second": deployment.tokens_per_second(),
-        "disk_bytes": cost.disk_bytes,
-        "seconds": cost.seconds,
-        "missing": list(cost.missing),
-        "nearest": deployment.nearest(),
-        "notes": deployment.notes(),
-    }
-
-
-def bits_per_weight(arch: Architecture, stored_bytes: int) -> float:
-    return 8 * stored_bytes / arch.block_weights
 
 
 def quality(scores: Scores) -> Section:
@@ -133,7 +104,7 @@ def profile(proxy: Proxy, recipes: Mapping[str, Recipe]) -> Section:
             budgets = np.linspace(budgets[0], budgets[-1], _CURVE_POINTS).astype(np.int64).tolist()
         designs = [proxy.design(recipe, budget) for budget in budgets]
         curves[name] = [
-            {"bits_per_weight": bits_per_weight(arch, d.stored_bytes), "kl": d.predicted_kl} for d in designs
+            {"bits_per_weight": arch.bits_per_weight(d.stored_bytes), "kl": d.predicted_kl} for d in designs
         ]
     independent, feedback = (dict(zip(MATRICES, table.tolist(), strict=True)) for table in proxy.profile.sensitivity.T)
     return {"sensitivity": independent, "sensitivity_with_feedback": feedback, "predicted_curves": curves}

@@ -1,7 +1,7 @@
 """A plan and a report in a few lines, for the terminal."""
 
 from harness.quantities import format_duration, format_size
-from harness.report.sections import Section
+from harness.report import Section
 
 PARTS = {"weights": "weights", "kv_cache": "KV cache", "activations": "activations", "overhead": "runtime"}
 
@@ -11,11 +11,11 @@ def _table(rows: list[tuple[str, str]]) -> list[str]:
 
 
 def refusal(plan: Section) -> str:
+    needed, allowed = format_size(plan["device_bytes"][0]), format_size(plan["capacity_bytes"])
     options = "".join(f"\n  {option}" for option in plan["nearest"])
     return (
         f"The budget is impossible. At its smallest the model has {plan['bits_per_weight']:.2f} bits per weight and "
-        f"needs {format_size(plan['device_bytes'][0])} on each device, of {format_size(plan['capacity_bytes'])} allowed. "
-        f"Any one of these would work:{options}"
+        f"needs {needed} on each device, of {allowed} allowed. Any one of these would work:{options}"
     )
 
 

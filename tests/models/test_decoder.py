@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 from harness.errors import InputError
-from harness.models import generation, source, stream
+from harness.models import generation, prefill, source, stream
 from harness.models.checkpoint import Checkpoint
 
 ORIGINAL = {"original_max_position_embeddings": 16}
@@ -86,7 +86,7 @@ def test_the_cache_gives_the_logits_of_the_whole_sequence(tmp_path, case):
 
 
 def test_a_generator_prefills_in_chunks_and_can_start_again(llama):
-    tokens = tiny.tokens(1, generation.PREFILL_CHUNK + 12)
+    tokens = tiny.tokens(1, prefill.PREFILL_CHUNK + 12)
     expected = tiny.logits(llama, tokens)
     generator = generation.Generator(Checkpoint(llama).float32_decoder(), tokens.shape[1])
     for length in (tokens.shape[1] - 1, 5):

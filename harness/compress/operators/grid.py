@@ -19,7 +19,7 @@ class Grid(Codebook):
     """Evenly spaced levels, with a scale for each group of columns."""
 
     op: Literal["grid"] = "grid"
-    group: Literal[0, 32, 64, 128, 256] = setting(0, [0, 32, 64, 128, 256], "columns per scale; 0 for a whole row")
+    group: Literal[0, 32, 64, 128, 256] = setting(0, [32, 64, 128, 256, 0], "columns per scale; 0 for a whole row")
     symmetric: bool = setting(True, [True, False], "true stores no zero point")
     clip: Literal["none", "weights", "outputs"] = setting(
         "weights", ["none", "weights", "outputs"], "whose error the clip search lowers"

@@ -1,0 +1,79 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import spec_file
+from harness.data import files, texts, windows
+from harness.errors import InputError
+from harness.models.tokenizer import Tokenizer
+
+
+def test_files_as_people_save_them(tmp_path):
+    (tmp_path / "a.txt").write_bytes("\ufeffcafé\r\n日本語\r\n".encode())
+    assert files.read(tmp_path / "a.txt") == "café\n日本語\n"
+    rows = [{"text": "one\u2028line"}, {"text": " "}, {"messages": [{"role": "user", "content": c} for c in "ab"]}]
+    (tmp_path / "a.JSONL").write_bytes(
+        ("\ufeff" + "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in rows)).encode()
+    )
+    assert files.read(tmp_path / "a.JSONL") == "one\u2028line\n\na\nb"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b" \n", "holds no text"),
+        ("a.txt", "café".encode("latin-1"), "UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
+        ("a.jsonl", b'{"body": "a"}', 'line 1 needs a "text"'),
+        ("a.parquet", b"PAR1", "Save it as"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        files.read(tmp_path / name)
+
+
+@given(st.integers(2, 200), st.integers(1, 100), st.integers(1, 100))
+def test_calibration_and_search_never_share_a_window(total, calibration, search):
+    first, second = windows.split(np.arange(total)[:, None], calibration, search)
+    assert len(first) and len(second)
+    assert len({*first.flat, *second.flat}) == len(first) + len(second) == min(total, calibration + search)
+
+
+def load(workspace, llama, spec_path, **paths):
+    spec = spec_file.load(Path(spec_path), [f"--config.data.{role}={path}" for role, path in paths.items()])
+    options = {"model": "m", "vocabulary": tiny.VOCABULARY, "tokenizer": Tokenizer(llama), "load_writer": pytest.fail}
+    return texts.Library(spec=spec, workspace=workspace, **options).texts()
+
+
+def test_evaluation_windows_are_evenly_spaced_and_kept_from_calibration(workspace, llama, spec_path, tmp_path):
+    text = tiny.text(1200)
+    (tmp_path / "held.txt").write_text(text)
+    (tmp_path / "shifted.txt").write_text("when was " + text)
+    chosen = load(workspace, llama, spec_path, calibration=tmp_path / "shifted.txt", evaluation=tmp_path / "held.txt")
+    tokens = Tokenizer(llama).encode(text)
+    starts = [i * (len(tokens) // 64) // 4 * 64 for i in range(4)]
+    assert chosen.evaluation.windows.tolist() == [tokens[start : start + 64] for start in starts]
+    for window in [*chosen.calibration.windows, *chosen.search.windows]:
+        assert not any(
+            window[i : i + 32].tobytes() in held.tobytes() for held in chosen.evaluation.windows for i in range(33)
+        )
+    assert "overlap held-out text" in chosen.notes[-1]
+
+
+def test_three_short_lines_are_packed_and_counted(workspace, llama, spec_path, tmp_path):
+    lines = "it was in the\nand that is\nfor as with a\n"
+    (tmp_path / "short.txt").write_text(lines)
+    chosen, half = (
+        load(workspace, llama, spec_path, calibration=tmp_path / "short.txt"),
+        len(Tokenizer(llama).encode(lines)) // 2,
+    )
+    assert chosen.calibration.windows.shape == chosen.search.windows.shape == (1, half)
+    assert f"only {half} of the 512 tokens" in chosen.notes[0]

@@ -1,0 +1,129 @@
+import json
+import re
+import shutil
+
+import jax
+import pytest
+
+from harness import cli, planning, spec
+from harness.errors import InputError
+from harness.plan import cost, devices, local
+from harness.quantities import GIB, MIB
+
+QWEN3_235B = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 94,
+    "hidden_size": 4096,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 1536,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+}
+
+
+@pytest.fixture
+def large(tmp_path):
+    """A folder with a config and no weights."""
+    (tmp_path / "large").mkdir()
+    (tmp_path / "large" / "config.json").write_text(json.dumps(QWEN3_235B))
+    return tmp_path / "large"
+
+
+def plan(source, changes):
+    config = spec.defaults()
+    config.model.source = str(source)
+    config.update_from_flattened_dict(changes)
+    return planning.plan(spec.check(config)).section
+
+
+TWO_CARDS = {"hardware.device": "a100-80gb", "hardware.count": 2, "workload.context": 32768}
+
+
+def test_the_published_figures_of_a_large_model(large):
+    result = plan(large, TWO_CARDS)
+    assert (result["parameters"], result["kv_bytes_per_token"]) == (235_093_634_560, 192_512)
+    assert result["parts_bytes"]["kv_cache"] == 192_512 * 32768 // 2
+    assert result["fits"]
+    assert result["capacity_bytes"] == 80 * GIB
+    assert len(result["device_bytes"]) == 2
+    assert 80 * GIB - MIB < result["device_bytes"][0] <= 80 * GIB  # The bits are solved to fill the cards.
+    assert 5.2 < result["bits_per_weight"] < 5.6
+
+
+def test_the_tighter_limit_decides(large):
+    assert plan(large, TWO_CARDS | {"budget.bits_per_weight": 3.3})["bits_per_weight"] == pytest.approx(3.3)
+    squeezed = plan(large, TWO_CARDS | {"budget.bits_per_weight": 8.0})
+    assert squeezed["bits_per_weight"] == plan(large, TWO_CARDS)["bits_per_weight"]
+    assert "Memory allows only" in squeezed["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "keys"),
+    [
+        ({"hardware.device": "rtx-4090"}, ["hardware.memory", "hardware.count"]),
+        (TWO_CARDS | {"budget.memory": "30GB"}, ["budget.memory", "hardware.count"]),
+        (TWO_CARDS | {"workload.batch": 64}, ["hardware.memory", "workload.context", "workload.batch"]),
+        (TWO_CARDS | {"budget.bits_per_weight": 1.5}, ["budget.bits_per_weight"]),
+    ],
+)
+def test_each_nearest_budget_works_and_is_near(large, changes, keys):
+    refused = plan(large, changes)
+    assert not refused["fits"]
+    offers = dict(re.search(r"c\.([\w.]+) = (.*)", option).groups() for option in refused["nearest"])
+    assert list(offers) == keys
+    for key, text in offers.items():
+        value = json.loads(text)
+        assert plan(large, changes | {key: value})["fits"]
+        step = {"hardware.count": -1, "budget.bits_per_weight": -0.01}.get(key, 1)
+        bolder = f"{float(value.split()[0]) - 0.1:.1f} GiB" if isinstance(value, str) else value + step
+        assert not plan(large, changes | {key: bolder})["fits"]
+
+
+def test_devices(llama):
+    assert devices.find("A100 80GB") is devices.CATALOGUE["a100-80gb"]
+    own = plan(llama, {"hardware.device": "mine", "hardware.memory": "48 GiB", "hardware.bandwidth": "900 GB/s"})
+    assert own["capacity_bytes"] == 48 * GIB
+    with pytest.raises(InputError, match="Did you mean 'h100'"):
+        plan(llama, {"hardware.device": "h1000"})
+
+
+def test_a_gpu_that_jax_cannot_use_is_reported(tmp_path, monkeypatch):
+    if jax.default_backend() != "cpu":
+        pytest.skip("JAX can use this machine's GPU")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A100-SXM4-40GB, 40960'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "XLA_FLAGS", "XLA_CLIENT_MEM_FRACTION"):
+        monkeypatch.setenv(name, "")  # So that it is put back afterwards.
+        monkeypatch.delenv(name)
+    assert (local.device().memory, local.device().bandwidth) == (40 * GIB, 1555 * 10**9)
+    with pytest.raises(InputError, match="`cuda` extra"):
+        local.start_jax()
+
+
+def test_folders_on_one_disk_share_its_space(tmp_path):
+    most = int(0.7 * shutil.disk_usage(tmp_path).free)
+    cost.check_disk({tmp_path / "a" / "b": most})
+    with pytest.raises(InputError, match="Free some"):
+        cost.check_disk({tmp_path / "a" / "b": most, tmp_path / "c": most})
+
+
+def test_what_this_machine_cannot_run_is_planned(large, spec_path, tmp_path, capsys):
+    flags = [spec_path, f"--config.model.source={large}", "--config.hardware.device=h200", "--config.budget.time=1min"]
+    folders = ["--out", str(tmp_path / "run"), "--workspace", str(tmp_path / "workspace")]
+    assert cli.main(["plan", *flags, "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert cli.main(["run", *flags, *folders]) == 0
+    report = json.loads((tmp_path / "run" / "report.json").read_text())
+    assert (report["status"], report["plan"], "quality" in report) == ("planned", printed, False)
+    assert report["size"]["original_bytes"] == 470_187_269_120
+    assert {claim["verdict"] for claim in report["claims"]} == {"not tested"}
+    assert "every figure here is predicted" in (tmp_path / "run" / "index.html").read_text()
+
+    assert cli.main(["run", *flags, *folders, "--config.budget.memory=10GB"]) == 2
+    assert "c.budget.memory = " in capsys.readouterr().err

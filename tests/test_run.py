@@ -1,0 +1,205 @@
+"""The whole flow, through the command line."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+import tiny
+
+import harness_kernels as kernels
+from harness import cli
+from harness.compress import quantize
+from harness.models import stream
+from harness.report import page
+from harness.workspace import files
+
+SEARCH = ["--config.search.evaluations=6", "--config.search.start=gptq", "--config.evaluation.baselines=rtn"]
+
+
+def arguments(spec_path, folder, *overrides):
+    return ["run", spec_path, "--out", str(folder / "run"), "--workspace", str(folder / "workspace"), *overrides]
+
+
+def run(spec_path, folder, *overrides):
+    assert cli.main(arguments(spec_path, folder, *overrides)) == 0
+    return json.loads((folder / "run" / "report.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, spec_path):
+    folder = tmp_path_factory.mktemp("finished")
+    return folder, run(spec_path, folder, *SEARCH)
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "copy")
+
+
+def check_against_transformers(original, folder, report, spec_path):
+    """Scores the export as an outsider would."""
+    import transformers
+
+    assert cli.main(["export", str(folder / "run"), str(folder / "export"), "--format", "hf"]) == 0
+    text = (Path(spec_path).parent / "evaluation.txt").read_text()
+    ids = transformers.AutoTokenizer.from_pretrained(folder / "export")(text, add_special_tokens=False).input_ids
+    batch = np.array([ids[i * (len(ids) // 64) // 4 * 64 :][:64] for i in range(4)])
+    p, q = (scipy.special.log_softmax(tiny.logits(m, batch)[:, :-1], axis=-1) for m in (original, folder / "export"))
+    kl, quality = (np.exp(p) * (p - q)).sum(-1).mean(-1), report["quality"]
+    assert quality["kl"] == pytest.approx(kl.mean(), rel=0.02)
+    assert quality["kl_interval"] == pytest.approx(scipy.stats.ttest_1samp(kl, 0).confidence_interval(), rel=0.05)
+    for key, logs in (("perplexity", q), ("original_perplexity", p)):
+        assert quality[key] == pytest.approx(
+            math.exp(-np.take_along_axis(logs, batch[:, 1:, None], -1).mean()), rel=5e-3
+        )
+
+
+def test_quality_is_what_transformers_measures_on_the_export(finished, copy, llama, spec_path):
+    check_against_transformers(llama, copy, finished[1], spec_path)
+
+
+@pytest.mark.parametrize(("family", "embedding_bits"), [("granitemoe", 4), ("qwen3_moe", 16)])
+def test_mixtures_of_experts(tmp_path, spec_path, family, embedding_bits):
+    model = tiny.save(tmp_path / "model", family, tie_word_embeddings=family == "granitemoe", attention_bias=True)
+    overrides = [f"--config.model.source={model}", f"--config.budget.embedding_bits={embedding_bits}"]
+    report = run(spec_path, tmp_path, *overrides, "--config.data.calibration=self")
+    check_against_transformers(model, tmp_path, report, spec_path)
+    assert report["search"]["evaluations"] == 0
+    assert report["data"]["calibration"]["tokens"] == 8 * 64
+
+
+def test_sizes_are_those_on_disk(finished, llama):
+    folder, report = finished
+    on_disk = [path for path in (folder / "run" / "artifact").rglob("*") if path.is_file()]
+    assert report["size"]["artifact_bytes"] == sum(path.stat().st_size for path in on_disk)
+    chunks = [p for p in on_disk if "blocks" in p.parts and "." in p.parent.name and p.name != "zarr.json"]
+    weights = sum(p.numel() for name, p in tiny.model("llama").named_parameters() if "proj" in name)
+    checksum = 4
+    assert report["size"]["bits_per_weight"] == 8 * sum(path.stat().st_size - checksum for path in chunks) / weights
+    assert report["size"]["bits_per_weight"] <= 4.3
+    assert report["size"]["original_bytes"] == 4 * report["plan"]["parameters"]
+
+
+def test_the_winner_is_the_finalist_that_measured_best(finished):
+    search = finished[1]["search"]
+    measured = {c["number"]: c["search_kl"] for c in search["candidates"] if "search_kl" in c}
+    assert search["winner"] == min(measured, key=measured.get)
+    assert {0, search["winner"]} <= measured.keys() & set(search["lineage"])
+    assert (search["evaluations"], search["reused"]) == (6, 0)
+    assert finished[1]["method"]["recipe"] == search["candidates"][search["winner"]]["recipe"]
+
+
+def test_a_second_run_computes_nothing(finished, copy, spec_path, monkeypatch):
+    for module, name in ((quantize, "solve"), (stream, "embed"), (kernels, "matmul")):
+        monkeypatch.delattr(module, name)
+    report = run(spec_path, copy, *SEARCH)
+    assert report == finished[1] | {"search": finished[1]["search"] | {"reused": 6}}
+
+
+def test_the_evaluation_text_has_no_say_in_the_artifact(finished, spec_path, tmp_path):
+    (tmp_path / "else.txt").write_text(tiny.text(500, seed=9))
+    report = run(spec_path, tmp_path, *SEARCH, f"--config.data.evaluation={tmp_path / 'else.txt'}")
+    assert report["size"] == finished[1]["size"]
+    assert report["quality"]["kl"] != finished[1]["quality"]["kl"]
+
+
+def test_killed_runs_resume_to_the_same_bytes(finished, spec_path, tmp_path):
+    command = [sys.executable, "-m", "harness", *arguments(spec_path, tmp_path, *SEARCH)]
+    for sign in ("entries/activations/*", "entries/profile/[!.]*", "entries/block/*", "../run/*artifact*"):
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            while not any((tmp_path / "workspace").glob(sign)):
+                assert process.poll() is None
+                time.sleep(0.002)
+            process.kill()
+    run(spec_path, tmp_path, *SEARCH)
+    assert files.folder_digest(tmp_path / "run" / "artifact") == files.folder_digest(finished[0] / "run" / "artifact")
+
+
+def test_damage_is_refused_on_loading_and_mended_by_a_run(finished, copy, spec_path, capsys):
+    for chunk in [
+        *copy.glob("workspace/entries/block/*/q.words/c.*"),
+        *copy.glob("run/artifact/blocks/1/up.words/c.*"),
+    ]:
+        chunk.write_bytes(chunk.read_bytes()[::-1])
+    assert cli.main(["generate", str(copy / "run"), "--prompt", "the"]) == 2
+    assert "blocks/1 is damaged" in capsys.readouterr().err
+    run(spec_path, copy, *SEARCH)
+    assert files.folder_digest(copy / "run" / "artifact") == finished[1]["size"]["artifact_sha256"]
+
+
+def test_a_newer_artifact_is_refused(copy, capsys):
+    tiny.edit_json(copy / "run" / "artifact" / "manifest.json", format_version=99)
+    assert cli.main(["export", str(copy / "run"), str(copy / "export")]) == 2
+    assert "format version 99" in capsys.readouterr().err
+
+
+def test_generate_gives_the_greedy_text_of_the_export(copy, capsys):
+    import transformers
+
+    cli.main(["export", str(copy / "run"), str(copy / "export")])
+    capsys.readouterr()
+    assert cli.main(["generate", str(copy / "run"), "--prompt", "it was in the", "--max-tokens", "6"]) == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(copy / "export")
+    prompt = tokenizer("it was in the", return_tensors="pt").input_ids
+    output = transformers.AutoModelForCausalLM.from_pretrained(copy / "export").generate(prompt, max_new_tokens=6)
+    expected = tokenizer.decode(output[0, prompt.shape[1] :], skip_special_tokens=True)
+    assert capsys.readouterr().out == expected + "\n"
+
+
+def test_folders_that_hold_something_else_are_left_alone(finished, spec_path, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "index.html").write_text("mine")
+    assert cli.main(arguments(spec_path, tmp_path)) == 2
+    assert cli.main(["export", str(finished[0] / "run"), str(tmp_path / "run")]) == 2
+    assert [path.read_text() for path in (tmp_path / "run").iterdir()] == ["mine"]
+
+
+def test_a_time_budget_that_buys_no_search_says_so(copy, spec_path, finished, capsys):
+    cli.main(["plan", spec_path, *SEARCH, "--config.search.evaluations=0", "--json"])
+    seconds = json.loads(capsys.readouterr().out)["seconds"]
+    report = run(spec_path, copy, *SEARCH, f"--config.budget.time={seconds + 0.5:f}s")
+    assert report["search"]["evaluations"] == 0
+    assert "there was no search" in capsys.readouterr().out
+
+
+def test_without_the_compiled_kernel_a_run_uses_xla_and_says_so(finished, copy, spec_path, tmp_path):
+    package = Path(kernels.__file__).parent
+    shutil.copytree(package, tmp_path / "bare" / package.name, ignore=shutil.ignore_patterns("*.so", "*.dylib"))
+    # An editable install finds its packages through a hook; without torch, too, a run must work.
+    program = (
+        "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'harness' not in type(f).__module__];"
+        f"sys.path[:0] = [{str(tmp_path / 'bare')!r}, {str(Path(cli.__file__).parents[1])!r}];"
+        "sys.modules['torch'] = None; from harness import cli; sys.exit(cli.main())"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments(spec_path, copy, *SEARCH)], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads((copy / "run" / "report.json").read_text())
+    assert report["speed"]["backend"] == "xla"
+    assert "XLA" in report["notes"][-1]
+    assert report["notes"][-1] in done.stdout
+    assert report["quality"]["kl"] == pytest.approx(finished[1]["quality"]["kl"], rel=0.01)
+
+
+def test_the_page_stands_alone_and_keeps_text_as_text(finished, tmp_path_factory):
+    folder, report = finished
+    html = (folder / "run" / "index.html").read_text()
+    assert html.count('<img src="data:image/svg+xml') == 5
+    assert not re.search(r'(src|href)="(?!data:)', html)
+    assert str(tmp_path_factory.getbasetemp()) not in html + json.dumps(report)
+
+    marked = json.loads(json.dumps(report))
+    marked["spec"]["model"]["source"] = marked["search"]["candidates"][report["search"]["winner"]]["reason"] = (
+        "<script>"
+    )
+    assert "<script>" not in page.render(marked)
