@@ -1,4 +1,4 @@
-"""SmolLM2-135M at 4 bits per weight, on this machine, with no data set.
+"""SmolLM2-135M at 4.25 bits per weight, on this machine, with no data set.
 
     harness run specs/quickstart.py
 
@@ -13,12 +13,13 @@ from harness import spec
 def get_config() -> ConfigDict:
     c = spec.defaults()
     c.model.source = "HuggingFaceTB/SmolLM2-135M"
-    c.budget.bits_per_weight = 4.0
-    c.objectives = ("kl", "decode_speed")
+    c.budget.bits_per_weight = 4.25
 
     # Less than the defaults, to be quick.
     c.data.calibration_windows = 12
     c.data.search_windows = 4
     c.search.evaluations = 24
     c.search.finalists = 1
+    c.llm.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    c.evaluation.baselines = ("gptq",)
     return c

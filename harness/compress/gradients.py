@@ -81,7 +81,7 @@ def _add_expert(
     middle, through_activation = jax.vjp(
         block.activation, *(moments.apply(block, n, expert, x) for n in ("gate", "up"))
     )
-    weights = {name: block.matrices[name].weight[expert].astype(jnp.float32) for name in MLP}
+    weights = {name: block.weight(name, expert).astype(jnp.float32) for name in MLP}
     at_gate, at_up = through_activation(jnp.matmul(gradients, weights["down"], precision="highest"))
     pairs = {"gate": (x, at_gate), "up": (x, at_up), "down": (middle, gradients)}
     return {n: moments.accumulate(totals[n], inputs, _token_factors(weights[n], g)) for n, (inputs, g) in pairs.items()}
@@ -92,7 +92,7 @@ def curvatures(block: Block, trace: Trace) -> Iterator[tuple[str, int, int, jax.
     tokens = len(trace["mlp_in"])
     scale = 0.5 / tokens
     for name in ATTENTION:
-        factors = np.asarray(_token_factors(block.matrices[name].weight[0], trace[name]))
+        factors = np.asarray(_token_factors(block.weight(name), trace[name]))
         yield name, 0, tokens, scale * moments.second_moment(trace["mixed" if name == "o" else "attention_in"], factors)
     for expert, (rows, gates) in enumerate(moments.routes(block, trace["mlp_in"])):
         totals = {name: moments.zero_moment(block.arch.matrices[name][2]) for name in MLP}

@@ -128,8 +128,9 @@ def _backward(job: Job, activations: list[store.Key], results: list[store.Key]) 
             own = np.asarray(_sensitivity(curvature, _SHRINKAGE * len(curvature) / max(tokens, 1)))
             sensitivity[MATRICES.index(matrix)] += own
             if layer in sampled_layers(last + 1) and (matrix not in MLP or expert == stored["expert"][0]):
-                rows = _sample_rows(block.matrices[matrix].weight[expert], job.seed)
-                stored |= {f"{matrix}.{k}": a for k, a in (rows | {"curvature": curvature, "sensitivity": own}).items()}
+                sample = _sample_rows(block.weight(matrix, expert), job.seed)
+                sample |= {"curvature": curvature, "sensitivity": own}
+                stored |= {f"{matrix}.{name}": array for name, array in sample.items()}
         workspace.put(results[layer], stored | {"sensitivity": sensitivity})
         return {"gradient": gradient}
 

@@ -42,8 +42,8 @@ def _padded(weight: jax.Array, hessian: jax.Array, rms: jax.Array) -> tuple[jax.
 
 def solve(steps: Steps, weight: Array, rms: Array, moment: Moment, bits: np.ndarray, seed: int) -> Solution:
     """Codes for some rows of a matrix, each row at its own width. `rms` is `column_rms` of the whole matrix."""
-    weight, hessian, rms, multipliers = _padded(weight, moment.hessian, rms)
-    problem = Problem(weight, hessian, rms, multipliers, moment.tokens, seed)
+    padded_weight, hessian, padded_rms, multipliers = _padded(weight, moment.hessian, rms)
+    problem = Problem(padded_weight, hessian, padded_rms, multipliers, moment.tokens, seed)
     for transform in steps.transforms:
         problem = transform.apply(problem)
     levels = steps.codebook.fit(problem, jnp.asarray(bits, jnp.int32))

@@ -106,7 +106,7 @@ def _compress_block(
     for tensors, expert, moment in _statistics(block, inputs):
         for (name, steps, bits), results in parts.items():
             if name in CLASSES[tensors]:
-                weight = np.asarray(block.matrices[name].weight[expert])
+                weight = np.asarray(block.weight(name, expert))
                 results.append(quantize.quantize(steps, weight, moment if steps.calibrated else None, bits, job.seed))
     for key, treatments in missing.items():
         matrices = {t[0]: quantize.join([packed for packed, _ in parts[t]]) for t in treatments}

@@ -4,12 +4,11 @@ import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from harness import spec
+from harness import progress, spec
 from harness.compress import data_free
 from harness.errors import InputError
 from harness.evolve.candidate import ProposalError
@@ -57,8 +56,8 @@ class InProcess:
             tokenizer, generator, vocabulary = self._loaded
             prompt = tokenizer.encode_chat(messages)
         except InputError as error:
-            # Reports hold the reason, and no user's folders.
-            raise ProposalError(f"it did not load: {error}".replace(self.model, Path(self.model).name)) from None
+            progress.say(f"The LLM did not load. {error}")  # It can name the user's folders, which reports do not.
+            raise ProposalError("the LLM did not load") from None
         if len(prompt) + _LOCAL_REPLY_TOKENS > _LOCAL_CONTEXT:
             raise ProposalError("the prompt is too long for the LLM")
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

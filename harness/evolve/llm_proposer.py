@@ -47,7 +47,7 @@ def schema() -> dict[str, Any]:
 
 def as_reply(recipe: Recipe, tensors: str) -> dict[str, Any]:
     steps = recipe.steps(tensors)
-    present = {step.op: step.model_dump(exclude={"op"}) for step in steps.root}
+    present: dict[str, Any] = {step.op: step.model_dump(exclude={"op"}) for step in steps.root}
     slots = {"codebook": steps.codebook.model_dump(), "rounding": steps.rounding.model_dump()}
     return {name: present.get(name) for name in _TRANSFORMS} | slots | {"allocation": recipe.allocation}
 

@@ -60,6 +60,9 @@ class Search:
             if self.evaluations < evaluations:
                 self._admit(candidate)
         self.reused = self.evaluations
+        answers = [candidate.transcript for candidate in self.candidates if candidate.proposer == "llm"]
+        if self.evaluations < evaluations and answers and answers[-1] is None:
+            del self._failures_in_a_row["llm"]  # It did not answer last time; the user may have mended that.
         for target in progress.track(range(self.evaluations + 1, evaluations + 1), "Searching"):
             while self.evaluations < target and (name := self._whose_turn()):
                 self._admit(self._try(name, available[name]))
@@ -82,8 +85,10 @@ class Search:
         return min(active, key=lambda name: turns[name] / _TURNS[name], default=None)
 
     def _try(self, name: str, proposer: proposers.Proposer) -> Candidate:
-        number = len(self.candidates)
-        rng = np.random.default_rng([self._spec.seed, number])
+        number, turn = len(self.candidates), sum(candidate.proposer == name for candidate in self.candidates)
+        rng = np.random.default_rng(
+            [self._spec.seed, turn, *name.encode()]
+        )  # One's failures leave another's draws alone.
         parent, seen = selection.parent(self._population, rng), {c.recipe for c in self.candidates if c.recipe}
         candidate, effects = Candidate(number=number, proposer=name, parents=(parent.number,)), {}
         try:

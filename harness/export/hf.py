@@ -31,7 +31,7 @@ def export(folder: Path, destination: Path, dtype_name: str) -> None:
     arch, shards = model.arch, model.arch.layers + 1
     cost.check_disk({destination: arch.parameters * dtype.itemsize})
     with files.building(destination.resolve()) as partial:
-        shard_of = {}
+        shard_of: dict[str, str] = {}
         for layer in progress.track(range(shards), "Exporting"):
             weights: dict[str, kernels.Packed | np.ndarray]
             if layer < arch.layers:

@@ -15,7 +15,6 @@ import harness_kernels as kernels
 from harness.errors import InputError
 from harness.models import architecture, source
 from harness.models.architecture import Architecture
-from harness.models.block import Block
 from harness.models.decoder import Decoder, Ends, Tower
 from harness.models.linear import Dense, Linear, Quantized
 from harness.workspace import arrays
@@ -35,7 +34,7 @@ class Formats:
 
 def flatten(weights: Mapping[str, kernels.Packed | np.ndarray]) -> Arrays:
     """Weights as they are stored: a packed matrix `q` becomes `q.words`, `q.scales` and so on."""
-    flat = {}
+    flat: Arrays = {}
     for name, value in weights.items():
         if isinstance(value, kernels.Packed):
             flat |= {f"{name}.{field}": np.asarray(array) for field, array in value.arrays().items()}
@@ -88,8 +87,7 @@ class PackedModel:
         vectors = {
             name: jnp.asarray(np.stack([own[name] for _, own in blocks]), jnp.float32) for name in self.arch.vectors
         }
-        tower = Tower(Block(self.arch, matrices, vectors, jnp.asarray(self.arch.windows, jnp.int32)))
-        return Decoder(Ends(self.arch, tables, jnp.asarray(norm, jnp.float32)), tower)
+        return Decoder(Ends(self.arch, tables, jnp.asarray(norm, jnp.float32)), Tower(self.arch, matrices, vectors))
 
     def save(self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any]) -> None:
         """Writes the artifact into an empty folder. Nothing in it depends on the time or the place."""

@@ -9,7 +9,7 @@ from flax import nnx
 import harness_kernels as kernels
 from harness.models import experts
 from harness.models.architecture import Architecture
-from harness.models.linear import Linear
+from harness.models.linear import Dense, Linear
 from harness.models.rope import Rotary, rotate
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]  # (q, k, v, window) -> mixed values
@@ -66,6 +66,12 @@ class Block(nnx.Module):
         """Applies one of the matrices, and its bias, to tiles [tiles, m, columns] of experts [tiles]."""
         y = self.matrices[name](x, expert)
         return y + self.vectors[f"{name}_bias"].astype(jnp.float32) if name in self.arch.biased else y
+
+    def weight(self, name: str, expert: jax.Array | int = 0) -> jax.Array:
+        """One matrix of an uncompressed block, [rows, columns], in its stored type."""
+        matrix = self.matrices[name]
+        assert isinstance(matrix, Dense)
+        return matrix.weight[expert]
 
     @staticmethod
     def activation(gate: jax.Array, up: jax.Array) -> jax.Array:

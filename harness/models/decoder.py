@@ -35,13 +35,16 @@ class Ends(nnx.Module):
 class Tower(nnx.Module):
     """All layers of a packed model, stacked so that one compiled loop runs them."""
 
-    def __init__(self, stacked: Block) -> None:
-        self.stacked = stacked  # Every array but the packed stacks has a leading layer axis.
+    def __init__(self, arch: Architecture, matrices: Mapping[str, Quantized], vectors: Mapping[str, jax.Array]) -> None:
+        """Every array but the packed stacks has a leading layer axis."""
+        self.arch = arch
+        self.matrices = nnx.data(dict(matrices))
+        self.vectors = nnx.data(dict(vectors))
 
     def layer(self, i: jax.Array) -> Block:
-        block = self.stacked
-        matrices = {name: Quantized(m.stacks, m.stack[i], m.first[i]) for name, m in block.matrices.items()}
-        return Block(block.arch, matrices, {name: v[i] for name, v in block.vectors.items()}, block.window[i])
+        matrices = {name: Quantized(m.stacks, m.stack[i], m.first[i]) for name, m in self.matrices.items()}
+        vectors = {name: vector[i] for name, vector in self.vectors.items()}
+        return Block(self.arch, matrices, vectors, jnp.asarray(self.arch.windows)[i])
 
 
 class Decoder(nnx.Module):

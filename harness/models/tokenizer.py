@@ -8,6 +8,8 @@ from typing import Any
 from harness.errors import InputError
 from harness.models import source
 
+_DECODING_CONTEXT = 8  # Some tokenizers drop the space before a text's first token.
+
 
 class Tokenizer:
     """transformers takes seconds to import, so it is loaded only when a text is to be read or written."""
@@ -40,12 +42,14 @@ class Tokenizer:
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of the tokens that follow a prompt, in whole characters."""
-        seen, shown = list(prompt), len(self.decode(prompt))
+        seen = list(prompt[-_DECODING_CONTEXT:])
+        shown = len(self.decode(seen))
         for token in tokens:
             seen.append(token)
             text = self.decode(seen).rstrip("\N{REPLACEMENT CHARACTER}")
             yield text[shown:]
             shown = max(shown, len(text))
+        yield self.decode(seen)[shown:]
 
     @property
     def start_token(self) -> int:

@@ -16,6 +16,7 @@ _BANDWIDTH_PER_CORE = 12 * GB  # Assumptions, for predicted speeds only.
 _MOST_CPU_BANDWIDTH = 60 * GB
 _UNKNOWN_GPU_BANDWIDTH = 500 * GB
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_REPEATABLE = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
 
 
 def cores() -> int:
@@ -55,7 +56,7 @@ def start_jax() -> None:
         return
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would take 75%; plans count on all but the overhead.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", f"{1 - card.overhead / card.memory:.3f}")
-    os.environ["XLA_FLAGS"] = f"--xla_gpu_exclude_nondeterministic_ops=true {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = f"{_REPEATABLE} {os.environ.get('XLA_FLAGS', '')}"
     if jax.default_backend() != "gpu":
         raise InputError(
             "This machine has a GPU that JAX cannot use. Install harness with its `cuda` extra "

@@ -10,7 +10,7 @@ from harness.models.architecture import Architecture
 from harness.models.prefill import PREFILL_CHUNK, cache_capacity
 from harness.plan import devices, local
 from harness.plan.devices import Device
-from harness.quantities import GIB, MIB
+from harness.quantities import GIB, MIB, format_size
 from harness.spec import Hardware, Spec
 
 _DEFAULT_CONTEXT = 4096
@@ -35,10 +35,15 @@ class Deployment:
     footprint: Footprint
     device: Device
     count: int
-    capacity: int  # For each device.
+    memory_limit: int | None
     context: int
     batch: int
     bits_limit: float | None
+
+    @property
+    def capacity(self) -> int:
+        """For each device."""
+        return min(self.memory_limit or self.device.memory, self.device.memory)
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -84,6 +89,8 @@ class Deployment:
 
     def notes(self) -> list[str]:
         notes = []
+        if self.memory_limit and self.memory_limit > self.capacity:
+            notes.append(f"c.budget.memory is more than one device has, so its {format_size(self.capacity)} apply.")
         if self.context > (limit := self.arch.rope.context):
             notes.append(
                 f"The context of {self.context} tokens is longer than the {limit} that the model was made for."
@@ -149,7 +156,7 @@ def deployment(spec: Spec, arch: Architecture, footprint: Footprint) -> Deployme
         footprint=footprint,
         device=device,
         count=spec.hardware.count,
-        capacity=min(spec.budget.memory or device.memory, device.memory),
+        memory_limit=spec.budget.memory,
         context=spec.workload.context or min(_DEFAULT_CONTEXT, arch.rope.context),
         batch=spec.workload.batch,
         bits_limit=spec.budget.bits_per_weight,

@@ -95,7 +95,8 @@ def _scored(report: Section) -> list[Section]:
 def _scatter(axes: Axes, points: list[tuple[float, Section]]) -> None:
     for proposer, (color, marker) in _PROPOSER_STYLES.items():
         if own := [(x, c["metrics"]["predicted_kl"]) for x, c in points if c["proposer"] == proposer]:
-            axes.scatter(*np.transpose(own), color=color, marker=marker, s=24, label=proposer, zorder=3)
+            xs, kls = np.transpose(own)
+            axes.scatter(xs, kls, color=color, marker=marker, s=24, label=proposer, zorder=3)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     _log_kl(axes, "KL (predicted)")
     axes.legend(ncols=5, loc="lower left", bbox_to_anchor=(0, 1), frameon=False)

@@ -1,7 +1,6 @@
 """The sections of `report.json`. docs/report.md describes every key."""
 
 import importlib.metadata
-import math
 import platform
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,6 +31,7 @@ _CLAIMS = {
     "Deployment": "a 235B model on two A100s, with 75% less memory and 0.64% less accuracy",
 }
 _CURVE_POINTS = 25
+_LARGEST_LOSS = 700.0  # JSON has no infinity.
 
 
 def head(spec: Spec, status: str) -> Section:
@@ -67,8 +67,10 @@ def quality(scores: Scores) -> Section:
     low, high = statistics.interval(scores["kl"])
     section = {"kl": float(np.mean(scores["kl"])), "kl_interval": [max(low, 0.0), high], "windows": scores}
     for name, losses in (("perplexity", scores["loss"]), ("original_perplexity", scores["original_loss"])):
-        section[name] = math.exp(np.mean(losses))
-        section[f"{name}_interval"] = [math.exp(min(bound, 700)) for bound in statistics.interval(losses)]
+        mean, *bounds = np.exp(
+            np.minimum([float(np.mean(losses)), *statistics.interval(losses)], _LARGEST_LOSS)
+        ).tolist()
+        section |= {name: mean, f"{name}_interval": bounds}
     return section
 
 

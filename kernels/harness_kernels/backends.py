@@ -20,7 +20,8 @@ def fallback_reason() -> str | None:
     """Why the default is the slow "xla" back end and how to fix that, as a sentence for users; None if it is not."""
     match jax.default_backend():
         case "cpu":
-            return native.load()
+            reason = native.load()
+            return reason and f"Falling back to plain XLA, which is far slower. {reason}"
         case "gpu":
             return None
         case other:

@@ -64,7 +64,9 @@ def test_gptq_equals_the_column_by_column_update_through_the_inverse_hessian():
     assert (codes == np.asarray(solution.codes)).mean() > 0.98
 
 
-@pytest.mark.parametrize("remedy", [[Scale(activation=0.5, weight=0), Grid(clip="outputs")], [Grid(group=32, clip="outputs")]])
+@pytest.mark.parametrize(
+    "remedy", [[Scale(activation=0.5, weight=0), Grid(clip="outputs")], [Grid(group=32, clip="outputs")]]
+)
 def test_loud_channels_are_protected(remedy):
     loud = WHITE * np.where(np.arange(COLUMNS) % 50 == 0, 30, 1).astype(np.float32)
     plain = [remedy[-1].model_copy(update={"clip": "weights"}), Nearest()]

@@ -93,6 +93,8 @@ def test_a_useless_llm_costs_only_its_proposals(search, server, tmp_path, reply,
 def test_a_search_with_no_working_proposer_says_so(search, server):
     server.reply = (500, "{}")
     assert "ended after 0 of 9 evaluations" in search(9, search__proposers="llm", **server.options).notes(9)[-1]
+    server.reply = answer("gptq")
+    assert search(1, search__proposers="llm", **server.options).evaluations == 1  # Once mended, it is asked again.
 
 
 def test_the_grammar_makes_even_a_random_model_write_a_valid_recipe(search, llama):

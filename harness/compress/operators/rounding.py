@@ -40,7 +40,7 @@ class Gptq(Rounding):
 
     op: Literal["gptq"] = "gptq"
     feedback: ClassVar[bool] = True
-    damping: float = setting(0.01, [0.0001, 0.001, 0.01, 0.1], "share of the mean diagonal added", gt=0, le=10)
+    damping: float = setting(0.01, [0.001, 0.01, 0.03, 0.1], "share of the mean diagonal added", gt=0, le=10)
     ordered: bool = setting(True, [True, False], "columns with the largest inputs go first")
 
     def round(self, problem: Problem, levels: Levels) -> tuple[jax.Array, str | None]:

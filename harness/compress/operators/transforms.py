@@ -20,9 +20,7 @@ class Shrink(Transform):
     """Trusts the measured correlations between inputs less, the fewer tokens were seen."""
 
     op: Literal["shrink"] = "shrink"
-    strength: float = setting(
-        0.25, [0.06, 0.12, 0.25, 0.5, 1.0], "diagonal added, times columns / tokens", gt=0, le=100
-    )
+    strength: float = setting(0.5, [0.12, 0.25, 0.5, 1.0, 2.0], "diagonal added, times columns / tokens", gt=0, le=100)
 
     def apply(self, problem: Problem) -> Problem:
         amount = self.strength * len(problem.hessian) / max(problem.tokens, 1)

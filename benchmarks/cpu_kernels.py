@@ -1,6 +1,6 @@
 """Times the CPU kernels against plain XLA on SmolLM2-135M's shapes: the best of several runs, compiling excluded.
 
-python kernels/benchmark_cpu.py [decode] [prefill] [experts] [attention]
+python benchmarks/cpu_kernels.py [decode] [prefill] [experts] [attention]
 """
 
 import functools
