@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pydantic
 import pytest
 
@@ -88,3 +90,10 @@ def test_mistakes_are_named(tmp_path, line, override, message):
 def test_defaults_are_independent():
     spec.defaults().seed = 5
     assert spec.defaults().seed == 0
+
+
+def test_the_manual_lists_every_key_and_the_shipped_specs_load():
+    root = Path(__file__).parents[1]
+    manual = (root / "docs" / "spec.md").read_text()
+    assert [key for key in spec_file._keys(spec.defaults()) if f"`{key}`" not in manual] == []
+    assert all(spec_file.load(path).model.source for path in (root / "specs").glob("*.py"))

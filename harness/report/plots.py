@@ -14,6 +14,7 @@ from harness.report.summary import PARTS
 
 _PROPOSER_STYLES = {"start": ("black", "s"), "graph": ("C0", "o"), "llm": ("C1", "^"), "random": ("C2", "x")}
 _STYLE = {"svg.hashsalt": "harness", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_WORST_DRAWN = 1.2  # Times the start's KL; the caption in page.html says so.
 _SMALLEST_KL = 1e-7  # For log axes.
 
 
@@ -92,9 +93,9 @@ def _scored(report: Section) -> list[Section]:
     return [candidate for candidate in report["search"]["candidates"] if "metrics" in candidate]
 
 
-def _scatter(axes: Axes, points: list[tuple[float, Section]]) -> None:
+def _scatter(axes: Axes, points: list[tuple[float, Section]], ceiling: float = np.inf) -> None:
     for proposer, (color, marker) in _PROPOSER_STYLES.items():
-        if own := [(x, c["metrics"]["predicted_kl"]) for x, c in points if c["proposer"] == proposer]:
+        if own := [(x, min(c["metrics"]["predicted_kl"], ceiling)) for x, c in points if c["proposer"] == proposer]:
             xs, kls = np.transpose(own)
             axes.scatter(xs, kls, color=color, marker=marker, s=24, label=proposer, zorder=3)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
@@ -107,7 +108,8 @@ def _progress(axes: Axes, report: Section) -> None:
     best = np.minimum.accumulate([candidate["metrics"]["predicted_kl"] for candidate in scored])
     axes.step(range(len(best)), best, where="post", color="0.4", linewidth=1, label="best so far")
     axes.set_xlabel("evaluation")
-    _scatter(axes, list(enumerate(scored)))
+    ceiling = _WORST_DRAWN * best[0]  # A few bad candidates would flatten all the rest.
+    _scatter(axes, list(enumerate(scored)), ceiling)
 
 
 def _lineage(axes: Axes, report: Section) -> None:
