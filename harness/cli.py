@@ -1,6 +1,7 @@
 """The `harness` command. Heavy libraries are imported by the commands that need them."""
 
 import argparse
+import io
 import json
 import math
 import os
@@ -127,6 +128,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 a failure, 2 bad input or an impossible budget."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that torch is missing.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model can write what the locale cannot spell.
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest and "spec" not in arguments:

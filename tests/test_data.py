@@ -16,7 +16,12 @@ from harness.models.tokenizer import Tokenizer
 def test_files_as_people_save_them(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffcafé\r\n日本語\r\n".encode())
     assert files.read(tmp_path / "a.txt") == "café\n日本語\n"
-    rows = [{"text": "one\u2028line"}, {"text": " "}, {"messages": [{"role": "user", "content": c} for c in "ab"]}]
+    rows = [
+        {"text": "one\u2028line"},
+        {"text": " "},
+        {"text": None},
+        {"messages": [{"role": "user", "content": c} for c in "ab"]},
+    ]
     (tmp_path / "a.JSONL").write_bytes(
         ("\ufeff" + "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in rows)).encode()
     )

@@ -70,8 +70,13 @@ class Compressed:
 
     def notes(self) -> list[str]:
         """What the sweep had to work around."""
-        texts = (self.job.workspace.get(key).get(_NOTES, np.empty(0)).tobytes().decode() for key in self.blocks)
-        counts = collections.Counter(line for text in texts for line in text.splitlines())
+        workspace = self.job.workspace
+
+        def count() -> dict[str, int]:
+            texts = (workspace.get(key).get(_NOTES, np.empty(0)).tobytes().decode() for key in self.blocks)
+            return collections.Counter(line for text in texts for line in text.splitlines())
+
+        counts = workspace.fact(store.key("workarounds", 1, self.key), count)
         total = self.job.arch.layers * sum(count for count, _, _ in self.job.arch.matrices.values())
         return [f"In {count} of {total} matrices, {note}." for note, count in sorted(counts.items())]
 

@@ -45,6 +45,8 @@ def _document(line: str, where: str) -> str:
     match row:
         case {"text": str(text)}:
             pass
+        case {"text": None}:
+            text = ""
         case {"messages": [*messages]} if all(
             isinstance(m, dict) and isinstance(m.get("content"), str) for m in messages
         ):

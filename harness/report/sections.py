@@ -10,13 +10,14 @@ import numpy as np
 from harness.compress import sizes
 from harness.compress.proxy import Design, Proxy
 from harness.compress.recipe import CLASSES, Recipe
-from harness.data.texts import Text
+from harness.data.texts import Text, Texts
 from harness.evaluate import statistics
 from harness.evaluate.quality import Scores
 from harness.evolve.search import Search
 from harness.models import source
 from harness.models.architecture import MATRICES
 from harness.plan import local
+from harness.plan.cost import Cost
 from harness.report import Section
 from harness.spec import SELF, Spec
 from harness.workspace import store
@@ -47,6 +48,17 @@ def head(spec: Spec, status: str) -> Section:
         "spec": _public(spec),
         "claims": claims,
         "environment": versions | {"python": platform.python_version()} | machine,
+    }
+
+
+def planned(spec: Spec, plan: Section, cost: Cost) -> Section:
+    """The whole report of a run that this machine cannot do."""
+    size = {"original_bytes": cost.checkpoint_bytes, "artifact_bytes": cost.artifact_bytes}
+    return head(spec, "planned") | {
+        "size": size | {"bits_per_weight": plan["bits_per_weight"]},
+        "plan": plan,
+        "search": {"evaluations": 0, "reused": 0},
+        "notes": plan["notes"],
     }
 
 
@@ -81,10 +93,13 @@ def baseline(name: str, bits: float, scores: Scores, winner: Scores) -> Section:
     return {"name": name, "bits_per_weight": bits, **quality(scores), **paired}
 
 
-def text(text: Text) -> Section:
-    windows, window = text.windows.shape
-    digests = {"sha256": text.sha256, "tokens_sha256": store.array_digest(text.windows)}
-    return {"name": text.name, "windows": windows, "window": window, "tokens": text.windows.size, **digests}
+def data(texts: Texts) -> Section:
+    def described(text: Text) -> Section:
+        windows, window = text.windows.shape
+        digests = {"sha256": text.sha256, "tokens_sha256": store.array_digest(text.windows)}
+        return {"name": text.name, "windows": windows, "window": window, "tokens": text.windows.size, **digests}
+
+    return {role: described(getattr(texts, role)) for role in ("calibration", "search", "evaluation", "other")}
 
 
 def method(design: Design) -> Section:
