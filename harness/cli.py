@@ -85,7 +85,7 @@ def _at_least(kind: Callable[[str], Number], least: int) -> Callable[[str], Numb
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -33,6 +33,7 @@ _MOST_REPAIRS = 20
 @dataclasses.dataclass(frozen=True)
 class _Found:
     search: Search
+    bought: int  # The evaluations that the spec's count and time allow.
     number: int
     winner: Compressed
     baselines: dict[str, Compressed]  # Those that fit the budget.
@@ -47,9 +48,10 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
     if planned.cost.missing:
         folder.write(out, report := sections.planned(spec, planned.section, planned.cost))
         return report
-    preflight.check(planned, out, workspace_root)
+    preflight.check_inputs(planned, out, workspace_root)
     folder.claim(out)
     with store.open_workspace(workspace_root) as workspace:
+        preflight.check_disk(planned, out, workspace)
         progress.say(summary.of_plan(planned.section))
         if reason := kernels.fallback_reason():
             progress.say(reason)
@@ -79,6 +81,7 @@ def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, o
         vocabulary=arch.vocabulary,
         tokenizer=Tokenizer(checkpoint.folder),
         load_writer=lambda: data_free.eight_bit_decoder(checkpoint, "Loading the model to write text"),
+        can_write=planned.cost.can_write_text,
     ).texts()
     job = Job(
         workspace=workspace,
@@ -90,31 +93,37 @@ def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, o
     )
     judge, proxy = Judge(workspace, checkpoint, model), Proxy(workspace, profile.build(job), spec.seed)
     found = _evolve_and_compress(planned, job, proxy, judge)
-    size = {
+    size: Section = {
         "original_bytes": checkpoint.nbytes,
         "artifact_sha256": _store_artifact(found.winner, digests, out),
         "artifact_bytes": files.folder_size(out / folder.ARTIFACT),
         "bits_per_weight": arch.bits_per_weight(found.winner.design.stored_bytes),
     }
+    measured = _evaluate(found, out / folder.ARTIFACT, size["artifact_sha256"], texts, judge)
     revision = source.revision(spec.model.source, checkpoint.folder)
     recipes = {name: one.design.recipe for name, one in ({"winner": found.winner} | found.baselines).items()}
     return sections.head(spec, "measured") | {
         "model": {"family": arch.family, "revision": revision, "sha256": digests},
         "size": size,
-        **_evaluate(found, artifact.load(out / folder.ARTIFACT), texts, judge),
+        **measured,
         "plan": planned.section,
         "data": sections.data(texts),
         "method": sections.method(found.winner.design),
         "profile": sections.profile(proxy, recipes),
         "search": sections.search(found.search, found.number),
-        "notes": _notes(planned, texts, found),
+        "notes": sections.upsets(measured["baselines"], size["bits_per_weight"]) + _notes(planned, texts, found),
     }
 
 
 def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy, judge: Judge) -> _Found:
     budget = planned.deployment.block_bytes
     search = Search(planned.spec, job.workspace, proxy, planned.start, budget)
-    search.run(planned.cost.evaluations)
+    # What a time budget buys depends on the machine, so it is recorded: a run may resume on another.
+    bought = job.workspace.fact(
+        job.key("evaluations", 1, planned.spec.model_dump(exclude={"model", "data", "llm"})),
+        lambda: planned.cost.evaluations,
+    )
+    search.run(bought)
 
     def designed(recipe: Recipe) -> Compressed:
         return Compressed(job, proxy.design(recipe, budget), planned.spec.budget.embedding_bits)
@@ -126,7 +135,7 @@ def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy, judge: Judge) ->
     if len(finalists) > 1:
         scores = {n: judge.score(f.key, f.model(), job.search, f"Scoring finalist {n}") for n, f in finalists.items()}
         number = search.decide({n: statistics.fmean(score["kl"]) for n, score in scores.items()})
-    return _Found(search, number, finalists[number], baselines)
+    return _Found(search, bought, number, finalists[number], baselines)
 
 
 def _store_artifact(winner: Compressed, original_digests: dict[str, str], out: Path) -> str:
@@ -144,8 +153,9 @@ def _store_artifact(winner: Compressed, original_digests: dict[str, str], out: P
     return expected if files.folder_digest(path) == expected else write()
 
 
-def _evaluate(found: _Found, shipped: artifact.PackedModel, texts: Texts, judge: Judge) -> Section:
-    key, windows = found.winner.key, texts.evaluation.windows
+def _evaluate(found: _Found, path: Path, digest: str, texts: Texts, judge: Judge) -> Section:
+    """The winner's figures belong to the very bytes that are shipped."""
+    shipped, key, windows = artifact.load(path), store.key("shipped", 1, digest), texts.evaluation.windows
     scores = judge.score(key, shipped, windows, "Scoring the winner")
     other = judge.score(key, shipped, texts.other.windows, "Scoring on other text")
     baselines = []
@@ -158,7 +168,7 @@ def _evaluate(found: _Found, shipped: artifact.PackedModel, texts: Texts, judge:
 
 
 def _notes(planned: Plan, texts: Texts, found: _Found) -> list[str]:
-    bought, asked = planned.cost.evaluations, planned.spec.search.evaluations
+    bought, asked = found.bought, planned.spec.search.evaluations
     notes = [*planned.deployment.notes(), *texts.notes, *found.search.notes(bought), *found.winner.notes()]
     if bought < asked:
         outcome = f"only {bought} of the {asked} evaluations" if bought else "no evaluation, so there was no search"

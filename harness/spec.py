@@ -29,14 +29,25 @@ def _typed_as_text(parse: Callable[[str], float]) -> BeforeValidator:
     return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
 
 
-def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(names))
+def _address(text: str) -> str:
+    try:
+        return str(pydantic.HttpUrl(text))
+    except pydantic.ValidationError:
+        raise ValueError("this is not an address such as 'http://localhost:8080/v1'") from None
+
+
+def _names(given: Any) -> Any:
+    """Each name once. On the command line, `a,b` arrives as a single name, and nothing as an empty one."""
+    if not isinstance(given, tuple | list) or not all(isinstance(name, str) for name in given):
+        return given
+    return tuple(dict.fromkeys(" ".join(given).replace(",", " ").split()))
 
 
 Size = Annotated[int, Field(gt=0), _typed_as_text(parse_size)]
 Bandwidth = Annotated[int, Field(gt=0), _typed_as_text(lambda text: parse_size(text.removesuffix("/s")))]
 Duration = Annotated[float, Field(gt=0), _typed_as_text(parse_duration)]
 Name = Annotated[str, Field(min_length=1)]
+Url = Annotated[str, AfterValidator(_address)]
 Windows = Annotated[int, Field(ge=1, le=65_536)]
 
 
@@ -63,7 +74,7 @@ class Workload(_Section):
 
 class Budget(_Section):
     memory: Size | None = None
-    bits_per_weight: Annotated[float, Field(gt=0)] | None = None
+    bits_per_weight: Annotated[float, Field(gt=0, le=64)] | None = None
     embedding_bits: Literal[2, 3, 4, 5, 6, 7, 8, 16] = 8
     kv_bits: float | None = None
     time: Duration | None = None
@@ -88,7 +99,7 @@ class Data(_Section):
 class Evaluation(_Section):
     window: Annotated[int, Field(ge=8, le=32_768)] = 512
     windows: Annotated[Windows, Field(ge=2)] = 16
-    baselines: Annotated[tuple[Name, ...], AfterValidator(_distinct)] = ("rtn", "gptq")
+    baselines: Annotated[tuple[Name, ...], BeforeValidator(_names)] = ("rtn", "gptq")
     tasks: tuple[str, ...] = ()
 
     @pydantic.field_validator("tasks")
@@ -102,14 +113,14 @@ class Evaluation(_Section):
 class Search(_Section):
     evaluations: Annotated[int, Field(ge=0, le=100_000)] = 100
     start: Name = "default"
-    proposers: Annotated[tuple[ProposerName, ...], Field(min_length=1), AfterValidator(_distinct)] = ("graph", "llm")
+    proposers: Annotated[tuple[ProposerName, ...], Field(min_length=1), BeforeValidator(_names)] = ("graph", "llm")
     population: Annotated[int, Field(ge=1, le=1024)] = 6
     finalists: Annotated[int, Field(ge=1, le=64)] = 2
 
 
 class Llm(_Section):
     model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    base_url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    base_url: Url | None = None
     timeout: Duration = Field(default=typing.cast(float, "2 min"))
 
 
@@ -118,7 +129,7 @@ class Spec(_Section):
     hardware: Hardware
     workload: Workload
     budget: Budget
-    objectives: Annotated[tuple[Objective, ...], Field(min_length=1), AfterValidator(_distinct)] = ("kl",)
+    objectives: Annotated[tuple[Objective, ...], Field(min_length=1), BeforeValidator(_names)] = ("kl",)
     data: Data
     evaluation: Evaluation
     search: Search
@@ -171,6 +182,8 @@ def check(config: config_dict.ConfigDict) -> Spec:
         problems = []
         for problem in error.errors():
             key = ".".join(["c", *(part for part in problem["loc"] if isinstance(part, str))])
+            if problem["type"] == "too_short" and problem["input"]:
+                continue  # It is short only because a bad item was dropped.
             if problem["input"] is None:
                 problems.append(f"{key} is not set")
             elif problem["type"] == "value_error":

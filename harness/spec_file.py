@@ -1,6 +1,7 @@
 """Reads a spec file and applies the command line's overrides. A spec file is trusted Python."""
 
 import functools
+import os
 import runpy
 import traceback
 from collections.abc import Sequence
@@ -50,7 +51,7 @@ def _anchor_paths(config: config_dict.ConfigDict, folder: Path) -> None:
     """Relative paths in a spec start from its folder. Those in overrides start from the working directory."""
     for key in _TEXT_KEYS:
         if config.data[key] not in (None, "", spec.SELF):
-            config.data[key] = str(folder / Path(config.data[key]).expanduser())
+            config.data[key] = str(folder / os.path.expanduser(config.data[key]))
     for section, key in ((config.model, "source"), (config.llm, "model")):
         if section[key] and (folder / section[key]).is_dir():
             section[key] = str(folder / section[key])

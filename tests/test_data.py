@@ -54,7 +54,13 @@ def test_calibration_and_search_never_share_a_window(total, calibration, search)
 
 def load(workspace, llama, spec_path, **paths):
     spec = spec_file.load(Path(spec_path), [f"--config.data.{role}={path}" for role, path in paths.items()])
-    options = {"model": "m", "vocabulary": tiny.VOCABULARY, "tokenizer": Tokenizer(llama), "load_writer": pytest.fail}
+    options = {
+        "model": "m",
+        "vocabulary": tiny.VOCABULARY,
+        "tokenizer": Tokenizer(llama),
+        "load_writer": pytest.fail,
+        "can_write": False,
+    }
     return texts.Library(spec=spec, workspace=workspace, **options).texts()
 
 

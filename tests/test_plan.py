@@ -127,3 +127,9 @@ def test_what_this_machine_cannot_run_is_planned(large, spec_path, tmp_path, cap
 
     assert cli.main(["run", *flags, *folders, "--config.budget.memory=10GB"]) == 2
     assert "c.budget.memory = " in capsys.readouterr().err
+
+
+def test_a_budget_and_a_device_that_are_both_too_small_are_both_named(large):
+    refused = plan(large, {"hardware.device": "rtx-4090", "budget.memory": "20 GiB"})
+    amount = re.search(r'c.hardware.memory = c.budget.memory = "(.*)"', refused["nearest"][0])[1]
+    assert plan(large, {"hardware.device": "rtx-4090", "budget.memory": amount, "hardware.memory": amount})["fits"]

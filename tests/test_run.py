@@ -203,3 +203,19 @@ def test_the_page_stands_alone_and_keeps_text_as_text(finished, tmp_path_factory
         "<script>"
     )
     assert "<script>" not in page.render(marked)
+
+
+def test_calibration_on_one_repeated_word_falls_back_and_says_so(spec_path, tmp_path):
+    (tmp_path / "same.txt").write_text("the " * 2000)
+    report = run(
+        spec_path, tmp_path, f"--config.data.calibration={tmp_path / 'same.txt'}", "--config.evaluation.baselines=rtn"
+    )
+    assert "only repeats a few tokens" in report["notes"][0]
+    assert report["data"]["calibration"]["name"] == "self"
+    assert report["quality"]["kl"] < report["baselines"][0]["kl"]
+
+
+def test_export_into_the_working_directory(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["export", str(finished[0] / "run"), "."]) == 0
+    assert Path("config.json").is_file()

@@ -48,9 +48,9 @@ def test_overrides(tmp_path):
         "--config.budget.memory=80GB",
         "--config.seed",
         "7",
-        "--config.objectives=('size', 'kl')",
+        "--config.objectives=size,kl",
         "--config.search.proposers=random",
-        "--config.evaluation.baselines=()",
+        "--config.evaluation.baselines=",
     )
     assert (checked.budget.bits_per_weight, checked.budget.memory, checked.seed) == (3.3, 80 * 10**9, 7)
     assert (checked.objectives, checked.proposers, checked.evaluation.baselines) == (("size", "kl"), ("random",), ())
@@ -78,6 +78,7 @@ def test_paths_start_from_the_spec_and_overrides_from_the_working_directory(tmp_
         ("c.model.source = None", None, "c.model.source is not set"),
         ("c.budget.kv_bits = 4.0", None, "16 bits"),
         ("c.search.proposers = ('llm',)\nc.llm.model = 'none'", None, "only proposer"),
+        ("c.llm.base_url = 'http://localhost:8000v1'", None, "not an address"),
         ("c = None", None, "must define get_config"),
         ("c = (", None, "SyntaxError"),
     ],

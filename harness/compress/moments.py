@@ -82,13 +82,13 @@ def moments(block: Block, inputs: Trace, only: int | None = None) -> Iterator[tu
     """Yields (class of tensor, expert, moment), for all experts or `only` one. Tokens count by their gate."""
     tokens = len(inputs["mlp_in"])
     for tensors, tap in (("qkv", "attention_in"), ("o", "mixed")):
-        yield tensors, 0, Moment(second_moment(inputs[tap], np.ones(tokens, np.float32)), tokens)
+        yield tensors, 0, Moment(stream.checked(second_moment(inputs[tap], np.ones(tokens, np.float32))), tokens)
     for expert, (rows, gates) in enumerate(routes(block, inputs["mlp_in"])):
         if only not in (None, expert):
             continue
         x = inputs["mlp_in"][rows]
-        yield "gate_up", expert, Moment(second_moment(x, gates), len(rows))
+        yield "gate_up", expert, Moment(stream.checked(second_moment(x, gates)), len(rows))
         total = zero_moment(block.arch.mlp)
         for part, its_gates in chunks(x, gates):
             total = accumulate(total, _down_inputs(block, expert, part), its_gates)
-        yield "down", expert, Moment(total, len(rows))
+        yield "down", expert, Moment(stream.checked(total), len(rows))

@@ -40,6 +40,11 @@ class Sample:
     curvature: np.ndarray
     sensitivity: np.ndarray  # [2]: this matrix's, without and with feedback.
 
+    @property
+    def is_live(self) -> bool:
+        """Rows of zeros, or an output that nothing depends on, say nothing of a recipe."""
+        return bool(self.rows.any() and self.sensitivity[0] > 1e-20)
+
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
@@ -125,7 +130,7 @@ def _backward(job: Job, activations: list[store.Key], results: list[store.Key]) 
         del stored["output"]
         sensitivity = np.zeros((len(MATRICES), 2))
         for matrix, expert, tokens, curvature in gradients.curvatures(block, trace):
-            own = np.asarray(_sensitivity(curvature, _SHRINKAGE * len(curvature) / max(tokens, 1)))
+            own = stream.checked(_sensitivity(curvature, _SHRINKAGE * len(curvature) / max(tokens, 1)))
             sensitivity[MATRICES.index(matrix)] += own
             if layer in sampled_layers(last + 1) and (matrix not in MLP or expert == stored["expert"][0]):
                 sample = _sample_rows(block.weight(matrix, expert), job.seed)

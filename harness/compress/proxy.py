@@ -18,6 +18,7 @@ from harness.workspace import store
 from harness_kernels import WIDTHS
 
 _VERSION = 1
+_IDEAL_CURVE = 4.0 ** -np.array(WIDTHS)  # For a matrix whose samples are all dead.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +68,9 @@ class Proxy:
 
     def _curve(self, matrix: str, steps: Steps) -> list[float]:
         def measure() -> list[float]:
-            samples = self.profile.samples[matrix]
-            kind = int(steps.rounding.feedback)
-            ratios = [sample_losses(steps, s, self._seed) / s.sensitivity[kind] for s in samples]
-            return np.exp(np.log(np.maximum(ratios, 1e-30)).mean(0)).tolist()
+            samples, kind = self.profile.samples[matrix], int(steps.rounding.feedback)
+            ratios = [sample_losses(steps, s, self._seed) / s.sensitivity[kind] for s in samples if s.is_live]
+            return np.exp(np.log(np.maximum(ratios or [_IDEAL_CURVE], 1e-30)).mean(0)).tolist()
 
         return self._workspace.fact(store.key("curve", _VERSION, self.profile.key, matrix, steps), measure)
 

@@ -60,6 +60,7 @@ class Library:
     vocabulary: int
     tokenizer: Tokenizer
     load_writer: Callable[[], Decoder]  # Called only if text has to be generated.
+    can_write: bool
 
     def texts(self) -> Texts:
         spec, named = self.spec, sources(self.spec)
@@ -70,7 +71,7 @@ class Library:
             "evaluation": spec.evaluation.windows,
         }
         suffixes = {role: Path(source).suffix.lower() for role, source in named.items()}
-        key = store.key("texts", 1, self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed)
+        key = store.key("texts", 2, self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed)
         chosen = self.workspace.arrays(key, lambda: self._choose(named, counts))
 
         notes = [
@@ -80,6 +81,9 @@ class Library:
         ]
         if dropped := int(chosen["dropped"][0]):
             notes.append(f"{dropped} windows of the calibration text overlap held-out text, and were left out.")
+        if chosen["replaced"][0]:
+            notes.append("The calibration text only repeats a few tokens, so the model's own text took its place.")
+            named["calibration"], digests["calibration"] = SELF, None
         origin = {role: role for role in named} | {"search": "calibration"}
         texts = {role: Text(Path(named[of]).name, digests[of], chosen[role]) for role, of in origin.items()}
         return Texts(**texts, notes=tuple(notes))
@@ -95,17 +99,25 @@ class Library:
             role: self._written(writer, role, wanted[role]) if named[role] == SELF else self._read(Path(named[role]))
             for role in sorted(named, key=lambda role: named[role] == SELF)  # Files first: they can fail.
         }
+        replaced = named["calibration"] != SELF and windows.is_repetitive(pools["calibration"])
+        if replaced:
+            if not self.can_write:
+                raise InputError(f"{named['calibration']} only repeats a few tokens. Give varied text.")
+            pools["calibration"] = self._written(writer, "calibration", wanted["calibration"])
         held_out = {
             role: pools[role][windows.spaced(len(pools[role]), wanted[role])] for role in ("evaluation", "other")
         }
-        shared = np.any([windows.overlapping(pools["calibration"], part) for part in held_out.values()], axis=0)
-        if (~shared).sum() < 2:
-            raise InputError(
-                f"The calibration text ({named['calibration']}) is all but the same as the held-out text "
-                f"({named['evaluation']}). Give different texts."
-            )
+        shared = np.zeros(len(pools["calibration"]), bool)
+        for role, part in held_out.items():
+            shared |= windows.overlapping(pools["calibration"], part)
+            if (~shared).sum() < 2:
+                raise InputError(
+                    f"The calibration text ({named['calibration']}) is all but the same as the {role} text "
+                    f"({named[role]}), which must be unseen. Give different texts."
+                )
         calibration, search = windows.split(pools["calibration"][~shared], counts["calibration"], counts["search"])
-        return held_out | {"calibration": calibration, "search": search, "dropped": np.array([shared.sum()])}
+        workarounds = {"dropped": np.array([shared.sum()]), "replaced": np.array([replaced])}
+        return held_out | {"calibration": calibration, "search": search} | workarounds
 
     def _read(self, path: Path) -> np.ndarray:
         tokens = np.array(self.tokenizer.encode(files.read(path)), np.int32)

@@ -5,6 +5,7 @@ import numpy as np
 from harness.errors import InputError
 
 SHORTEST_WINDOW = 4
+_FEWEST_PAIRS = 32
 
 
 def cut(tokens: np.ndarray, window: int, name: str) -> np.ndarray:
@@ -32,6 +33,12 @@ def split(windows: np.ndarray, calibration: int, search: int) -> tuple[np.ndarra
     first = spaced(total, calibration)
     rest = np.setdiff1d(np.arange(total), first)
     return windows[first], windows[rest[spaced(len(rest), search)]]
+
+
+def is_repetitive(windows: np.ndarray) -> bool:
+    """Whether the text has so few distinct pairs of tokens that its statistics would mislead."""
+    pairs = np.unique(windows[:, :-1].astype(np.int64) << 32 | windows[:, 1:])
+    return len(pairs) < min(_FEWEST_PAIRS, windows.size / 4)
 
 
 def overlapping(windows: np.ndarray, held_out: np.ndarray, run: int = 32) -> np.ndarray:

@@ -15,6 +15,10 @@ class ProposalError(Exception):
         self.transcript = transcript
 
 
+class UnreachableError(ProposalError):
+    """The LLM was never heard, for a reason that the user can mend."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Proposal:
     recipe: Recipe
@@ -45,6 +49,7 @@ class Candidate(pydantic.BaseModel):
     changes: tuple[str, ...] = ()  # From its first parent.
     metrics: Metrics | None = None
     failure: str | None = None
+    unreachable: bool | None = None  # Whether the failure was an `UnreachableError`.
     search_kl: float | None = None  # Measured on the search text, for finalists.
     transcript: dict[str, str] | None = None
 

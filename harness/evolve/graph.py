@@ -97,6 +97,11 @@ class Graph:
                 self._edge(self._node("edit", str(edit)), "turns", self._node("knob", edit.knob))
                 self._edge(node, "applies", f"edit:{edit}", dataclasses.asdict(effect))
 
+    def inherited(self, search: str) -> int:
+        """How many candidates of earlier searches this one can learn from."""
+        query = "SELECT count(DISTINCT source) FROM edges WHERE relation = 'applies' AND rowid <= ?"
+        return self._database.execute(query, (self._data(f"search:{search}")["horizon"],)).fetchone()[0]
+
     def effects(self, search: str, edit: Edit) -> list[Effect]:
         """What this search knows of an edit: its own trials, and those from before it began.
 

@@ -1,5 +1,6 @@
 """Language models that answer in JSON: one in this process, or any OpenAI-compatible server."""
 
+import asyncio
 import dataclasses
 import functools
 import os
@@ -11,7 +12,7 @@ import numpy as np
 from harness import progress, spec
 from harness.compress import data_free
 from harness.errors import InputError
-from harness.evolve.candidate import ProposalError
+from harness.evolve.candidate import ProposalError, UnreachableError
 from harness.models import generation, source
 from harness.models.checkpoint import Checkpoint
 from harness.models.tokenizer import Tokenizer
@@ -55,9 +56,9 @@ class InProcess:
         try:
             tokenizer, generator, vocabulary = self._loaded
             prompt = tokenizer.encode_chat(messages)
-        except InputError as error:
+        except (InputError, OSError) as error:
             progress.say(f"The LLM did not load. {error}")  # It can name the user's folders, which reports do not.
-            raise ProposalError("the LLM did not load") from None
+            raise UnreachableError("the LLM did not load") from None
         if len(prompt) + _LOCAL_REPLY_TOKENS > _LOCAL_CONTEXT:
             raise ProposalError("the prompt is too long for the LLM")
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -96,19 +97,25 @@ class Server:
                 "json_schema": {"name": "edit", "strict": True, "schema": schema},
             },
         }
+
+        async def ask() -> Any:
+            # The client's own time-out is for each read, so a server that trickles would never meet it.
+            client = openai.AsyncOpenAI(base_url=self.base_url, api_key=key, timeout=None, max_retries=0)
+            async with client, asyncio.timeout(self.timeout):
+                return await client.chat.completions.create(**request)
+
         # A server's own words are never kept: they can quote the key.
         try:
-            with openai.OpenAI(base_url=self.base_url, api_key=key, timeout=self.timeout, max_retries=0) as client:
-                choice = client.chat.completions.create(**request).choices[0]
-                reply, cut_off = choice.message.content, choice.finish_reason == "length"
-        except openai.APITimeoutError:
-            raise ProposalError(f"the server did not answer within {self.timeout:g} s") from None
+            choice = asyncio.run(ask()).choices[0]
+            reply, cut_off = choice.message.content, choice.finish_reason == "length"
+        except TimeoutError:
+            raise UnreachableError(f"the server did not answer within {self.timeout:g} s") from None
         except openai.APIStatusError as error:
-            raise ProposalError(f"the server answered with status {error.status_code}") from None
+            raise UnreachableError(f"the server answered with status {error.status_code}") from None
         except openai.APIConnectionError:
-            raise ProposalError("the server could not be reached") from None
+            raise UnreachableError("the server could not be reached") from None
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise ProposalError("the server's answer was not a chat completion") from None
+            raise UnreachableError("the server's answer was not a chat completion") from None
         if cut_off or not isinstance(reply, str) or not reply.strip():
             raise ProposalError("the reply was cut off" if cut_off else "the reply was empty")
         return reply

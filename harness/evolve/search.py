@@ -11,10 +11,11 @@ from harness.compress import sizes
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve import edits, llm, proposers, selection
-from harness.evolve.candidate import Candidate, Member, Metrics, Proposal, ProposalError
+from harness.evolve.candidate import Candidate, Member, Metrics, Proposal, ProposalError, UnreachableError
 from harness.evolve.diagnosis import Doctor
 from harness.evolve.graph import Effect, Graph
 from harness.evolve.llm_proposer import LlmProposer
+from harness.models import source
 from harness.models.architecture import MATRICES
 from harness.spec import ProposerName, Spec
 from harness.workspace import store
@@ -30,13 +31,14 @@ class Search:
 
     def __init__(self, spec: Spec, workspace: store.Workspace, proxy: Proxy, start: Recipe, budget: int) -> None:
         self._spec, self._proxy, self._start, self._budget = spec, proxy, start, budget
-        model = (spec.llm.model, spec.llm.base_url) if "llm" in spec.proposers else None
+        model = source.canonical(spec.llm.model) if "llm" in spec.proposers else None
         settings = (spec.objectives, spec.proposers, spec.search.population, model)
         self._name = store.key("search", _VERSION, proxy.profile.key, start, budget, *settings).partition("/")[2]
         self._graph = Graph(workspace.database)
         self.candidates: list[Candidate] = []
         self.members: list[Member] = []
         self.reused = 0
+        self.inherited = 0
         self._population: list[Member] = []
         self._failures_in_a_row: collections.Counter[str] = collections.Counter()
 
@@ -48,6 +50,7 @@ class Search:
         arch, doctor = self._proxy.profile.arch, Doctor(self._proxy.profile)
         context = {"family": arch.family, "parameters": arch.parameters, "bits": arch.bits_per_weight(self._budget)}
         stored = self._graph.begin(self._name, context)
+        self.inherited = self._graph.inherited(self._name)
         available: dict[str, proposers.Proposer] = {
             "graph": proposers.GraphWalk(self._graph, self._name, doctor),
             "llm": LlmProposer(llm.connect(self._spec.llm), self._graph, doctor),
@@ -60,9 +63,9 @@ class Search:
             if self.evaluations < evaluations:
                 self._admit(candidate)
         self.reused = self.evaluations
-        answers = [candidate.transcript for candidate in self.candidates if candidate.proposer == "llm"]
-        if self.evaluations < evaluations and answers and answers[-1] is None:
-            del self._failures_in_a_row["llm"]  # It did not answer last time; the user may have mended that.
+        asked = [candidate for candidate in self.candidates if candidate.proposer == "llm"]
+        if self.evaluations < evaluations and asked and asked[-1].unreachable:
+            del self._failures_in_a_row["llm"]  # The user may have mended that since.
         for target in progress.track(range(self.evaluations + 1, evaluations + 1), "Searching"):
             while self.evaluations < target and (name := self._whose_turn()):
                 self._admit(self._try(name, available[name]))
@@ -102,6 +105,7 @@ class Search:
                 effects[edit] = Effect(self._name, classes, gain / max(parent.share(classes), 0.01), 1 / len(changes))
         except ProposalError as error:
             candidate.failure, candidate.transcript = str(error), candidate.transcript or error.transcript
+            candidate.unreachable = isinstance(error, UnreachableError)
         self._graph.record(self._name, candidate, effects)
         return candidate
 

@@ -25,12 +25,15 @@ def _floats(weight: kernels.Packed | np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def export(folder: Path, destination: Path, dtype_name: str) -> None:
     """Writes one shard for each layer, so that only one is in memory at a time. Only float32 is exact."""
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+    staging = destination / ".export"  # Inside, because the folder may be a mount or the working directory.
+    if destination.exists() and (
+        not destination.is_dir() or any(staging.name not in path.name for path in destination.iterdir())
+    ):
         raise InputError(f"{destination} already holds something. Name a new or empty folder.")
     model, dtype = artifact.load(folder), jnp.dtype(dtype_name)
     arch, shards = model.arch, model.arch.layers + 1
     cost.check_disk({destination: arch.parameters * dtype.itemsize})
-    with files.building(destination.resolve()) as partial:
+    with files.building(staging) as partial:
         shard_of: dict[str, str] = {}
         for layer in progress.track(range(shards), "Exporting"):
             weights: dict[str, kernels.Packed | np.ndarray]
@@ -51,3 +54,6 @@ def export(folder: Path, destination: Path, dtype_name: str) -> None:
                 shutil.copyfile(folder / name, partial / name)
         config = source.read_json(folder / source.CONFIG) | {"dtype": dtype_name, "torch_dtype": dtype_name}
         (partial / source.CONFIG).write_text(json.dumps(config, indent=2))
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == source.CONFIG):  # Nothing loads without it.
+        path.rename(destination / path.name)
+    staging.rmdir()

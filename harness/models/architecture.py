@@ -100,7 +100,7 @@ class Architecture:
 
 
 class _Config(pydantic.BaseModel):
-    """The keys that we obey. Those from `attention_bias` on count only in the families that list them."""
+    """The keys that we obey, in any family."""
 
     num_hidden_layers: int = pydantic.Field(gt=0, le=4096)
     hidden_size: PositiveInt
@@ -155,8 +155,9 @@ def _architecture(name: str, family: Family, values: dict[str, Any]) -> Architec
     aliases = {
         "intermediate_size": values.get(family.mlp_key),
         "num_local_experts": values.get("num_experts", values.get("num_local_experts")) if family.experts else 0,
-        "norm_topk_prob": values["norm_topk_prob"] if "norm_topk_prob" in family.defaults else True,
     }
+    # In the families that have no such switch, transformers always does these.
+    aliases |= {key: True for key in ("norm_topk_prob", "use_sliding_window") if key not in family.defaults}
     c = _Config.model_validate(values | aliases)
     kv_heads, head_dim = (
         c.num_key_value_heads or c.num_attention_heads,

@@ -53,8 +53,8 @@ class Generator:
 
 
 def sample(logits: np.ndarray, rng: np.random.Generator, temperature: float = 1.0) -> np.ndarray:
-    """A token for each row of [batch, vocabulary]; the likeliest at temperature 0."""
-    if temperature == 0:
+    """A token for each row of [batch, vocabulary]; the likeliest at a temperature of about 0."""
+    if temperature < 1e-6:
         return logits.argmax(-1)
     totals = np.exp((logits - logits.max(-1, keepdims=True)) / temperature).cumsum(-1, dtype=np.float64)
     return np.array([np.searchsorted(row, rng.random() * row[-1], side="right") for row in totals])

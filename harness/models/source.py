@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, or on the Hugging Face hub."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_local(source: str) -> bool:
-    return Path(source).expanduser().is_dir()
+    return Path(os.path.expanduser(source)).is_dir()
+
+
+def canonical(source: str) -> str:
+    """One spelling for a model, however its folder was named."""
+    return str(Path(source).expanduser().resolve()) if is_local(source) else source
 
 
 def config(source: str, revision: str | None = None) -> dict[str, Any]:
@@ -96,3 +102,5 @@ def _download(source: str, revision: str | None, names: list[str]) -> Path:
             f"{source!r} is not a folder, and the hub did not give it ({str(error).splitlines()[0]}). "
             "Check the name and the network; for a private model, run `hf auth login`."
         ) from None
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
+        raise OSError(f"the download of {source} failed ({error})") from None

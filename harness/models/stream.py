@@ -32,10 +32,11 @@ def advance(block: Block, states: np.ndarray) -> np.ndarray:
     return checked(np.stack([_advance(block, x) for x in states]))
 
 
-def checked(states: np.ndarray) -> np.ndarray:
-    if not np.isfinite(states).all():
-        raise InputError("The original model's activations overflow float32, so its checkpoint is not usable.")
-    return states
+def checked(values: np.ndarray | jax.Array) -> np.ndarray:
+    """Activations, gradients or their statistics, in host memory."""
+    if not np.isfinite(values := np.asarray(values)).all():
+        raise InputError("The original model's activations are too large for float32. Check its weights for damage.")
+    return values
 
 
 def final_states(checkpoint: Checkpoint, windows: np.ndarray, title: str) -> np.ndarray:

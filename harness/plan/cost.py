@@ -17,6 +17,7 @@ _GPU_FLOPS = 5e12
 _FLOPS_PER_ROUNDED_WEIGHT = 5e3
 _START_SECONDS = 40.0  # Imports and compilation.
 _PROPOSAL_SECONDS = 1.0
+_LLM_SECONDS = 2.0  # For each evaluation, about one in five of which is the LLM's.
 _WORKING_BYTES = 3 * GIB // 2
 
 
@@ -84,7 +85,8 @@ def _seconds(spec: Spec, deployment: Deployment, rate: float) -> tuple[float, fl
     fixed = written * scoring + profile + sweep + evaluation * (forward + models * scoring)
     finalists = spec.search.finalists * rounding + (spec.search.finalists + 2) * search * scoring
     each = 4e3 * sum(columns**2 for _, _, columns in arch.matrices.values())
-    return _START_SECONDS + fixed / rate, finalists / rate, _PROPOSAL_SECONDS + each / rate
+    proposing = _PROPOSAL_SECONDS + _LLM_SECONDS * ("llm" in spec.proposers)
+    return _START_SECONDS + fixed / rate, finalists / rate, proposing + each / rate
 
 
 def check_disk(needs: Mapping[Path, int]) -> None:

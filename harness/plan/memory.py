@@ -104,18 +104,15 @@ class Deployment:
         """The smallest changes, each to one key, that would make an impossible budget work."""
         if self._bits_allow < self.footprint.least:
             bits = math.ceil(self.arch.bits_per_weight(self.footprint.least) * 100 + 1e-6) / 100
-            then = dataclasses.replace(self, bits_limit=bits).nearest()
-            return [f"c.budget.bits_per_weight = {bits}, with {other}" for other in then] or [
-                f"c.budget.bits_per_weight = {bits}"
-            ]
+            option, others = f"c.budget.bits_per_weight = {bits}", dataclasses.replace(self, bits_limit=bits).nearest()
+            return [f"{option}, with {other}" for other in others] or [option]
         if self.fits:
             return []
-        options = []
         needed = sum(self.parts(self.footprint.least).values())
-        key = "c.budget.memory" if needed <= self.device.memory else "a larger device, c.hardware.memory"
-        unit, name = (GIB // 10, "GiB") if needed > 10 * GIB else (MIB, "MiB")
-        amount = math.ceil(needed / unit) / (10 if name == "GiB" else 1)
-        options.append(f'{key} = "{amount:g} {name}"')
+        amount = f"{math.ceil(10 * needed / GIB) / 10:g} GiB" if needed > 10 * GIB else f"{math.ceil(needed / MIB)} MiB"
+        limits = {"c.hardware.memory": self.device.memory, "c.budget.memory": self.memory_limit or needed}
+        keys = " = ".join(key for key, limit in limits.items() if limit < needed)
+        options = [f'{"a larger device, " if self.device.memory < needed else ""}{keys} = "{amount}"']
         if count := next((n for n in range(self.count, _MOST_DEVICES + 1) if self._fits_with(count=n)), None):
             options.append(f"c.hardware.count = {count}")
         if context := _largest(self.context, lambda n: self._fits_with(context=n)):

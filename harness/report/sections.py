@@ -93,6 +93,12 @@ def baseline(name: str, bits: float, scores: Scores, winner: Scores) -> Section:
     return {"name": name, "bits_per_weight": bits, **quality(scores), **paired}
 
 
+def upsets(baselines: list[Section], bits: float) -> list[str]:
+    """A note for each baseline that is no larger than the winner, and clearly better."""
+    better = (b["name"] for b in baselines if b["bits_per_weight"] <= bits and b["kl_gain_interval"][1] < 0)
+    return [f"The baseline {name} has a lower KL than the winner. Try c.search.start = {name!r}." for name in better]
+
+
 def data(texts: Texts) -> Section:
     def described(text: Text) -> Section:
         windows, window = text.windows.shape
@@ -143,6 +149,7 @@ def search(search: Search, winner: int) -> Section:
     return {
         "evaluations": search.evaluations,
         "reused": search.reused,
+        "inherited": search.inherited,
         "winner": winner,
         "lineage": sorted(lineage),
         "front": search.front(),

@@ -65,12 +65,15 @@ def test_gptq_equals_the_column_by_column_update_through_the_inverse_hessian():
 
 
 @pytest.mark.parametrize(
-    "remedy", [[Scale(activation=0.5, weight=0), Grid(clip="outputs")], [Grid(group=32, clip="outputs")]]
+    ("remedy", "plain"),
+    [
+        ([Scale(activation=0.25, weight=0), Grid(group=32, clip="none")], Grid(group=32, clip="none")),
+        ([Grid(group=32, clip="outputs")], Grid(group=32, clip="weights")),
+    ],
 )
-def test_loud_channels_are_protected(remedy):
+def test_loud_channels_are_protected(remedy, plain):
     loud = WHITE * np.where(np.arange(COLUMNS) % 50 == 0, 30, 1).astype(np.float32)
-    plain = [remedy[-1].model_copy(update={"clip": "weights"}), Nearest()]
-    assert error([*remedy, Nearest()], inputs=loud) < 0.7 * error(plain, inputs=loud)
+    assert error([*remedy, Nearest()], inputs=loud) < 0.7 * error([plain, Nearest()], inputs=loud)
 
 
 def test_rotation_tames_heavy_tails():

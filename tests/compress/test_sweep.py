@@ -11,6 +11,7 @@ import harness_kernels as kernels
 from harness.compress import moments, profile, sizes, sweep
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import shipped
+from harness.errors import InputError
 from harness.evaluate.judge import Judge
 from harness.models import stream
 from harness.models.architecture import MATRICES
@@ -99,3 +100,22 @@ def test_an_expert_that_is_never_reached_is_still_compressed(workspace, make_job
     original, restored = job.checkpoint.block_arrays(1)["up"][3], kernels.dequantize(one.model().block(1)[0]["up"], 3)
     assert np.mean((restored - original) ** 2) < 0.01 * np.mean(original**2)
     assert "never reached an expert" in one.notes()[0]
+
+
+def test_a_dead_matrix_does_not_mislead_the_other_layers(workspace, make_job, tmp_path):
+    job = make_job(
+        workspace, tiny.save(tmp_path / "model", "llama", lambda m: m.model.layers[1].mlp.down_proj.weight.zero_())
+    )
+    recipe, mlp = shipped("default"), [MATRICES.index(name) for name in ("gate", "up", "down")]
+    design = Proxy(workspace, profile.build(job), 0).design(recipe, sizes.totals(job.arch, recipe)[1])
+    assert (design.bits[0, mlp] >= 3).all()
+    assert (design.bits[1, mlp] == 2).all()
+
+
+def test_statistics_that_overflow_are_refused(workspace, make_job, tmp_path):
+    def unbalance(model):
+        model.model.layers[0].mlp.up_proj.weight[0] *= 1e19
+        model.model.layers[0].mlp.down_proj.weight[:, 0] *= 1e-19
+
+    with pytest.raises(InputError, match="too large for float32"):
+        profile.build(make_job(workspace, tiny.save(tmp_path / "model", "llama", unbalance)))

@@ -1,5 +1,6 @@
 """The LLM proposer, in process and against a stand-in server on loopback."""
 
+import contextlib
 import http.server
 import json
 import threading
@@ -24,7 +25,7 @@ def answer(recipe, **changes):
 
 @pytest.fixture
 def server(monkeypatch):
-    """Gives each request the `reply` set on it; None never answers."""
+    """Gives each request the `reply` set on it; for None, only a trickle of spaces."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     done = threading.Event()
 
@@ -33,7 +34,11 @@ def server(monkeypatch):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             running.requests.append((self.path, self.headers["Authorization"], body))
             if running.reply is None:
-                done.wait(30)
+                self.send_response(200)
+                self.end_headers()
+                with contextlib.suppress(ConnectionError):
+                    for _ in range(500):
+                        self.wfile.write(b"" if done.wait(0.02) else b" ")
                 return
             self.send_response(running.reply[0])
             self.send_header("Content-Type", "application/json")
@@ -101,3 +106,10 @@ def test_the_grammar_makes_even_a_random_model_write_a_valid_recipe(search, llam
     found = search(1, search__proposers="llm", llm__model=llama)
     assert found.evaluations == 1
     assert list(json.loads(found.candidates[-1].transcript["reply"])) == llm_proposer.schema()["required"]
+
+
+def test_an_llm_that_answered_badly_stays_left_out(search, server):
+    server.reply = completion("{", "length")
+    for _ in range(2):
+        search(1, search__proposers="llm", **server.options)
+    assert len(server.requests) == 5

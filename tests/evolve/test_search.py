@@ -40,6 +40,7 @@ def test_a_search_resumes_as_if_nothing_had_come_between(search):
     resumed, straight = search(10), search(10, workspace="fresh")
     assert resumed.candidates == straight.candidates
     assert (resumed.reused, straight.reused, search(3).evaluations) == (4, 0, 3)
+    assert (resumed.inherited, search(1, search__population=2).inherited) == (0, 4)
 
 
 def test_the_walk_learns_from_earlier_searches(workspace, profiled):

@@ -30,7 +30,7 @@ CASES = {
         rope("yarn", factor=4.0, mscale=2.0, mscale_all_dim=1.0, truncate=False, **ORIGINAL),
     ),
     "rope longrope": ("llama", rope("longrope", factor=4.0, **LONGROPE, **ORIGINAL)),
-    "mistral": ("mistral", {"sliding_window": 7, "head_dim": 16}),
+    "mistral": ("mistral", {"sliding_window": 7, "head_dim": 16, "use_sliding_window": False}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"attention_bias": True}),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": False}),
