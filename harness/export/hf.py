@@ -46,6 +46,7 @@ def export(folder: Path, destination: Path, dtype_name: str) -> None:
             shard = f"model-{layer + 1:05d}-of-{shards:05d}.safetensors"
             values = tensors.scatter(names, {name: _floats(weight, dtype) for name, weight in weights.items()})
             safetensors.numpy.save_file(values, partial / shard, metadata={"format": "pt"})
+            shutil.copymode(folder / artifact.MANIFEST, partial / shard)  # safetensors leaves it private.
             shard_of |= dict.fromkeys(values, shard)
         index = {"metadata": {"total_size": arch.parameters * dtype.itemsize}, "weight_map": shard_of}
         (partial / source.INDEX).write_text(json.dumps(index, indent=2))

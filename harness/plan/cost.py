@@ -11,10 +11,11 @@ from harness.plan.memory import Deployment
 from harness.quantities import GIB, format_duration, format_size
 from harness.spec import SELF, Spec
 
-# Whole-run rates, well below the peaks. The CPU's is set from the quickstart; the GPU's is an assumption.
+# Whole-run rates, well below the peaks. The CPU's is set from measured runs; the GPU's is an assumption.
 _FLOPS_PER_CORE = 35e9
 _GPU_FLOPS = 5e12
-_FLOPS_PER_ROUNDED_WEIGHT = 5e3
+_FLOPS_PER_ENTRY = 3e3  # To round a weight, or to transform and factor an entry of a Hessian.
+_EXPERT_PADDING = 3  # Part-filled tiles and gathering make a mixture this much slower than its operations say.
 _START_SECONDS = 40.0  # Imports and compilation.
 _PROPOSAL_SECONDS = 1.0
 _LLM_SECONDS = 2.0  # For each evaluation, about one in five of which is the LLM's.
@@ -75,16 +76,19 @@ def _seconds(spec: Spec, deployment: Deployment, rate: float) -> tuple[float, fl
     )
     forward = 2 * (arch.active_weights + arch.layers * arch.heads * arch.head_dim * window)  # Operations per token.
     moments = 2 * arch.layers * (2 * arch.hidden**2 + max(arch.active_experts, 1) * (arch.hidden + arch.mlp) * arch.mlp)
+    if arch.experts:
+        forward, moments = _EXPERT_PADDING * forward, _EXPERT_PADDING * moments
     scoring = forward + 4 * arch.vocabulary * arch.hidden
-    rounding = _FLOPS_PER_ROUNDED_WEIGHT * arch.block_weights
+    factoring = _FLOPS_PER_ENTRY * arch.layers * sum(n * columns**2 for n, _, columns in arch.matrices.values())
+    rounding = factoring + _FLOPS_PER_ENTRY * arch.block_weights
     models = 1 + len(spec.evaluation.baselines)
 
     written = (calibration + search) * (spec.data.calibration == SELF) + evaluation * (spec.data.evaluation == SELF)
-    profile = calibration * forward + search * (4 * forward + 2 * moments)
+    profile = calibration * forward + search * (4 * forward + 2 * moments) + factoring
     sweep = calibration * (forward + moments) + models * rounding
     fixed = written * scoring + profile + sweep + evaluation * (forward + models * scoring)
     finalists = spec.search.finalists * rounding + (spec.search.finalists + 2) * search * scoring
-    each = 4e3 * sum(columns**2 for _, _, columns in arch.matrices.values())
+    each = _FLOPS_PER_ENTRY * sum(columns**2 for _, _, columns in arch.matrices.values())
     proposing = _PROPOSAL_SECONDS + _LLM_SECONDS * ("llm" in spec.proposers)
     return _START_SECONDS + fixed / rate, finalists / rate, proposing + each / rate
 
