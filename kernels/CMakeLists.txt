@@ -25,8 +25,8 @@ include_directories(SYSTEM "${jaxlib}/include")
 # Fusing only where the source says so keeps the one-row and many-row products bit-identical.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
-set(arithmetic cpu/activations.cc cpu/product.cc cpu/attend.cc)
-add_library(cpu_kernels MODULE cpu/product_call.cc cpu/attend_call.cc cpu/workers.cc ${arithmetic})
+set(arithmetic cpu/activations.cc cpu/product.cc cpu/attend.cc cpu/encode.cc)
+add_library(cpu_kernels MODULE cpu/product_call.cc cpu/attend_call.cc cpu/encode_call.cc cpu/workers.cc ${arithmetic})
 set_target_properties(cpu_kernels PROPERTIES SUFFIX ".so")
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

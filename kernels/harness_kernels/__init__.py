@@ -1,21 +1,28 @@
 """Packed low-bit formats and the kernels that run them."""
 
+from harness_kernels import trellis
 from harness_kernels.attend.api import attention, cached_attention
 from harness_kernels.attend.cache import Cache, empty_cache
 from harness_kernels.backends import Backend, default_backend, fallback_reason
-from harness_kernels.formats import CHUNK, WIDTHS, Format, Packed, round_up
-from harness_kernels.packing import dequantize, pack, take_rows
+from harness_kernels.encode.api import ANY_STATE, best_path
+from harness_kernels.formats import CHUNK, LARGEST_LEVEL, TILE, WIDTHS, Format, Packed, round_up
+from harness_kernels.packing import PRUNED, dequantize, pack, take_rows
 from harness_kernels.product.api import matmul
 from harness_kernels.rotation import hadamard
 
 __all__ = [
+    "ANY_STATE",
     "CHUNK",
+    "LARGEST_LEVEL",
+    "PRUNED",
+    "TILE",
     "WIDTHS",
     "Backend",
     "Cache",
     "Format",
     "Packed",
     "attention",
+    "best_path",
     "cached_attention",
     "default_backend",
     "dequantize",
@@ -26,4 +33,5 @@ __all__ = [
     "pack",
     "round_up",
     "take_rows",
+    "trellis",
 ]

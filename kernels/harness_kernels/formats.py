@@ -1,9 +1,12 @@
-"""The packed integer format: its layout and its exact size.
+"""The packed formats: their layouts and their exact sizes.
 
-A matrix `W[rows, columns]` is stored as a grid `G` and an input transform:
+A matrix `W[rows, columns]` is stored as a grid `G` between two transforms, and residuals:
 
-    G[n, k] = scale[n, k // group] * (code[n, k] - zero[n, k // group])
-    x @ W.T = hadamard(pad(x) * multipliers) @ G.T
+    G[n, k] = scale[n, k // group] * value(code[n, k])
+    x @ W.T = hadamard(hadamard(pad(x) * multipliers) @ G.T) * row_multipliers + x @ (outliers + left @ right).T
+
+The value of a code is `code - zero[n, k // group]` on an integer grid and `levels[code]` with a table.
+In a trellis it also depends on the codes in the next rows: see `trellis`.
 
 Rows are padded to tiles of 16 and columns to chunks of 32. The last group of a row may be short,
 so a group size need not divide the width. The 16 rows of a tile are the innermost axis of every
@@ -13,10 +16,18 @@ A chunk of 32 codes takes `bits` words. Codes are split into planes of 8, 4, 2 o
 plane first and holding the lowest bits. In a plane of width `w`, codes `2p` and `2p + 1` lie in the
 low and high half of word `p * w // 16`, at shift `p * w % 16`. So one shift and one mask give two
 neighbouring codes as 16-bit lanes, which both `vpmaddwd` and bf16 pairs want.
+
+A trellis has words of the same shape, but there a lane is a pair of columns: the low and high halves of
+`words[tile, chunk * bits + i, p]` belong to the chunk's columns `2p` and `2p + 1`. A column's `bits`
+halves, lowest first, are a string of bits in which the code of the tile's row `n` starts at `n * bits`.
+
+A sparse grid keeps two of each four columns of a row, and is zero elsewhere. The kept codes, left to
+right, are packed as a matrix of half the width, and so are their 2-bit `positions` among the four.
 """
 
 import dataclasses
 import math
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +35,9 @@ import jax.numpy as jnp
 TILE = 16
 CHUNK = 32
 WIDTHS = (2, 3, 4, 5, 6, 7, 8)
+LARGEST_LEVEL = 255  # Of a table, either way. Integers this small are exact in bfloat16.
+
+Code = Literal["grid", "table", "trellis"]
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -32,6 +46,11 @@ def round_up(value: int, multiple: int) -> int:
 
 def _is_power_of_two(value: int) -> bool:
     return value > 0 and value & (value - 1) == 0
+
+
+def planes(bits: int) -> tuple[int, ...]:
+    """The widths of the bit planes, in the order in which they are stored."""
+    return tuple(width for width in (8, 4, 2, 1) if bits & width)
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -43,6 +62,11 @@ class Format:
     symmetric: bool = True  # The zero is the middle of the codes, and is not stored.
     hadamard: int = 1  # The largest block of the input rotation; 1 for none.
     scaled: bool = False  # Whether there is a multiplier for each input channel.
+    code: Code = "grid"
+    sparse: bool = False  # 2:4
+    row_hadamard: int = 1  # The largest block of the output rotation, which comes with row multipliers; 1 for none.
+    outliers: int = 0  # Weights in 10,000 that have a 16-bit term of their own.
+    rank: int = 0  # Of the low-rank term.
 
     def __post_init__(self) -> None:
         if self.bits not in WIDTHS:
@@ -51,11 +75,25 @@ class Format:
             raise ValueError(f"group must be 0 or a power of two from {CHUNK}, not {self.group}")
         if not _is_power_of_two(self.hadamard):
             raise ValueError(f"hadamard must be a power of two, not {self.hadamard}")
+        if self.row_hadamard != 1 and not (self.row_hadamard >= TILE and _is_power_of_two(self.row_hadamard)):
+            raise ValueError(f"row_hadamard must be 1 or a power of two from {TILE}, not {self.row_hadamard}")
+        if self.code not in get_args(Code):
+            raise ValueError(f"code must be one of {', '.join(get_args(Code))}, not {self.code!r}")
+        if self.code != "grid" and not self.symmetric:
+            raise ValueError(f"a {self.code} has no zeros, so it must be symmetric")
+        if self.code == "trellis" and (self.group or self.sparse):
+            raise ValueError("a trellis has no groups and cannot be sparse")
+        if not (0 <= self.outliers <= 10_000 and self.rank >= 0):
+            raise ValueError(f"outliers must be from 0 to 10000 and rank at least 0, not {self.outliers}, {self.rank}")
 
     @property
     def planes(self) -> tuple[int, ...]:
-        """The widths of the bit planes, in the order in which they are stored."""
-        return tuple(width for width in (8, 4, 2, 1) if self.bits & width)
+        return planes(self.bits)
+
+    @property
+    def tile_scales(self) -> bool:
+        """Whether a tile's rows share a scale, as they can once a rotation has made them alike."""
+        return self.code == "trellis" and self.row_hadamard > 1
 
     @property
     def zero_step(self) -> float:
@@ -74,18 +112,37 @@ class Format:
     def hadamard_block(self, columns: int) -> int:
         return math.gcd(self.hadamard, round_up(columns, CHUNK))
 
+    def row_hadamard_block(self, rows: int) -> int:
+        return math.gcd(self.row_hadamard, round_up(rows, TILE))
+
+    def outlier_count(self, rows: int, columns: int) -> int:
+        return -(-rows * columns * self.outliers // 10_000)
+
     def arrays(self, rows: int, columns: int, count: int = 1) -> dict[str, jax.ShapeDtypeStruct]:
         """The arrays that hold `count` matrices, by their field in `Packed`."""
         tiles, padded = round_up(rows, TILE) // TILE, round_up(columns, CHUNK)
-        per_group = (count, tiles, -(-padded // self.group_size(columns)), TILE)
+        per_group = (count, tiles, -(-padded // self.group_size(columns)), 1 if self.tile_scales else TILE)
+        chunks = round_up(padded // 2 if self.sparse else padded, CHUNK) // CHUNK
         arrays = {
-            "words": jax.ShapeDtypeStruct((count, tiles, padded // CHUNK * self.bits, TILE), jnp.uint32),
+            "words": jax.ShapeDtypeStruct((count, tiles, chunks * self.bits, TILE), jnp.uint32),
             "scales": jax.ShapeDtypeStruct(per_group, jnp.bfloat16),
         }
         if not self.symmetric:
             arrays["zeros"] = jax.ShapeDtypeStruct(per_group, jnp.uint8)
         if self.scaled:
             arrays["multipliers"] = jax.ShapeDtypeStruct((count, padded), jnp.bfloat16)
+        if self.code == "table":
+            arrays["levels"] = jax.ShapeDtypeStruct((count, 2**self.bits), jnp.int16)
+        if self.sparse:
+            arrays["positions"] = jax.ShapeDtypeStruct((count, tiles, chunks * 2, TILE), jnp.uint32)
+        if self.row_hadamard > 1:
+            arrays["row_multipliers"] = jax.ShapeDtypeStruct((count, tiles * TILE), jnp.bfloat16)
+        if self.outliers:
+            arrays["outlier_places"] = jax.ShapeDtypeStruct((count, self.outlier_count(rows, columns)), jnp.uint32)
+            arrays["outlier_values"] = jax.ShapeDtypeStruct((count, self.outlier_count(rows, columns)), jnp.bfloat16)
+        if self.rank:
+            arrays["left"] = jax.ShapeDtypeStruct((count, rows, self.rank), jnp.bfloat16)
+            arrays["right"] = jax.ShapeDtypeStruct((count, self.rank, columns), jnp.bfloat16)
         return arrays
 
     def nbytes(self, rows: int, columns: int, count: int = 1) -> int:
@@ -99,9 +156,16 @@ class Packed:
     """A stack of matrices of one shape and format. Kernels pick from it by a run-time index."""
 
     words: jax.Array  # [count, tiles, chunks * bits, 16]
-    scales: jax.Array  # [count, tiles, groups, 16]
+    scales: jax.Array  # [count, tiles, groups, 16], or [count, tiles, 1, 1] with `format.tile_scales`
     zeros: jax.Array | None = None  # like `scales`
     multipliers: jax.Array | None = None  # [count, chunks * 32]
+    levels: jax.Array | None = None  # [count, 2 ** bits]
+    positions: jax.Array | None = None  # like `words`, at 2 bits
+    row_multipliers: jax.Array | None = None  # [count, tiles * 16]
+    outlier_places: jax.Array | None = None  # [count, n]: row * columns + column
+    outlier_values: jax.Array | None = None  # [count, n]
+    left: jax.Array | None = None  # [count, rows, rank]
+    right: jax.Array | None = None  # [count, rank, columns]
     format: Format = dataclasses.field(metadata={"static": True})
     rows: int = dataclasses.field(metadata={"static": True})
     columns: int = dataclasses.field(metadata={"static": True})
@@ -111,7 +175,7 @@ class Packed:
         return self.words.shape[0]
 
     def arrays(self) -> dict[str, jax.Array]:
-        fields = ("words", "scales", "zeros", "multipliers")
+        fields = (field.name for field in dataclasses.fields(self) if not field.metadata)
         return {name: array for name in fields if (array := getattr(self, name)) is not None}
 
     def check(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 _LIBRARY = "libcpu_kernels.so"
-_TARGETS = ("harness_matmul", "harness_attention", "harness_cached_attention")
+_TARGETS = ("harness_matmul", "harness_attention", "harness_cached_attention", "harness_encode")
 _REMEDY = (
     "install GCC or Clang (on Debian or Ubuntu: apt install g++), then reinstall harness with "
     "pip's --force-reinstall --no-deps --no-cache-dir"

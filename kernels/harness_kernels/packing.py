@@ -1,33 +1,19 @@
-"""Codes to words and back, and packed matrices to floats. `formats` describes the layout."""
+"""Packs matrices, and turns packed ones into floats."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
+from harness_kernels import layout, trellis
 from harness_kernels.formats import CHUNK, TILE, Format, Packed, round_up
 from harness_kernels.rotation import hadamard
 
-
-def _to_tiles(array: jax.Array) -> jax.Array:
-    """[rows, n] -> [1, tiles, n, 16]"""
-    rows, n = array.shape
-    padded = jnp.pad(array, ((0, round_up(rows, TILE) - rows), (0, 0)))
-    return padded.reshape(1, -1, TILE, n).swapaxes(2, 3)
+PRUNED = -1  # In place of a code, where a sparse grid is zero.
 
 
-def _from_tiles(array: jax.Array) -> jax.Array:
-    """[tiles, n, 16] -> [tiles * 16, n]"""
-    return array.swapaxes(1, 2).reshape(-1, array.shape[1])
-
-
-def _shifts(width: int) -> jax.Array:
-    """Where in a word of this plane its consecutive codes lie."""
-    position = jnp.arange(32 // width, dtype=jnp.uint32)
-    return position // 2 * width + position % 2 * 16
-
-
-@functools.partial(jax.jit, static_argnames=("format", "columns"))
+@functools.partial(jax.jit, static_argnames=("format", "rows", "columns"))
 def pack(
     codes: jax.Array,
     scales: jax.Array,
@@ -36,58 +22,83 @@ def pack(
     *,
     format: Format,
     columns: int,
+    rows: int | None = None,
+    **others: jax.Array,
 ) -> Packed:
     """Packs one matrix.
 
     Args:
-        codes: [rows, padded columns], integers below `2 ** format.bits`.
-        scales: [rows, groups].
+        codes: [rows, padded columns], integers below `2 ** format.bits`; `PRUNED` in two of each four if sparse.
+            A trellis and an output rotation need the padded rows too, here and in `scales`.
+        scales: [rows, groups]. With `format.tile_scales`, a tile's are equal.
         zeros: [rows, groups] in code units, multiples of `format.zero_step`; None if symmetric.
         multipliers: [padded columns]; None unless the format is scaled.
         format: how to store it.
         columns: the width before padding.
+        rows: the height before padding; by default that of `codes`.
+        others: `levels`, `row_multipliers` and the residuals, as `Packed` has them but for its first axis.
     """
-    rows = codes.shape[0]
-    rest = codes.astype(jnp.uint32)
-    planes = []
-    for width in format.planes:
-        fields = (rest & (2**width - 1)).reshape(rows, -1, width, CHUNK // width)
-        planes.append((fields << _shifts(width)).sum(-1, dtype=jnp.uint32))
-        rest >>= width
-    packed = Packed(
-        words=_to_tiles(jnp.concatenate(planes, -1).reshape(rows, -1)),
-        scales=_to_tiles(scales.astype(jnp.bfloat16)),
-        zeros=None if zeros is None else _to_tiles(jnp.round(zeros / format.zero_step).astype(jnp.uint8)),
-        multipliers=None if multipliers is None else multipliers.astype(jnp.bfloat16)[None],
-        format=format,
-        rows=rows,
-        columns=columns,
-    )
+    rows, arrays = rows or len(codes), dict(others)
+    if format.sparse:
+        fours = codes.reshape(len(codes), -1, 4)
+        positions = jnp.stack([(fours != PRUNED).argmax(-1), 3 - (fours[..., ::-1] != PRUNED).argmax(-1)], -1)
+        codes = jnp.take_along_axis(fours, positions, -1).reshape(len(codes), -1)
+        arrays["positions"] = layout.to_tiles(layout.to_planes(positions.reshape(len(codes), -1), 2))
+    if format.code == "trellis":
+        arrays["words"] = layout.to_strings(codes, format.bits)
+    else:
+        arrays["words"] = layout.to_tiles(layout.to_planes(codes, format.bits))
+    arrays["scales"] = layout.to_tiles(scales)[..., : 1 if format.tile_scales else TILE]
+    if zeros is not None:
+        arrays["zeros"] = layout.to_tiles(jnp.round(zeros / format.zero_step))
+    if multipliers is not None:
+        arrays["multipliers"] = multipliers
+    wanted = format.arrays(rows, columns)
+    stored = {name: a[None].astype(wanted[name].dtype if name in wanted else a.dtype) for name, a in arrays.items()}
+    packed = Packed(**stored, format=format, rows=rows, columns=columns)
     packed.check()
     return packed
 
 
-def _decode(words: jax.Array, scales: jax.Array, zeros: jax.Array | None, matrix: Packed) -> jax.Array:
-    """The grid's values for some rows: [n, chunks * bits] words -> [n, padded columns]."""
-    format = matrix.format
-    chunks = words.reshape(len(words), -1, format.bits)
-    codes, done = jnp.uint32(0), 0
-    for width in format.planes:
-        fields = (chunks[:, :, done : done + width, None] >> _shifts(width)) & (2**width - 1)
-        codes |= fields.reshape(len(words), -1) << done
-        done += width
+def _plane_values(matrix: Packed, index: jax.Array | int, of_rows: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """What the codes of a grid or a table stand for before scaling, [rows, padded columns]."""
+    format, padded = matrix.format, round_up(matrix.columns, CHUNK)
+    codes, kept = layout.from_planes(of_rows(matrix.words), format.bits), None
+    if matrix.positions is not None:
+        pairs, positions = (
+            a[:, : padded // 2].reshape(len(codes), -1, 2, 1)
+            for a in (codes, layout.from_planes(of_rows(matrix.positions), 2))
+        )
+        hits = positions == jnp.arange(4, dtype=jnp.uint32)
+        codes = jnp.where(hits[:, :, 1], pairs[:, :, 1], pairs[:, :, 0]).reshape(len(codes), -1)
+        kept = hits.any(2).reshape(codes.shape)
+    if matrix.levels is not None:
+        values = matrix.levels[index].astype(jnp.float32)[codes]
+    elif matrix.zeros is not None:
+        values = codes.astype(jnp.float32) - _spread(of_rows(matrix.zeros), matrix) * format.zero_step
+    else:
+        values = codes.astype(jnp.float32) - format.middle
+    return values if kept is None else jnp.where(kept, values, 0)
 
-    def spread(per_group: jax.Array) -> jax.Array:
-        return jnp.repeat(per_group.astype(jnp.float32), format.group_size(matrix.columns), 1)[:, : codes.shape[1]]
 
-    zero = format.middle if zeros is None else spread(zeros) * format.zero_step
-    return spread(scales) * (codes.astype(jnp.float32) - zero)
+def _spread(per_group: jax.Array, matrix: Packed) -> jax.Array:
+    size = matrix.format.group_size(matrix.columns)
+    return jnp.repeat(per_group.astype(jnp.float32), size, 1)[:, : round_up(matrix.columns, CHUNK)]
 
 
 def grid(matrix: Packed, index: jax.Array | int) -> jax.Array:
-    """One matrix as the kernels multiply it, after the input transform: [rows, padded columns]."""
-    zeros = None if matrix.zeros is None else _from_tiles(matrix.zeros[index])
-    return _decode(_from_tiles(matrix.words[index]), _from_tiles(matrix.scales[index]), zeros, matrix)[: matrix.rows]
+    """One matrix as the kernels multiply it, between the transforms: [padded rows, padded columns]."""
+
+    def of_rows(array: jax.Array) -> jax.Array:
+        return layout.from_tiles(jnp.broadcast_to(array[index], (*array.shape[1:3], TILE)))
+
+    if matrix.format.code == "trellis":
+        words, bits = matrix.words[index], matrix.format.bits
+        strings = layout.from_strings(words, words[trellis.following_tiles(len(words))], bits)
+        values = trellis.value(strings, bits).astype(jnp.float32)
+    else:
+        values = _plane_values(matrix, index, of_rows)
+    return _spread(of_rows(matrix.scales), matrix) * values
 
 
 def transform_input(x: jax.Array, matrix: Packed, index: jax.Array) -> jax.Array:
@@ -96,6 +107,14 @@ def transform_input(x: jax.Array, matrix: Packed, index: jax.Array) -> jax.Array
     if matrix.multipliers is not None:
         x *= matrix.multipliers[index, None].astype(x.dtype)
     return hadamard(x, matrix.format.hadamard_block(matrix.columns))
+
+
+def transform_output(y: jax.Array, matrix: Packed, index: jax.Array) -> jax.Array:
+    """From a grid's product to the matrix's: [batch, m, padded rows] -> [batch, m, rows]."""
+    if matrix.row_multipliers is not None:
+        y = hadamard(y, matrix.format.row_hadamard_block(matrix.rows))
+        y *= matrix.row_multipliers[index, None].astype(y.dtype)
+    return y[..., : matrix.rows]
 
 
 def _undo_transform(values: jax.Array, matrix: Packed, index: jax.Array | int) -> jax.Array:
@@ -107,12 +126,28 @@ def _undo_transform(values: jax.Array, matrix: Packed, index: jax.Array | int) -
 
 @jax.jit
 def dequantize(matrix: Packed, index: jax.Array | int = 0) -> jax.Array:
-    """The plain float32 matrix [rows, columns] that one packed matrix stands for."""
-    return _undo_transform(grid(matrix, index), matrix, index)
+    """The plain float32 matrix [rows, columns] that one packed matrix stands for. It is differentiable in its floats."""
+    values = _undo_transform(grid(matrix, index), matrix, index)
+    if matrix.row_multipliers is not None:
+        values = hadamard(values, matrix.format.row_hadamard_block(matrix.rows), axis=0)
+        values *= matrix.row_multipliers[index, :, None].astype(jnp.float32)
+    values = values[: matrix.rows]
+    if matrix.outlier_places is not None and matrix.outlier_values is not None:
+        places = jnp.divmod(matrix.outlier_places[index], matrix.columns)
+        values = values.at[places].add(matrix.outlier_values[index].astype(jnp.float32), mode="drop")
+    if matrix.left is not None and matrix.right is not None:
+        left, right = (factor[index].astype(jnp.float32) for factor in (matrix.left, matrix.right))
+        values += jnp.matmul(left, right, precision="highest")
+    return values
 
 
 def take_rows(matrix: Packed, rows: jax.Array) -> jax.Array:
     """`dequantize(matrix)[rows]`, reading only those rows: an embedding look-up."""
-    at = (0, rows // TILE, slice(None), rows % TILE)
-    zeros = None if matrix.zeros is None else matrix.zeros[at]
-    return _undo_transform(_decode(matrix.words[at], matrix.scales[at], zeros, matrix), matrix, 0)
+    format = matrix.format
+    if format.code == "trellis" or format.row_hadamard > 1 or format.outliers or format.rank:
+        raise ValueError(f"the rows of {format} are not stored apart")
+
+    def of_rows(array: jax.Array) -> jax.Array:
+        return array[0, rows // TILE, :, rows % TILE]
+
+    return _undo_transform(_spread(of_rows(matrix.scales), matrix) * _plane_values(matrix, 0, of_rows), matrix, 0)

@@ -1,5 +1,7 @@
 """The block Hadamard transform."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +14,11 @@ def _sylvester(size: int) -> np.ndarray:
     return ((-1.0) ** np.bitwise_count(index[:, None] & index) / np.sqrt(size)).astype(np.float32)
 
 
-def hadamard(x: jax.Array, block: int) -> jax.Array:
-    """Rotates each run of `block` values on the last axis. Orthonormal, and its own inverse."""
-    shape, done = x.shape, 1
+def hadamard(x: jax.Array, block: int, axis: int = -1) -> jax.Array:
+    """Rotates each run of `block` values along an axis. Orthonormal, and its own inverse."""
+    shape, inner, done = x.shape, math.prod(x.shape[axis:][1:]), 1
     while done < block:  # A Kronecker product of small factors costs far less than the full matrix.
         size = min(block // done, _LARGEST_FACTOR)
-        x = jnp.einsum("ij,bjk->bik", _sylvester(size), x.reshape(-1, size, done), precision="highest")
+        x = jnp.einsum("ij,bjk->bik", _sylvester(size), x.reshape(-1, size, done * inner), precision="highest")
         done *= size
     return x.reshape(shape)

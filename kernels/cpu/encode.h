@@ -1,0 +1,28 @@
+// The trellis encoder. trellis.py describes the code.
+#pragma once
+
+#include <cstdint>
+
+#include "workers.h"
+
+namespace harness {
+
+constexpr int kWindowBits = 12;
+
+// encode/api.py says what these mean. A negative state is any state.
+struct Encoding {
+  const float* targets;                    // [batch, n]
+  const float* values;                     // One for each window.
+  const int32_t *lengths, *first, *last;  // [batch]
+  int32_t* windows;                        // [batch, n]
+  int64_t batch, n, bits;
+};
+
+namespace portable {
+void Encode(const Encoding& encoding, const Workers& workers);
+}
+namespace avx2 {
+void Encode(const Encoding& encoding, const Workers& workers);
+}
+
+}  // namespace harness

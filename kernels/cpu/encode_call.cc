@@ -1,0 +1,51 @@
+// The encoder's entry point: it checks what XLA passes, so that the arithmetic need not.
+#include "call.h"
+#include "encode.h"
+
+namespace harness {
+namespace {
+
+ffi::Error BestPath(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> targets, ffi::BufferR2<ffi::F32> values,
+                    ffi::BufferR0<ffi::S32> bits, ffi::BufferR1<ffi::S32> lengths, ffi::BufferR1<ffi::S32> first,
+                    ffi::BufferR1<ffi::S32> last, ffi::ResultBufferR2<ffi::S32> windows, bool wants_portable) {
+  Encoding e;
+  e.targets = targets.typed_data();
+  e.lengths = lengths.typed_data();
+  e.first = first.typed_data();
+  e.last = last.typed_data();
+  e.windows = windows->typed_data();
+  e.batch = targets.dimensions()[0];
+  e.n = targets.dimensions()[1];
+  e.bits = *bits.typed_data();
+
+  const bool fits = e.bits >= 2 && e.bits <= 8 && HasShape(values, {7, 1 << kWindowBits}) &&
+                    HasShape(lengths, {e.batch}) && HasShape(first, {e.batch}) && HasShape(last, {e.batch}) &&
+                    HasShape(*windows, {e.batch, e.n});
+  if (!fits) return ffi::Error::InvalidArgument("best_path: the bits or the shapes do not fit the trellis");
+  for (int64_t b = 0; b < e.batch; ++b) {
+    if (e.lengths[b] < 0 || e.lengths[b] > e.n || std::max(e.first[b], e.last[b]) >= 1 << (kWindowBits - e.bits)) {
+      return ffi::Error::InvalidArgument("best_path: a length or a state is out of range");
+    }
+  }
+  e.values = values.typed_data() + ((e.bits - 2) << kWindowBits);
+
+  if (windows->element_count()) HARNESS_CHOOSE(Encode, wants_portable)(e, Workers(pool));
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+HARNESS_EXPORT(harness_encode);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_encode, BestPath,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Ret<ffi::BufferR2<ffi::S32>>()
+                                  .Attr<bool>("portable"));
+
+}  // namespace harness

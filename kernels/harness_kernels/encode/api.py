@@ -1,0 +1,43 @@
+"""The public search for a trellis's best path. `trellis` describes the code."""
+
+import jax
+import jax.numpy as jnp
+
+from harness_kernels.backends import Backend, choose_backend
+from harness_kernels.encode import cpu, reference
+
+ANY_STATE = -1
+
+
+def best_path(
+    targets: jax.Array,
+    bits: jax.Array,
+    lengths: jax.Array,
+    first: jax.Array,
+    last: jax.Array,
+    *,
+    backend: Backend | None = None,
+) -> jax.Array:
+    """The windows whose values have the least squared error, by Viterbi's algorithm.
+
+    A state is the `12 - bits` bits that two neighbouring windows share: the top of one, and the bottom of the next.
+
+    Args:
+        targets: float32 [batch, n], in the units of `trellis.value`.
+        bits: an int32 scalar, so that one compiled program serves all widths.
+        lengths: int32 [batch]: how many of each row's targets count, from 6 to n.
+        first: int32 [batch]: the state before the first window, or `ANY_STATE`.
+        last: likewise, after the last window that counts.
+        backend: one that is named runs or raises; None takes the fastest here.
+
+    Returns:
+        int32 [batch, n], and 0 past a row's length.
+    """
+    if targets.ndim != 2 or any(a.shape != targets.shape[:1] for a in (lengths, first, last)):
+        raise ValueError(f"expected targets [batch, n], and the others [batch], not {targets.shape}, {lengths.shape}")
+    arguments = (targets.astype(jnp.float32), *(jnp.asarray(a, jnp.int32) for a in (bits, lengths, first, last)))
+    match choose_backend(backend):
+        case "cpu":
+            return cpu.best_path(*arguments)
+        case _:
+            return reference.best_path(*arguments)

@@ -1,0 +1,33 @@
+"""The plain XLA version."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from harness_kernels import trellis
+from harness_kernels.formats import WIDTHS
+
+_BARRED = 1e30
+
+
+def _one_path(bits: int, targets: jax.Array, length: jax.Array, first: jax.Array, last: jax.Array) -> jax.Array:
+    states, windows = 1 << (trellis.WINDOW_BITS - bits), jnp.arange(1 << trellis.WINDOW_BITS)
+    values, counts = trellis.value(windows, bits).astype(jnp.float32), jnp.arange(len(targets)) < length
+
+    def backwards(to_go: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        costs = ((step[0] - values) ** 2 + jnp.repeat(to_go, 1 << bits)).reshape(-1, states)
+        return jnp.where(step[1], costs.min(0), to_go), costs.argmin(0).astype(jnp.uint8)
+
+    def forwards(state: jax.Array, choices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        window = choices[state].astype(jnp.int32) * states + state
+        return window >> bits, window
+
+    at_the_end = jnp.where((last < 0) | (jnp.arange(states) == last), 0, jnp.float32(_BARRED))
+    to_go, choices = jax.lax.scan(backwards, at_the_end, (targets, counts), reverse=True)
+    return jax.lax.scan(forwards, jnp.where(first < 0, to_go.argmin(), first), choices)[1] * counts
+
+
+def best_path(targets: jax.Array, bits: jax.Array, lengths: jax.Array, first: jax.Array, last: jax.Array) -> jax.Array:
+    by_width = [jax.vmap(functools.partial(_one_path, width)) for width in WIDTHS]
+    return jax.lax.switch(bits - WIDTHS[0], by_width, targets, lengths, first, last)

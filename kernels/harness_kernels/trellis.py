@@ -1,0 +1,66 @@
+"""The trellis code, after QTIP (arXiv 2406.11235).
+
+A column's codes, row after row, make a string of bits. A weight's value is computed from the window of 12 bits
+that starts at its code, so each code also moves a few earlier values, and the encoder chooses them all together.
+The string is cut into segments of 256 rows, the last maybe shorter; windows wrap round at a segment's end.
+
+The value is the window times an odd number, which scatters it evenly over -1 to 1, stretched towards a Gaussian by
+`u * (slope + u^8)`. All of it is 16-bit fixed point. Unlike a random hash, a product spaces out the values that can
+follow any one state, and that lowers the error.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from harness_kernels.formats import TILE, WIDTHS
+
+WINDOW_BITS = 12
+SEGMENT = 256
+
+
+class Constants(NamedTuple):
+    multiplier: int
+    slope: int  # At most 255, so no value is beyond 510.
+    unit: int  # The RMS of the Gaussian that the values suit. Only the encoder needs it.
+
+
+# By width. They come from a search on Gaussian samples, and are part of the stored format.
+CONSTANTS = {
+    2: Constants(985, 255, 188),
+    3: Constants(1543, 255, 173),
+    4: Constants(263, 224, 143),
+    5: Constants(1407, 192, 124),
+    6: Constants(1081, 160, 99),
+    7: Constants(703, 160, 95),
+    8: Constants(1579, 160, 88),
+}
+
+
+def _times(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The rounded product of two signed 16-bit fractions: x86's `pmulhrsw`, and Arm's `sqrdmulh`."""
+    return (a * b + (1 << 14)) >> 15
+
+
+def value(windows: jax.Array, bits: int) -> jax.Array:
+    """int32. Any bits above a window's 12 are ignored."""
+    multiplier, slope, _ = CONSTANTS[bits]
+    u = (windows.astype(jnp.int32) * (multiplier << 4) << 16 >> 16) | 8
+    square = _times(u, u)
+    fourth = _times(square, square)
+    return _times(u, slope + (_times(fourth, fourth) >> 7))
+
+
+def values() -> jax.Array:
+    """float32 [widths, windows]"""
+    with jax.ensure_compile_time_eval():
+        return jnp.stack([value(jnp.arange(1 << WINDOW_BITS), bits) for bits in WIDTHS]).astype(jnp.float32)
+
+
+def following_tiles(tiles: int) -> np.ndarray:
+    """For each tile, the one into which its last windows run."""
+    after = np.arange(1, tiles + 1)
+    first = (after - 1) // (SEGMENT // TILE) * (SEGMENT // TILE)
+    return np.where((after == tiles) | (after % (SEGMENT // TILE) == 0), first, after)
