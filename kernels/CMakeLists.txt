@@ -25,7 +25,9 @@ include_directories(SYSTEM "${jaxlib}/include")
 # Fusing only where the source says so keeps the one-row and many-row products bit-identical.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
-set(arithmetic cpu/activations.cc cpu/product.cc cpu/attend.cc cpu/encode.cc)
+set(product cpu/activations.cc cpu/hadamard.cc cpu/outputs.cc cpu/panel.cc cpu/product.cc cpu/product_grid.cc
+            cpu/product_mapped.cc cpu/product_trellis.cc)
+set(arithmetic ${product} cpu/attend.cc cpu/encode.cc)
 add_library(cpu_kernels MODULE cpu/product_call.cc cpu/attend_call.cc cpu/encode_call.cc cpu/workers.cc ${arithmetic})
 set_target_properties(cpu_kernels PROPERTIES SUFFIX ".so")
 

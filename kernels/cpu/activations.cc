@@ -3,36 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "hadamard.h"
+
 namespace harness::HARNESS_ISA {
 namespace {
 
 constexpr float kLargestInt16 = 32767;
 constexpr float kSmallestPeak = 1e-30f;  // Keeps the reciprocal of a scale finite.
-
-template <int kDistance>
-HARNESS_INLINE Floats Butterfly(Floats value, int64_t block) {
-  if (kDistance >= block) return value;
-  const Floats signs = (LaneNumbers() & kDistance) == 0 ? Splat(1.0f) : Splat(-1.0f);
-  return Fma(value, signs, Exchange<kDistance>(value));
-}
-
-void Hadamard(float* row, int64_t length, int64_t block) {
-  const float norm = 1 / std::sqrt(static_cast<float>(block));
-  for (int64_t i = 0; i < length; i += kLanes) {
-    Floats value = Butterfly<2>(Butterfly<1>(LoadFloats(row + i) * norm, block), block);
-    if constexpr (kLanes == 8) value = Butterfly<4>(value, block);
-    Store(row + i, value);
-  }
-  for (int64_t distance = kLanes; distance < block; distance *= 2) {
-    for (int64_t first = 0; first < length; first += 2 * distance) {
-      for (int64_t i = first; i < first + distance; i += kLanes) {
-        const Floats a = LoadFloats(row + i), b = LoadFloats(row + i + distance);
-        Store(row + i, a + b);
-        Store(row + i + distance, a - b);
-      }
-    }
-  }
-}
 
 void Transform(const Product& product, int64_t row, float* to) {
   const int64_t padded = product.padded();

@@ -62,6 +62,30 @@ HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
   return sum;
 }
 
+// The rounded products of signed 16-bit fractions.
+HARNESS_INLINE Shorts MultiplyFractions(Shorts a, Shorts b) {
+  return Shorts(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
+// Calls `use(i, column)` with lane `i` of all kLanes `rows`, for each `i`.
+template <typename Use>
+HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
+  __m256i fours[2][4];
+  for (int half = 0; half < 2; ++half, rows += 4) {
+    const __m256i a = __m256i(rows[0]), b = __m256i(rows[1]), c = __m256i(rows[2]), d = __m256i(rows[3]);
+    const __m256i low_ab = _mm256_unpacklo_epi32(a, b), high_ab = _mm256_unpackhi_epi32(a, b);
+    const __m256i low_cd = _mm256_unpacklo_epi32(c, d), high_cd = _mm256_unpackhi_epi32(c, d);
+    fours[half][0] = _mm256_unpacklo_epi64(low_ab, low_cd);
+    fours[half][1] = _mm256_unpackhi_epi64(low_ab, low_cd);
+    fours[half][2] = _mm256_unpacklo_epi64(high_ab, high_cd);
+    fours[half][3] = _mm256_unpackhi_epi64(high_ab, high_cd);
+  }
+  for (int i = 0; i < 4; ++i) {
+    use(i, Ints(_mm256_permute2x128_si256(fours[0][i], fours[1][i], 0x20)));
+    use(i + 4, Ints(_mm256_permute2x128_si256(fours[0][i], fours[1][i], 0x31)));
+  }
+}
+
 #else
 
 HARNESS_INLINE Floats Fma(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -73,6 +97,18 @@ HARNESS_INLINE Ints Widen(const T* from) {
 
 HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
   return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
+
+HARNESS_INLINE Shorts MultiplyFractions(Shorts a, Shorts b) {
+  using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
+  using Wide = int32_t __attribute__((vector_size(8 * kLanes)));
+  const Wide products = __builtin_convertvector(Signed(a), Wide) * __builtin_convertvector(Signed(b), Wide);
+  return __builtin_convertvector((products + (1 << 14)) >> 15, Shorts);
+}
+
+template <typename Use>
+HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
+  for (int i = 0; i < kLanes; ++i) use(i, Ints{rows[0][i], rows[1][i], rows[2][i], rows[3][i]});
 }
 
 #endif

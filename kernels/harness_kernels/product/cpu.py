@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness_kernels import native
+from harness_kernels import native, trellis
 from harness_kernels.formats import Packed
 
 
 def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, portable: bool = False) -> jax.Array:
     """`portable` runs the code for CPUs without AVX2, whatever this one has."""
     format = matrix.format
+    multiplier, slope, _ = trellis.CONSTANTS[format.bits] if format.code == "trellis" else (0, 0, 0)
     return native.kernel("harness_matmul", jax.ShapeDtypeStruct((*x.shape[:2], matrix.rows), jnp.float32))(
         x,
         index,
@@ -18,8 +19,14 @@ def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, portable: bool = F
         matrix.scales,
         np.zeros(0, np.uint8) if matrix.zeros is None else matrix.zeros,
         np.zeros(0, jnp.bfloat16) if matrix.multipliers is None else matrix.multipliers,
+        np.zeros(0, np.int16) if matrix.levels is None else matrix.levels,
+        np.zeros(0, np.uint32) if matrix.positions is None else matrix.positions,
+        np.zeros(0, jnp.bfloat16) if matrix.row_multipliers is None else matrix.row_multipliers,
         bits=np.int64(format.bits),
         group=np.int64(format.group_size(matrix.columns)),
         hadamard=np.int64(format.hadamard_block(matrix.columns)),
+        row_hadamard=np.int64(format.row_hadamard_block(matrix.rows)),
+        trellis_multiplier=np.int64(multiplier),
+        trellis_slope=np.int64(slope),
         portable=portable,
     )

@@ -1,0 +1,35 @@
+// Looks up a vector of 16-bit codes.
+#pragma once
+
+#include "simd.h"
+
+namespace harness::HARNESS_ISA {
+
+template <int kSize>
+class Table {
+ public:
+  explicit Table(const int16_t* levels) : levels_(levels) {}
+
+  // Codes are below `kSize`.
+  HARNESS_INLINE Shorts operator[](Shorts codes) const {
+    Shorts found{};
+#ifdef HARNESS_BUILDING_AVX2
+    if constexpr (kSize <= 64) {  // A byte shuffle covers eight levels. With more than 64, single loads are faster.
+      const Shorts bytes = (codes & 7) * 0x0202 + 0x0100;
+      Unroll<(kSize + 7) / 8>([&](auto eight) {
+        const __m128i levels = kSize < 8 ? _mm_loadu_si64(levels_) : Load<__m128i>(levels_ + 8 * eight);
+        const Shorts shuffled = Shorts(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(levels), __m256i(bytes)));
+        found = eight == 0 ? shuffled : codes >> 3 == uint16_t{eight()} ? shuffled : found;
+      });
+      return found;
+    }
+#endif
+    for (int half = 0; half < 2 * kLanes; ++half) found[half] = levels_[codes[half]];
+    return found;
+  }
+
+ private:
+  const int16_t* levels_;
+};
+
+}  // namespace harness::HARNESS_ISA
