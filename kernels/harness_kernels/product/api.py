@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from harness_kernels.backends import Backend, choose_backend
 from harness_kernels.formats import Packed
-from harness_kernels.product import cpu, reference
+from harness_kernels.product import cpu, reference, residuals
 
 
 def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend | None = None) -> jax.Array:
@@ -24,7 +24,11 @@ def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend |
     if x.ndim != 3 or x.shape[2] != matrix.columns or index.shape != x.shape[:1]:
         raise ValueError(f"expected x [batch, m, {matrix.columns}] and index [batch], not {x.shape} and {index.shape}")
     x, index = x.astype(jnp.float32), index.astype(jnp.int32)
-    match chosen := choose_backend(backend):
+    return residuals.add(_on_backend(x, residuals.without(matrix), index, choose_backend(backend)), x, matrix, index)
+
+
+def _on_backend(x: jax.Array, matrix: Packed, index: jax.Array, backend: Backend) -> jax.Array:
+    match backend:
         case "cpu":
             return cpu.matmul(x, matrix, index)
         case "xla":
@@ -32,4 +36,4 @@ def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend |
         case "triton" | "interpret":
             from harness_kernels.product import triton  # Pallas is slow to import, and a CPU has no use for it.
 
-            return triton.matmul(x, matrix, index, interpret=chosen == "interpret")
+            return triton.matmul(x, matrix, index, interpret=backend == "interpret")
