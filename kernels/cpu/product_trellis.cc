@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kWindowBits = 12;
 constexpr int64_t kSegmentTiles = 16;
+constexpr int64_t kPrefetchChunks = 6;
 constexpr int kRowsAtOnce = 4;  // A value is a chain of five multiplications, so several have to be under way.
 
 template <int kBits>
@@ -16,6 +17,7 @@ class Strings {
   explicit Strings(const Tile& tile)
       : words_(tile.words()),
         following_(Following(tile).words()),
+        prefetch_words_((tile.product.chunks() + kPrefetchChunks) * kBits * kTile),
         multiplier_(Shorts{} + static_cast<uint16_t>(tile.product.trellis_multiplier << (16 - kWindowBits))),
         slope_(Shorts{} + static_cast<uint16_t>(tile.product.trellis_slope)) {}
 
@@ -25,6 +27,7 @@ class Strings {
     const int64_t lane = column % kChunk / 2;
     const uint32_t* own = Chunk<kBits>(words_, column) + lane;
     const uint32_t* next = following_ + column / kChunk * kBits * kTile + lane;
+    __builtin_prefetch(own + prefetch_words_);
     Unroll<kTile / kRowsAtOnce>([&](auto part) {
       constexpr int kFirst = decltype(part)::value * kRowsAtOnce;
       Shorts u[kRowsAtOnce], power[kRowsAtOnce];
@@ -58,6 +61,7 @@ class Strings {
   }
 
   const uint32_t *words_, *following_;
+  const int64_t prefetch_words_;  // The lines of the following tile are read before `Chunk` has prefetched them.
   const Shorts multiplier_, slope_;
 };
 
