@@ -5,7 +5,10 @@ import ml_dtypes
 import numpy as np
 import scipy.linalg
 
-from harness_kernels import Format, Packed, pack
+from harness_kernels import PRUNED, Format, Packed, pack
+
+# Multiplier and slope by width. Stored models depend on them, so they are repeated here.
+TRELLIS = {2: (985, 255), 3: (1543, 255), 4: (263, 224), 5: (1407, 192), 6: (1081, 160), 7: (703, 160), 8: (1579, 160)}
 
 
 def _bfloat16(values):
@@ -13,7 +16,8 @@ def _bfloat16(values):
 
 
 def _pack_by_the_book(codes, bits):
-    """The layout as formats.py words it, one code at a time: [rows, padded] -> [rows, chunks * bits]."""
+    """The layout as formats.py words it, one code at a time: [rows, n] -> [rows, chunks * bits]."""
+    codes = np.pad(codes, ((0, 0), (0, -codes.shape[1] % 32)))
     chunks = codes.reshape(len(codes), -1, 32).astype(np.uint32)
     words, done = np.zeros((*chunks.shape[:2], bits), np.uint32), 0
     for width in (w for w in (8, 4, 2, 1) if bits & w):
@@ -25,9 +29,48 @@ def _pack_by_the_book(codes, bits):
     return words.reshape(len(codes), -1)
 
 
+def _string(codes, bits):
+    """[rows, columns] -> [rows * bits, columns]: each column's bits in order."""
+    return (codes[:, None] >> np.arange(bits)[:, None] & 1).astype(np.uint8).reshape(-1, codes.shape[1])
+
+
+def _strings_by_the_book(codes, bits):
+    """A trellis's [padded rows, padded columns] -> [1, tiles, chunks * bits, 16]"""
+    tiles, chunks = len(codes) // 16, codes.shape[1] // 32
+    halves = _string(codes, bits).reshape(tiles, bits, 16, chunks, 16, 2)
+    words = np.einsum("tibcph,b,h->tcip", halves, 2 ** np.arange(16), [1, 2**16])
+    return words.reshape(1, tiles, chunks * bits, 16).astype(np.uint32)
+
+
+def _trellis_values(codes, bits):
+    windows = []
+    for first in range(0, len(codes), 256):
+        string = _string(codes[first : first + 256], bits)
+        windows.append(sum(np.roll(string, -bit, 0)[::bits].astype(int) << bit for bit in range(12)))
+
+    def times(a, b):
+        return np.floor(a * b / 2**15 + 0.5)
+
+    multiplier, slope = TRELLIS[bits]
+    scattered = (np.arange(4096) * multiplier + 2048) % 4096 - 2048
+    power = u = 16 * scattered + 8
+    for _ in range(3):
+        power = times(power, power)
+    return times(u, slope + power // 128)[np.concatenate(windows)]
+
+
+def _rotate(values, largest_block):
+    block = np.gcd(largest_block, values.shape[1])
+    return (values.reshape(-1, block) @ scipy.linalg.hadamard(block) / np.sqrt(block)).reshape(values.shape)
+
+
 def _tiles(array, dtype):
     padded = np.pad(array, ((0, -len(array) % 16), (0, 0)))
     return padded.reshape(-1, 16, array.shape[1]).swapaxes(1, 2)[None].astype(dtype)
+
+
+def _signed(rng, shape, size=1.0):
+    return (rng.uniform(0.5, 2, shape) * rng.choice([-size, size], shape)).astype(ml_dtypes.bfloat16)
 
 
 class Matrix:
@@ -35,30 +78,73 @@ class Matrix:
 
     def __init__(self, rng, format: Format, rows, columns, *, code=None, zero_byte=None):
         self.format, self.rows, self.columns = format, rows, columns
+        rotated = format.row_hadamard > 1
+        height = rows + -rows % 16 if rotated or format.code == "trellis" else rows
         padded = columns + -columns % 32
         group = format.group or padded
-        per_group = (rows, -(-padded // group))
-        self.codes = rng.integers(2**format.bits, size=(rows, padded))
+        per_group = (height, -(-padded // group))
+        self.codes = rng.integers(2**format.bits, size=(height, padded))
         self.zero_bytes = rng.integers(256, size=per_group)
         if code is not None:
             self.codes[:] = code
         if zero_byte is not None:
             self.zero_bytes[:] = zero_byte
-        self.scales = _bfloat16(rng.uniform(0.5, 2, per_group) * rng.choice([-1, 1], per_group) / 2**format.bits)
+        self.scales = np.float64(_signed(rng, per_group, 2.0 ** -(format.bits if format.code == "grid" else 9)))
+        self.scale_lanes = 1 if rotated and format.code == "trellis" else 16
+        if self.scale_lanes == 1:
+            self.scales = self.scales[::16].repeat(16, 0)
         self.zeros = None if format.symmetric else self.zero_bytes / 2 ** (8 - format.bits)
         self.multipliers = _bfloat16(rng.uniform(0.5, 2, padded)) if format.scaled else None
+        self.others = {}  # The arrays that are stored as they are.
 
         owner = np.arange(padded) // group
-        zero = (2**format.bits - 1) / 2 if format.symmetric else self.zeros[:, owner]
-        dense = self.scales[:, owner] * (self.codes - zero)
-        block = np.gcd(format.hadamard, padded)
-        dense = (dense.reshape(-1, block) @ scipy.linalg.hadamard(block) / np.sqrt(block)).reshape(rows, padded)
-        self.dense = (dense * self.multipliers if format.scaled else dense)[:, :columns]
+        dense = self.scales[:, owner] * self._draw_values(rng, owner)
+        if format.sparse:
+            kept = rng.random((height, padded // 4, 4)).argsort(-1).reshape(height, padded) < 2
+            self.codes, dense = np.where(kept, self.codes, PRUNED), dense * kept
+        dense = _rotate(dense, format.hadamard)
+        if format.scaled:
+            dense *= self.multipliers
+        if rotated:
+            self.others["row_multipliers"] = _signed(rng, height)
+            dense = (_rotate(dense.T, format.row_hadamard) * np.float64(self.others["row_multipliers"])).T
+        self.dense = dense[:rows, :columns] + self._draw_residuals(rng)
+
+    def _draw_values(self, rng, owner):
+        bits = self.format.bits
+        if self.format.code == "trellis":
+            return _trellis_values(self.codes, bits)
+        if self.format.code == "table":
+            self.others["levels"] = rng.integers(-255, 256, 2**bits, np.int16)
+            return self.others["levels"][self.codes]
+        return self.codes - ((2**bits - 1) / 2 if self.format.symmetric else self.zeros[:, owner])
+
+    def _draw_residuals(self, rng):
+        total = np.zeros((self.rows, self.columns))
+        if self.format.outliers:
+            places = rng.integers(total.size, size=-(-total.size * self.format.outliers // 10_000), dtype=np.uint32)
+            values = _signed(rng, len(places), 4.0)
+            self.others |= {"outlier_places": places, "outlier_values": values}
+            np.add.at(total.reshape(-1), places, np.float64(values))
+        if rank := self.format.rank:
+            left, right = _signed(rng, (self.rows, rank), 0.25), _signed(rng, (rank, self.columns), 0.25)
+            self.others |= {"left": left, "right": right}
+            total += np.float64(left) @ np.float64(right)
+        return total
 
     def packed_by_the_book(self) -> Packed:
+        codes, arrays = self.codes, {name: array[None] for name, array in self.others.items()}
+        if self.format.sparse:
+            kept = np.nonzero(codes != PRUNED)
+            codes, positions = codes[kept].reshape(len(codes), -1), kept[1].reshape(len(codes), -1) % 4
+            arrays["positions"] = _tiles(_pack_by_the_book(positions, 2), np.uint32)
+        if self.format.code == "trellis":
+            arrays["words"] = _strings_by_the_book(codes, self.format.bits)
+        else:
+            arrays["words"] = _tiles(_pack_by_the_book(codes, self.format.bits), np.uint32)
         return Packed(
-            words=_tiles(_pack_by_the_book(self.codes, self.format.bits), np.uint32),
-            scales=_tiles(self.scales, ml_dtypes.bfloat16),
+            **arrays,
+            scales=_tiles(self.scales, ml_dtypes.bfloat16)[..., : self.scale_lanes],
             zeros=None if self.zeros is None else _tiles(self.zero_bytes, np.uint8),
             multipliers=None if self.multipliers is None else self.multipliers[None].astype(ml_dtypes.bfloat16),
             format=self.format,
@@ -67,7 +153,8 @@ class Matrix:
         )
 
     def packed_by_the_library(self) -> Packed:
-        return pack(self.codes, self.scales, self.zeros, self.multipliers, format=self.format, columns=self.columns)
+        arrays = (self.codes, self.scales, self.zeros, self.multipliers)
+        return pack(*arrays, format=self.format, columns=self.columns, rows=self.rows, **self.others)
 
 
 def random_stack(rng, format, rows, columns, count=1, **fixed) -> tuple[Packed, np.ndarray]:

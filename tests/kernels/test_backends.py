@@ -18,11 +18,13 @@ import numpy as np
 import harness_kernels as kernels
 
 rng = np.random.default_rng(0)
-format = kernels.Format(4, 64)
-arrays = {name: rng.integers(2**31, size=a.shape).astype(a.dtype) for name, a in format.arrays(500, 640).items()}
-stack = kernels.Packed(**arrays, format=format, rows=500, columns=640)
 q, k = rng.standard_normal((2, 2, 200, 4, 32), np.float32)
-results = [kernels.matmul(rng.standard_normal((2, m, 640)), stack, np.zeros(2, int), backend="cpu") for m in (1, 200)]
+results = []
+for format in kernels.Format(4, 64), kernels.Format(3, code="trellis", row_hadamard=64):
+    arrays = {name: rng.integers(2**31, size=a.shape).astype(a.dtype) for name, a in format.arrays(500, 640).items()}
+    stack = kernels.Packed(**arrays, format=format, rows=500, columns=640)
+    for m in 1, 200:
+        results.append(kernels.matmul(rng.standard_normal((2, m, 640)), stack, np.zeros(2, int), backend="cpu"))
 results.append(kernels.attention(q, k, k, 150, backend="cpu"))
 print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
 """
@@ -54,13 +56,18 @@ def test_results_do_not_depend_on_the_number_of_threads():
 
 def test_a_loop_that_switches_between_stacks_copies_none_of_them():
     rng = np.random.default_rng(0)
-    formats = (Format(3, 32, symmetric=False), Format(4, 32, scaled=True))
+    formats = (
+        Format(3, 32, symmetric=False),
+        Format(4, 32, scaled=True),
+        Format(2, code="trellis", row_hadamard=64, outliers=100, rank=2),
+        Format(4, code="table", sparse=True),
+    )
     stacks = [random_stack(rng, format, 64, 64)[0] for format in formats]
     stacks = jax.tree.map(lambda a: jax.ShapeDtypeStruct((4096, *a.shape[1:]), a.dtype), stacks)
 
     def layers(x, stacks):
         def layer(i, x):
-            return jax.lax.switch(i % 2, [lambda stack=stack: matmul(x, stack, i[None]) for stack in stacks])
+            return jax.lax.switch(i % len(stacks), [lambda stack=stack: matmul(x, stack, i[None]) for stack in stacks])
 
         return jax.lax.fori_loop(0, 30, layer, x)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from harness_kernels import WIDTHS, Format, matmul
-from harness_kernels.product import cpu
+from harness_kernels.product import cpu, residuals
 
 from .dense_oracle import random_stack
 
@@ -21,6 +21,14 @@ TOLERANCE = {"cpu": 1e-4, "portable": 1e-4, "xla": 1e-5, "interpret": 1e-2}
 COMPILED = ("cpu", "portable")
 GROUPS = (0, 32, 64, 128, 256)
 HEIGHTS = (1, 3, 17)
+KINDS = {
+    "trellis": {"code": "trellis", "group": 0, "symmetric": True},
+    "table": {"code": "table", "symmetric": True},
+    "sparse": {"sparse": True},
+    "sparse table": {"code": "table", "symmetric": True, "sparse": True},
+}
+ROTATED_TRELLIS = Format(3, hadamard=64, scaled=True, code="trellis", row_hadamard=64)
+SPARSE_TABLE = Format(4, 32, code="table", sparse=True, row_hadamard=16)
 
 
 def check(version, x, stack, dense, index):
@@ -67,6 +75,62 @@ def test_interpreted_triton_matches_the_dense_product(bits, group, m):
     check_drawn_case("interpret", bits, group, m)
 
 
+def check_drawn_kind(versions, kind, bits, m, **fields):
+    """Rows are ragged, and a trellis's run into a second segment."""
+    rng = np.random.default_rng([list(KINDS).index(kind), bits, m])
+    drawn = {
+        "group": int(rng.choice(GROUPS)),
+        "symmetric": bool(rng.random() < 0.5),
+        "hadamard": int(rng.choice([1, 8, 256])),
+        "scaled": bool(rng.random() < 0.5),
+        "row_hadamard": int(rng.choice([1, 64])),
+    }
+    tiles = rng.integers(17, 21) if kind == "trellis" else rng.integers(1, 5)
+    rows, columns = int(16 * tiles - rng.integers(1, 16)), int(rng.integers(20, 700))
+    stack, dense = random_stack(rng, Format(bits, **drawn | KINDS[kind] | fields), rows, columns, 2)
+    for version in versions:
+        check(version, normal(rng, 3, m, columns), stack, dense, [1, 2, 0])
+
+
+@pytest.mark.parametrize("kind", ["trellis", "table", "sparse"])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_compiled_kernels_run_every_code(kind, bits):
+    for m in (1, HEIGHTS[1 + bits % 2]):
+        check_drawn_kind(COMPILED, kind, bits, m)
+
+
+@pytest.mark.parametrize("version", ["cpu", "xla", "interpret"])
+@pytest.mark.parametrize(
+    ("kind", "bits", "m", "fields"),
+    [
+        ("trellis", 3, 17, {"row_hadamard": 64}),
+        ("table", 4, 3, {"row_hadamard": 1, "rank": 5}),
+        ("sparse", 2, 1, {"row_hadamard": 32, "outliers": 100}),
+    ],
+)
+def test_every_back_end_runs_every_code_and_residual(version, kind, bits, m, fields):
+    check_drawn_kind([version], kind, bits, m, **fields)
+
+
+@pytest.mark.parametrize(("bits", "m"), [(2, 3), (5, 1), (8, 17)])
+def test_compiled_kernels_run_sparse_tables(bits, m):
+    check_drawn_kind(COMPILED, "sparse table", bits, m)
+
+
+def test_a_long_input_meets_the_outliers_in_parts(monkeypatch):
+    monkeypatch.setattr(residuals, "_TERMS_AT_ONCE", 5 * 8)
+    rng = np.random.default_rng(0)
+    check("cpu", normal(rng, 2, 17, 40), *random_stack(rng, Format(4, outliers=100), 20, 40, 2), [1, 0])
+
+
+@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize(("m", "rows", "columns"), [(1, 1, 1), (1, 256, 64), (161, 512, 96), (2, 530, 32)])
+def test_trellis_shapes_at_the_edges_of_segments_and_blocks(version, m, rows, columns):
+    rng = np.random.default_rng(0)
+    stack, dense = random_stack(rng, Format(2, code="trellis", row_hadamard=512), rows, columns)
+    check(version, normal(rng, 2, m, columns), stack, dense, [0, 0])
+
+
 @pytest.mark.parametrize("version", COMPILED)
 @pytest.mark.parametrize(("m", "rows", "columns"), [(1, 16, 1), (161, 33, 96), (330, 50, 1024), (0, 16, 32)])
 def test_shapes_at_the_edges_of_blocks(version, m, rows, columns):
@@ -75,10 +139,16 @@ def test_shapes_at_the_edges_of_blocks(version, m, rows, columns):
     check(version, normal(rng, 2, m, columns), stack, dense, [0, 0])
 
 
-@pytest.mark.parametrize("version", [*COMPILED, "xla"])
-def test_an_index_outside_the_stack_gives_zeros(version):
+@pytest.mark.parametrize(
+    ("version", "format"),
+    [
+        *((version, Format(4, 32, scaled=True)) for version in (*COMPILED, "xla")),
+        ("cpu", Format(4, code="table", row_hadamard=32, outliers=100, rank=2)),
+    ],
+)
+def test_an_index_outside_the_stack_gives_zeros(version, format):
     rng = np.random.default_rng(0)
-    stack, dense = random_stack(rng, Format(4, 32, scaled=True), 20, 64, 3)
+    stack, dense = random_stack(rng, format, 20, 64, 3)
     x = normal(rng, 6, 2, 64)
     x[0] = np.nan
     check(version, x, stack, dense, [-1, 2, 3, 2**31 - 1, -(2**31), 0])
@@ -102,11 +172,13 @@ def test_outliers_and_extreme_magnitudes_keep_their_accuracy(version):
     check(version, x, stack, dense, [0])
 
 
-@pytest.mark.parametrize("version", [*COMPILED, "xla"])
+@pytest.mark.parametrize(
+    ("version", "format"), [*((version, Format(4, 64)) for version in (*COMPILED, "xla")), ("cpu", ROTATED_TRELLIS)]
+)
 @pytest.mark.parametrize("m", [1, 3])
-def test_input_that_is_not_finite_spoils_its_own_row_only(version, m):
+def test_input_that_is_not_finite_spoils_its_own_row_only(version, format, m):
     rng = np.random.default_rng(0)
-    stack, _ = random_stack(rng, Format(4, 64), 20, 200)
+    stack, _ = random_stack(rng, format, 20, 200)
     x = normal(rng, 4, m, 200)
     x[:3, 0, 77] = np.nan, np.inf, -np.inf
     finite = np.isfinite(VERSIONS[version](x, stack, np.zeros(4, np.int32)))
@@ -114,9 +186,10 @@ def test_input_that_is_not_finite_spoils_its_own_row_only(version, m):
 
 
 @pytest.mark.parametrize("version", COMPILED)
-def test_a_row_has_the_same_bits_alone_and_among_others(version):
+@pytest.mark.parametrize("format", [Format(3, 64, symmetric=False, hadamard=64), ROTATED_TRELLIS, SPARSE_TABLE])
+def test_a_row_has_the_same_bits_alone_and_among_others(version, format):
     rng = np.random.default_rng(0)
-    stack, _ = random_stack(rng, Format(3, 64, symmetric=False, hadamard=64), 200, 1100)
+    stack, _ = random_stack(rng, format, 200, 1100)
     x = normal(rng, 1, 170, 1100)
     together = VERSIONS[version](x, stack, np.zeros(1, np.int32))
     apart = VERSIONS[version](x.swapaxes(0, 1), stack, np.zeros(170, np.int32))
@@ -134,9 +207,28 @@ def test_bad_arguments_are_refused():
         matmul(x, stack, index, backend="fast")
 
 
-@pytest.mark.parametrize("field", ["words", "scales", "zeros", "multipliers"])
-def test_the_library_checks_sizes_itself(field):
-    stack, _ = random_stack(np.random.default_rng(0), Format(4, 32, symmetric=False, scaled=True), 32, 64)
-    short = dataclasses.replace(stack, **{field: getattr(stack, field)[:, :1]})
-    with pytest.raises(Exception, match="do not fit the format"):
-        cpu.matmul(np.zeros((1, 1, 64), np.float32), short, np.zeros(1, np.int32)).block_until_ready()
+def check_the_library_refuses(stack, message="do not fit the format"):
+    with pytest.raises(Exception, match=message):
+        cpu.matmul(np.zeros((1, 1, stack.columns), np.float32), stack, np.zeros(1, np.int32)).block_until_ready()
+
+
+@pytest.mark.parametrize("format", [Format(4, 32, symmetric=False, scaled=True), ROTATED_TRELLIS, SPARSE_TABLE])
+def test_the_library_checks_sizes_itself(format):
+    stack, _ = random_stack(np.random.default_rng(0), format, 32, 64)
+    for field, array in stack.arrays().items():
+        check_the_library_refuses(dataclasses.replace(stack, **{field: array[:, :1]}))
+
+
+@pytest.mark.parametrize(
+    ("format", "changes", "message"),
+    [
+        (SPARSE_TABLE, {"positions": None}, "do not fit the format"),
+        (SPARSE_TABLE, {"row_multipliers": None}, "not valid"),
+        (SPARSE_TABLE, {"format": ROTATED_TRELLIS}, "not valid"),
+        (ROTATED_TRELLIS, {"format": Format(3, row_hadamard=64)}, "do not fit the format"),
+        (ROTATED_TRELLIS, {"format": Format(3, code="trellis"), "row_multipliers": None}, "do not fit the format"),
+    ],
+)
+def test_the_library_refuses_arrays_of_another_format(format, changes, message):
+    stack, _ = random_stack(np.random.default_rng(0), format, 32, 64)
+    check_the_library_refuses(dataclasses.replace(stack, **changes), message)

@@ -15,23 +15,39 @@ FORMATS = [
     Format(6, 256, scaled=True),
     Format(7, 32),
     Format(8, 0, symmetric=False),
+    Format(3, 64, code="table", sparse=True),
+    Format(4, 32, symmetric=False, sparse=True, row_hadamard=16, outliers=70, rank=3),
+    Format(3, code="trellis"),
+    Format(6, hadamard=32, scaled=True, code="trellis", row_hadamard=64),
 ]
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=lambda format: f"{format.bits} bits")
+def name(format):
+    return f"{format.bits}-bit {'sparse ' * format.sparse}{format.code}"
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=name)
 def test_packing_follows_the_documented_layout_and_can_be_undone(format):
-    matrix = Matrix(np.random.default_rng(0), format, 21, 170)
+    rows, columns = 277 if format.code == "trellis" else 21, 150 if format.sparse else 170
+    matrix = Matrix(np.random.default_rng(0), format, rows, columns)
     packed = matrix.packed_by_the_library()
     jax.tree.map(np.testing.assert_array_equal, packed, matrix.packed_by_the_book())
-    assert sum(array.nbytes for array in packed.arrays().values()) == format.nbytes(21, 170)
+    assert sum(array.nbytes for array in packed.arrays().values()) == format.nbytes(rows, columns)
     np.testing.assert_allclose(dequantize(packed), matrix.dense, atol=1e-5)
 
 
-@pytest.mark.parametrize("format", FORMATS[:2], ids=lambda format: f"{format.bits} bits")
+@pytest.mark.parametrize("format", [*FORMATS[:2], FORMATS[7]], ids=name)
 def test_rows_are_looked_up(format):
     stack, dense = random_stack(np.random.default_rng(0), format, 21, 170)
     rows = np.array([20, 0, 16, 15, 0])
     np.testing.assert_allclose(jax.jit(take_rows)(stack, rows), dense[0, rows], atol=1e-5)
+
+
+@pytest.mark.parametrize("fields", [{"code": "trellis"}, {"row_hadamard": 16}, {"outliers": 1}, {"rank": 1}])
+def test_rows_that_are_not_stored_apart_cannot_be_looked_up(fields):
+    stack, _ = random_stack(np.random.default_rng(0), Format(4, **fields), 16, 32)
+    with pytest.raises(ValueError, match="not stored apart"):
+        take_rows(stack, np.zeros(1, int))
 
 
 def test_dequantize_picks_from_the_stack():
@@ -44,6 +60,22 @@ def test_size_counts_padding_scales_zeros_and_multipliers():
     assert Format(3, 128, symmetric=False, scaled=True).nbytes(17, 130, 5) == 5 * (32 * (60 + 2 * 3) + 160 * 2)
 
 
+@pytest.mark.parametrize(
+    ("fields", "parts"),
+    [
+        ({"code": "trellis"}, [48 * 96 * 3 // 8, 48 * 2]),
+        ({"code": "trellis", "row_hadamard": 64}, [48 * 96 * 3 // 8, 3 * 2, 48 * 2]),
+        ({"row_hadamard": 64}, [48 * 96 * 3 // 8, 48 * 2, 48 * 2]),
+        ({"code": "table", "group": 64}, [48 * 96 * 3 // 8, 48 * 2 * 2, 8 * 2]),
+        ({"sparse": True, "group": 32}, [48 * 64 * 3 // 8, 48 * 64 * 2 // 8, 48 * 3 * 2]),
+        ({"outliers": 50}, [48 * 96 * 3 // 8, 48 * 2, 12 * (4 + 2)]),
+        ({"rank": 5}, [48 * 96 * 3 // 8, 48 * 2, (33 + 70) * 5 * 2]),
+    ],
+)
+def test_size_counts_tables_positions_row_multipliers_and_residuals(fields, parts):
+    assert Format(3, **fields).nbytes(33, 70, 2) == 2 * sum(parts)
+
+
 @pytest.mark.parametrize("block", [1, 2, 64, 512])
 def test_hadamard_is_sylvesters(block):
     x = np.random.default_rng(0).standard_normal((3, 1024), np.float32)
@@ -51,7 +83,26 @@ def test_hadamard_is_sylvesters(block):
     np.testing.assert_allclose(jax.jit(hadamard, static_argnums=1)(x, block), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("fields", [{"bits": 1}, {"bits": 9}, {"group": 16}, {"group": 96}, {"hadamard": 24}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"bits": 1},
+        {"bits": 9},
+        {"group": 16},
+        {"group": 96},
+        {"hadamard": 24},
+        {"row_hadamard": 8},
+        {"row_hadamard": 48},
+        {"code": "lattice"},
+        {"symmetric": False, "code": "table"},
+        {"symmetric": False, "code": "trellis"},
+        {"group": 32, "code": "trellis"},
+        {"sparse": True, "code": "trellis"},
+        {"outliers": -1},
+        {"outliers": 10_001},
+        {"rank": -1},
+    ],
+)
 def test_impossible_formats_are_refused(fields):
     with pytest.raises(ValueError, match=next(iter(fields))):
         Format(**{"bits": 4, **fields})
