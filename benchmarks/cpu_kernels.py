@@ -26,6 +26,10 @@ Stack = Packed | jax.Array
 rng = np.random.default_rng(0)
 
 
+def trellis(bits: int) -> Format:
+    return Format(bits, hadamard=512, scaled=True, code="trellis", row_hadamard=512)
+
+
 def best_seconds(function: Callable[..., Any], *arguments: Any) -> float:
     jax.block_until_ready(function(*arguments))
     times: list[float] = []
@@ -87,6 +91,9 @@ def decode() -> None:
     for bits in kernels.WIDTHS:
         stacks = [random_stack(Format(bits, 64, symmetric=False), *shape, LAYERS) for shape in LAYER_SHAPES]
         report(f"{bits} bits", looped, stacks, head)
+    for bits in range(2, 7):
+        stacks = [random_stack(trellis(bits), *shape, LAYERS) for shape in LAYER_SHAPES]
+        report(f"{bits}-bit trellis", looped, stacks, head)
 
 
 def prefill() -> None:
@@ -96,7 +103,12 @@ def prefill() -> None:
     def run(x: jax.Array, stacks: list[Stack]) -> jax.Array:
         return jax.lax.fori_loop(0, 4, lambda _, x: layer_products(x, stacks, 0), x)
 
-    formats = {"float32": None, "4 bits, group 32": Format(4, 32), "3 bits, group 128": Format(3, 128, hadamard=64)}
+    formats = {
+        "float32": None,
+        "4 bits, group 32": Format(4, 32),
+        "3 bits, group 128": Format(3, 128, hadamard=64),
+        "3-bit trellis": trellis(3),
+    }
     for name, format in formats.items():
         stacks = [random_stack(format, *shape) for shape in LAYER_SHAPES]
         for m in (4, 32, 512, 2048):
