@@ -1,8 +1,8 @@
 """The GPU version: a fused dequantize-matmul for Pallas's Triton back end.
 
 A program owns a block of outputs and walks along the columns, in steps that never cross a group. A step
-unpacks `code - zero`, which is exact in bfloat16, multiplies it by the inputs on the tensor cores, and
-scales the float32 result. So nothing is rounded to bfloat16 but the transformed inputs.
+unpacks the codes' values, multiplies them by the inputs on the tensor cores, and scales the float32 result.
+Nothing is rounded to bfloat16 but the transformed inputs, and a trellis's odd values beyond 256.
 
 The weights are the dot's left operand, which tensor cores take from registers: they are unpacked where they
 are used. Pallas does not guard the edges of blocks on a GPU, so the kernel takes whole arrays and masks.
@@ -11,7 +11,6 @@ are used. Pallas does not guard the edges of blocks on a GPU, so the kernel take
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +18,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from harness_kernels.formats import CHUNK, TILE, Format, Packed, round_up
-from harness_kernels.packing import transform_input
+from harness_kernels.formats import CHUNK, TILE, Packed, round_up
+from harness_kernels.packing import transform_input, transform_output
+from harness_kernels.product import triton_planes, triton_trellis
+from harness_kernels.product.triton_step import Ref, Step, deal, locate
 
-Ref = Any  # Pallas has no public type for the references that a kernel gets.
-
-_BOTH_HALVES = 0x0001_0001
-_BF16_64, _BF16_128 = 0x4280, 0x4300  # Their last mantissa bits are worth 1/2 and 1.
 _PROGRAMS_TO_FILL = 512  # About four on each multiprocessor of an A100 or H100.
 
 # Pallas counts elements with signed 32-bit offsets in arrays of up to 2^32 bytes, so those of a byte array can wrap.
@@ -52,80 +49,18 @@ def choose_config(batch: int, m: int, matrix: Packed) -> Config:
     """A heuristic that goes by registers and instruction counts. It has not been tuned on a GPU."""
     block_m = min(max(pl.next_power_of_2(m), 16), 64)
     warps = 8 if block_m == 64 else 4  # Long inputs are reread for each block of rows, so they get taller ones.
-    block_rows = TILE * warps
+    block_rows, longest = TILE * warps, 128
+    if matrix.format.code == "trellis" and block_m > 16:
+        # On an A100, warps that have fewer rows than inputs share them, and each decodes them again.
+        block_rows, longest = 128, 64
+    elif matrix.format.sparse or matrix.format.code == "table":
+        longest = 64  # Their many loads would otherwise overflow an A100's shared memory, or nearly its registers.
     blocks = batch * pl.cdiv(m, block_m) * pl.cdiv(matrix.rows, block_rows)
     # Each split writes its own float32 sums, which must stay small beside the weights that it reads.
     fewest_columns = max(256, 32 * min(m, block_m))
     splits = max(1, min(_PROGRAMS_TO_FILL // blocks, matrix.columns // fewest_columns))
-    step = math.gcd(_longest_step(matrix), 128)
+    step = math.gcd(_longest_step(matrix), longest)
     return Config(block_m=block_m, block_rows=block_rows, step=step, splits=splits, warps=warps, stages=3)
-
-
-class _Rows(NamedTuple):
-    """Where a program's rows lie in the packed arrays."""
-
-    tile: jax.Array
-    lane: jax.Array
-    stored: jax.Array
-
-
-def _deal(values: jax.Array, run: int) -> jax.Array:
-    """Interleaves the quarters of the last axis, `run` values at a time.
-
-    Four threads share a row of a dot's operand and take four columns each in turn. In this order each one gets
-    a quarter of the step, and so whole words. Weights and inputs are dealt alike, which leaves the dot unchanged.
-    """
-    return values.reshape(*values.shape[:-1], 4, -1, run).swapaxes(-2, -3).reshape(values.shape)
-
-
-def _load_pairs(words_ref: Ref, i: jax.Array, rows: _Rows, start: jax.Array, step: int, format: Format) -> jax.Array:
-    """The codes of one step, two neighbours to a word: uint32 [rows, step / 2]."""
-    tile, lane, stored = (a[:, None] for a in rows)
-    pairs, done = jnp.uint32(0), 0
-    for width in format.planes:
-        n = jnp.arange(step // CHUNK * width)[None]
-        word = (lax.div(start, CHUNK) + lax.div(n, width)) * format.bits + done + lax.rem(n, width)
-        words = plt.load(words_ref.at[i, tile, word, lane], mask=stored, other=0)
-        shifts = jnp.arange(16 // width, dtype=jnp.uint32) * width
-        fields = (words[:, :, None] >> shifts[None, None]) & jnp.uint32((2**width - 1) * _BOTH_HALVES)
-        pairs |= fields.reshape(-1, step // 2) << done
-        done += width
-    return _deal(pairs, 2)
-
-
-def _as_bfloat16(pairs: jax.Array, interpret: bool) -> jax.Array:
-    """Reads each word as two numbers, the low half first: [rows, n] -> [rows, 2 n]."""
-    if interpret:
-        halves = [lax.bitcast_convert_type(h.astype(jnp.uint16), jnp.bfloat16) for h in (pairs, pairs >> 16)]
-    else:  # Given the line above, LLVM swaps the halves and swaps them back, for a quarter more instructions.
-        halves = [
-            plt.elementwise_inline_asm(
-                f"{{ .reg .b16 other; mov.b32 {targets}, $1; }}",
-                args=[pairs],
-                constraints="=h,r",
-                pack=1,
-                result_shape_dtypes=[jax.ShapeDtypeStruct(pairs.shape, jnp.bfloat16)],
-            )[0]
-            for targets in ("{$0, other}", "{other, $0}")
-        ]
-    return jnp.stack(halves, -1).reshape(len(pairs), -1)
-
-
-def _centre(pairs: jax.Array, zeros: jax.Array | None, format: Format, interpret: bool) -> jax.Array:
-    """`code - zero` in bfloat16, exactly: it never has more than eight significant bits.
-
-    Converting integers is slow on a GPU, so codes are written into the mantissa of a power of two instead.
-    """
-    if zeros is None and format.bits < 7:
-        return _as_bfloat16(pairs << 1 | _BF16_64 * _BOTH_HALVES, interpret) - (64 + format.middle)
-    if format.bits < 7:
-        codes = _as_bfloat16(pairs | _BF16_128 * _BOTH_HALVES, interpret) - 128
-    else:  # A mantissa holds seven bits. Where the eighth is set, the 128 stays.
-        excess = _as_bfloat16((~pairs >> 7 & _BOTH_HALVES) * _BF16_128, interpret)
-        codes = _as_bfloat16(pairs & 0x7F * _BOTH_HALVES | _BF16_128 * _BOTH_HALVES, interpret) - excess
-    if zeros is None:
-        return codes - format.middle
-    return codes - (zeros.astype(jnp.float32) * format.zero_step).astype(jnp.bfloat16)[:, None]
 
 
 def _kernel(
@@ -136,19 +71,29 @@ def _kernel(
     blocks_m = pl.cdiv(m, config.block_m)
     b, split = lax.div(pl.program_id(0), blocks_m), pl.program_id(2)
     token = lax.rem(pl.program_id(0), blocks_m) * config.block_m + jnp.arange(config.block_m)
-    row = pl.program_id(1) * config.block_rows + jnp.arange(config.block_rows)
-    rows = _Rows(lax.div(row, TILE), lax.rem(row, TILE), row < round_up(matrix.rows, TILE))
+    first_row = pl.program_id(1) * config.block_rows
+    row = first_row + jnp.arange(config.block_rows)
+    if format.code == "trellis":
+        row = triton_trellis.row_order(row, format.bits)
+    tile, lane, stored = locate(row, matrix)
     i = index_ref[b]
+    in_stack, one_group = (i >= 0) & (i < matrix.count), matrix.scales.shape[2] == 1
+
+    def per_group(ref: Ref, which: jax.Array, group: jax.Array | int) -> jax.Array:
+        return plt.load(ref.at[which, tile, group, 0 if format.tile_scales else lane], mask=stored & in_stack, other=0)
+
+    def scale(sums: jax.Array, group: jax.Array | int) -> jax.Array:
+        return per_group(matrix.scales, i, group).astype(jnp.float32)[:, None] * sums
 
     def add_step(n: jax.Array, total: jax.Array) -> jax.Array:
         start = n * step
         group = lax.div(start, format.group_size(matrix.columns))
-
-        def per_group(ref: Ref, which: jax.Array) -> jax.Array:
-            return plt.load(ref.at[which, rows.tile, group, rows.lane], mask=rows.stored, other=0)
-
-        zeros = None if matrix.zeros is None else per_group(matrix.zeros, b if zeros_picked else i)
-        weights = _centre(_load_pairs(matrix.words, i, rows, start, step, format), zeros, format, interpret)
+        block = Step(i, first_row, config.block_rows, start, step)
+        if format.code == "trellis":
+            weights = triton_trellis.weights(matrix, block)
+        else:
+            zeros = None if matrix.zeros is None else per_group(matrix.zeros, b if zeros_picked else i, group)
+            weights = triton_planes.weights(matrix, block, zeros, interpret)
         column = start + jnp.arange(step)
         x = plt.load(x_ref.at[b, token[:, None], column[None]], mask=token[:, None] < m, other=0)
         product = lax.dot_general(
@@ -158,13 +103,13 @@ def _kernel(
             precision=lax.DotAlgorithmPreset.BF16_BF16_F32,
             preferred_element_type=jnp.float32,
         )
-        return total + per_group(matrix.scales, i).astype(jnp.float32)[:, None] * product
+        return total + (product if one_group else scale(product, group))
 
-    steps = ((i >= 0) & (i < matrix.count)).astype(jnp.int32) * (padded // step)
+    steps = in_stack.astype(jnp.int32) * (padded // step)
     first, last = (lax.div(s * steps, config.splits) for s in (split, split + 1))
     total = lax.fori_loop(first, last, add_step, jnp.zeros((config.block_rows, config.block_m), jnp.float32))
-    inside = (row[:, None] < matrix.rows) & (token[None] < m)
-    plt.store(out_ref.at[b, split, token[None], row[:, None]], total, mask=inside)
+    inside = (row[:, None] < out_ref.shape[3]) & (token[None] < m)
+    plt.store(out_ref.at[b, split, token[None], row[:, None]], scale(total, 0) if one_group else total, mask=inside)
 
 
 def matmul(
@@ -179,18 +124,19 @@ def matmul(
         raise ValueError(f"step must be a multiple of {CHUNK} that divides {_longest_step(matrix)}, not {config.step}")
 
     x = transform_input(x, matrix, index).astype(jnp.bfloat16)
-    x = _deal(x.reshape(-1, config.step), 4).reshape(x.shape)
+    x = deal(x.reshape(-1, config.step), 4).reshape(x.shape)
     zeros, zeros_picked = matrix.zeros, False
     if zeros is not None and zeros.size in _OFFSETS_WRAP:
         zeros, zeros_picked = zeros[index], True
+    rows = matrix.rows if matrix.row_multipliers is None else round_up(matrix.rows, TILE)
 
     sums = pl.pallas_call(
         functools.partial(_kernel, config=config, zeros_picked=zeros_picked, interpret=interpret),
-        out_shape=jax.ShapeDtypeStruct((batch, config.splits, m, matrix.rows), jnp.float32),
+        out_shape=jax.ShapeDtypeStruct((batch, config.splits, m, rows), jnp.float32),
         # Programs that read the same weights are neighbours, so that all but the first find them in the cache.
         grid=(batch * pl.cdiv(m, config.block_m), pl.cdiv(matrix.rows, config.block_rows), config.splits),
         compiler_params=plt.CompilerParams(num_warps=config.warps, num_stages=config.stages),
         interpret=interpret,
         name="packed_matmul",
-    )(index, x, dataclasses.replace(matrix, zeros=zeros, multipliers=None))
-    return sums.sum(1)
+    )(index, x, dataclasses.replace(matrix, zeros=zeros, multipliers=None, row_multipliers=None))
+    return transform_output(sums.sum(1), matrix, index)

@@ -1,0 +1,38 @@
+"""What one step of the Triton product covers, and the order of its columns."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.pallas import triton as plt
+
+from harness_kernels.formats import TILE, Packed, round_up
+
+Ref = Any  # Pallas has no public type for the references that a kernel gets.
+
+
+class Step(NamedTuple):
+    """A block of one matrix: a program's rows, and the columns of one dot."""
+
+    which: jax.Array  # The matrix's index in its stack.
+    first_row: jax.Array
+    rows: int
+    start: jax.Array  # The first column.
+    columns: int
+
+    def load(self, ref: Ref, *indices: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """From this matrix's part of one of the stack's arrays; zero where masked."""
+        return plt.load(ref.at[self.which, *indices], mask=mask, other=None if mask is None else 0)
+
+
+def locate(row: jax.Array, matrix: Packed) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The tile of each row, its place in the tile, and whether it is stored."""
+    return jax.lax.div(row, TILE), jax.lax.rem(row, TILE), row < round_up(matrix.rows, TILE)
+
+
+def deal(values: jax.Array, run: int) -> jax.Array:
+    """Interleaves the quarters of the last axis, `run` values at a time.
+
+    Four threads share a row of a dot's operand and take four columns each in turn. In this order each one gets
+    a quarter of the step, and so whole words. Weights and inputs are dealt alike, which leaves the dot unchanged.
+    """
+    return values.reshape(*values.shape[:-1], 4, -1, run).swapaxes(-2, -3).reshape(values.shape)
