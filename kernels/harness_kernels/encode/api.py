@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from harness_kernels.backends import Backend, choose_backend
 from harness_kernels.encode import cpu, reference
+from harness_kernels.formats import WIDTHS
 
 ANY_STATE = -1
 
@@ -21,6 +22,8 @@ def best_path(
     """The windows whose values have the least squared error, by Viterbi's algorithm.
 
     A state is the `12 - bits` bits that two neighbouring windows share: the top of one, and the bottom of the next.
+    A length or a state out of range, or such a traced width, is an error on "cpu" and unchecked elsewhere.
+    Targets that are not finite give some path.
 
     Args:
         targets: float32 [batch, n], in the units of `trellis.value`.
@@ -35,9 +38,15 @@ def best_path(
     """
     if targets.ndim != 2 or any(a.shape != targets.shape[:1] for a in (lengths, first, last)):
         raise ValueError(f"expected targets [batch, n], and the others [batch], not {targets.shape}, {lengths.shape}")
+    if jnp.ndim(bits) or not (isinstance(bits, jax.core.Tracer) or int(bits) in WIDTHS):
+        raise ValueError(f"bits must be a scalar from 2 to 8, not {bits}")
     arguments = (targets.astype(jnp.float32), *(jnp.asarray(a, jnp.int32) for a in (bits, lengths, first, last)))
-    match choose_backend(backend):
+    match chosen := choose_backend(backend):
         case "cpu":
             return cpu.best_path(*arguments)
-        case _:
+        case "xla":
             return reference.best_path(*arguments)
+        case "triton" | "interpret":
+            from harness_kernels.encode import triton  # Pallas is slow to import, and a CPU has no use for it.
+
+            return triton.best_path(*arguments, interpret=chosen == "interpret")
