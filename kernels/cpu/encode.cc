@@ -6,6 +6,7 @@
 #include "encode.h"
 
 #include <algorithm>
+#include <limits>
 #include <vector>
 
 #include "simd.h"
@@ -13,12 +14,19 @@
 namespace harness::HARNESS_ISA {
 namespace {
 
-constexpr float kBarred = 1e30f;
+constexpr float kBarred = std::numeric_limits<float>::infinity();
+
+HARNESS_INLINE Floats Cheaper(Floats a, Floats b) { return a < b ? a : b; }
+
+HARNESS_INLINE Floats Cost(Floats targets, Floats values, Floats so_far) {
+  const Floats miss = targets - values;
+  return Fma(miss, miss, so_far);
+}
 
 template <int kBits>
 class Search {
  public:
-  // `costs` has room for the states of every step and one more.
+  // `costs` has room for the states of every step and two more.
   Search(const float* values, float* costs) : values_(values), costs_(costs) {}
 
   void Run(const float* targets, int64_t length, int first, int last, int32_t* windows) {
@@ -28,7 +36,7 @@ class Search {
 
     int state = first < 0 ? std::min_element(ToGo(0), ToGo(1)) - ToGo(0) : first;
     for (int64_t n = 0; n < length; ++n) {
-      windows[n] = BestWindow(targets[n], ToGo(n + 1), state);
+      windows[n] = BestWindow(targets[n], ToGo(n + 1), state, ToGo(n)[state]);
       state = windows[n] >> kBits;
     }
   }
@@ -36,43 +44,51 @@ class Search {
  private:
   static constexpr int kChoices = 1 << kBits;
   static constexpr int kStates = 1 << (kWindowBits - kBits);
-  static constexpr int kVectors = std::min(kStates / kLanes, 8);
+  static constexpr int kVectors = std::min(kStates / kLanes, kBits <= 3 ? 2 : 8);
 
-  float* ToGo(int64_t step) { return costs_ + step * kStates; }
+  float* ToGo(int64_t step) { return costs_ + (step + 1) * kStates; }
 
-  // The costs so far for the windows from `window` on.
-  static HARNESS_INLINE Floats SoFar(const float* before, int window) {
-    const Floats first = Splat(before[window >> kBits]);
-    if constexpr (kChoices >= kLanes) return first;
-    return LaneNumbers() < kChoices ? first : Splat(before[(window >> kBits) + 1]);
+  // The costs so far for the vector of windows from `kWindow` on.
+  template <int kWindow>
+  static HARNESS_INLINE Floats SoFar(const float* before) {
+#ifdef HARNESS_BUILDING_AVX2
+    if constexpr (kChoices < kLanes) {  // Two vectors share one load of four costs.
+      const auto* four = reinterpret_cast<const __m128*>(before + (kWindow >> kBits & ~3));
+      return _mm256_permutevar_ps(_mm256_broadcast_ps(four), __m256i((LaneNumbers() + kWindow % 16) >> kBits));
+    }
+#endif
+    return Splat(before[kWindow >> kBits]);
   }
 
   __attribute__((flatten)) void Step(float target, const float* before, float* after) const {
     const Floats targets = Splat(target);
-    for (int state = 0; state < kStates; state += kVectors * kLanes) {
+    const float* const values = values_;
+    for (size_t state = 0; state < kStates; state += kVectors * kLanes) {
+      // With this many states the costs outgrow the L2 cache, so the next step's lines are fetched early.
+      if constexpr (kBits <= 3) __builtin_prefetch(after - kStates + state, 1);
+      const float* const costs = before + (state >> kBits);
+      const auto cost = [&](size_t choice, auto v) {
+        constexpr int kOffset = decltype(v)::value * kLanes;
+        const Floats so_far = SoFar<kOffset>(costs + (choice * kStates >> kBits));
+        return Cost(targets, LoadFloats(values + state + choice * kStates + kOffset), so_far);
+      };
       Floats best[kVectors];
-      std::fill_n(best, kVectors, Splat(2 * kBarred));
-      for (int window = state; window < kChoices * kStates; window += kStates) {
-        const float *values = values_ + window, *costs = before + (window >> kBits);
-        Unroll<kVectors>([&](auto v) {
-          const Floats miss = targets - LoadFloats(values + v * kLanes);
-          const Floats cost = Fma(miss, miss, SoFar(costs, v * kLanes));
-          best[v] = best[v] < cost ? best[v] : cost;
-        });
+      Unroll<kVectors>([&](auto v) { best[v] = cost(0, v); });
+#pragma GCC unroll 7
+      for (size_t choice = 1; choice < kChoices; ++choice) {
+        Unroll<kVectors>([&](auto v) { best[v] = Cheaper(best[v], cost(choice, v)); });
       }
       Unroll<kVectors>([&](auto v) { Store(after + state + v * kLanes, best[v]); });
     }
   }
 
-  int BestWindow(float target, const float* before, int state) const {
-    int best = state;
-    float least = 2 * kBarred;
-    for (int window = state; window < kChoices * kStates; window += kStates) {
-      const float miss = target - values_[window], cost = miss * miss + before[window >> kBits];
-      best = cost < least ? window : best;
-      least = std::min(least, cost);
+  // The window that gave `state` its cost `least`. The arithmetic is `Step`'s, so only a NaN can fail to match.
+  int BestWindow(float target, const float* before, int state, float least) const {
+    int window = state;
+    for (; window < (kChoices - 1) * kStates; window += kStates) {
+      if (Cost(Splat(target), Splat(values_[window]), Splat(before[window >> kBits]))[0] == least) break;
     }
-    return best;
+    return window;
   }
 
   const float* values_;
@@ -84,7 +100,7 @@ class Search {
 void Encode(const Encoding& e, const Workers& workers) {
   workers.ForRanges(e.batch, e.n << (kWindowBits - 3), [&](int64_t begin, int64_t end) {
     thread_local std::vector<Floats> costs;
-    costs.resize(std::max<size_t>(costs.size(), ((e.n + 1) << (kWindowBits - e.bits)) / kLanes));
+    costs.resize(std::max<size_t>(costs.size(), ((e.n + 2) << (kWindowBits - e.bits)) / kLanes));
     WithConstant<2, 8>(e.bits, [&](auto bits) {
       Search<decltype(bits)::value> search(e.values, reinterpret_cast<float*>(costs.data()));
       for (int64_t b = begin; b < end; ++b) {
