@@ -1,14 +1,16 @@
-"""What is particular to the Triton product, checked in interpret mode: tiles, splits, masks and exactness."""
+"""What is particular to the Triton kernels, checked in interpret mode: tiles, splits, masks and exactness."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from harness_kernels import WIDTHS, Format, Packed
-from harness_kernels.packing import grid
+from harness_kernels import LARGEST_LEVEL, WIDTHS, Format, Packed
+from harness_kernels.encode import triton as encoder
+from harness_kernels.packing import grid, transform_output
 from harness_kernels.product import triton
 
 matmul = jax.jit(triton.matmul, static_argnames=("interpret", "config"))
@@ -20,6 +22,8 @@ def random_stack(format, rows, columns, count=3):
     def fill(array):
         if array.dtype == jnp.bfloat16:
             return jnp.asarray(rng.uniform(0.5, 2, array.shape), array.dtype)
+        if array.dtype == jnp.int16:
+            return jnp.asarray(rng.integers(-LARGEST_LEVEL, LARGEST_LEVEL, array.shape, array.dtype, endpoint=True))
         return jnp.asarray(rng.integers(0, np.iinfo(array.dtype).max, array.shape, array.dtype, endpoint=True))
 
     arrays = jax.tree.map(fill, format.arrays(rows, columns, count))
@@ -27,9 +31,14 @@ def random_stack(format, rows, columns, count=3):
 
 
 def dense(matrix, i):
+    """With the padded rows, and a trellis's values rounded to bfloat16 as the kernel rounds them."""
+    values = np.asarray(jax.jit(grid)(matrix, i), np.float64)[:, : matrix.columns]
     if not 0 <= i < matrix.count:
-        return np.zeros((matrix.rows, matrix.columns))
-    return np.asarray(jax.jit(grid)(matrix, i), np.float64)[:, : matrix.columns]
+        return np.zeros_like(values)
+    if matrix.format.code != "trellis":
+        return values
+    scales = np.broadcast_to(np.asarray(matrix.scales, np.float64)[i], (len(values) // 16, 1, 16)).reshape(-1, 1)
+    return (values / scales).astype(jnp.bfloat16).astype(np.float64) * scales
 
 
 def check_product(matrix, m, index, **changes):
@@ -38,13 +47,23 @@ def check_product(matrix, m, index, **changes):
     config = dataclasses.replace(triton.choose_config(len(index), m, matrix), **changes)
     found = matmul(x, matrix, np.int32(index), interpret=True, config=config)
     expected = np.stack([rows @ dense(matrix, i).T for rows, i in zip(x, index, strict=True)])
+    if matrix.row_multipliers is not None:
+        expected = np.asarray(jax.jit(transform_output)(expected, matrix, np.int32(index)))
+    expected = expected[..., : matrix.rows]
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize("bits", WIDTHS)
-def test_every_weight_is_exact(bits, symmetric):
-    matrix = random_stack(Format(bits, 64, symmetric), 64, 128, count=1)
+@pytest.mark.parametrize(
+    "format",
+    [
+        *(Format(bits, 64, symmetric) for bits in WIDTHS for symmetric in (True, False)),
+        *(Format(bits, code="trellis") for bits in (4, 5)),
+        Format(8, 64, code="table"),
+    ],
+    ids=lambda format: f"{format.code}-{format.bits}-{format.symmetric}",
+)
+def test_every_weight_is_exact(format):
+    matrix = random_stack(format, 64, 128, count=1)
     found = matmul(np.eye(128, dtype=np.float32)[None], matrix, np.int32([0]), interpret=True)
     np.testing.assert_array_equal(found[0].T, dense(matrix, 0))
 
@@ -67,13 +86,13 @@ def accesses(monkeypatch):
     seen = []
 
     def watch(access):
-        def watched(view, *values, mask, **options):
+        def watched(view, *values, mask=None, **options):
             def record(mask, *indices):
                 mask, *indices = np.broadcast_arrays(mask, *indices)
                 seen.append((view.ref.shape, np.stack([i[mask] for i in indices], -1)))
 
             [indexer] = view.transforms
-            jax.debug.callback(record, mask, *indexer.indices)
+            jax.debug.callback(record, True if mask is None else mask, *indexer.indices)
             return access(view, *values, mask=mask, **options)
 
         return watched
@@ -85,19 +104,44 @@ def accesses(monkeypatch):
     matmul.clear_cache()
 
 
-@pytest.mark.parametrize(("m", "rows", "columns"), [(1, 1, 1), (17, 65, 161), (65, 15, 320)])
-def test_ragged_edges_stay_in_bounds(accesses, m, rows, columns):
-    check_product(random_stack(Format(5, 128, False), rows, columns), m, [2, 3], splits=2)
+def check_bounds(accesses):
     jax.effects_barrier()
     assert accesses
     for shape, indices in accesses:
         assert ((indices >= 0) & (indices < shape)).all(), shape
 
 
+@pytest.mark.parametrize(
+    ("format", "m", "rows", "columns"),
+    [
+        (Format(5, 128, False), 1, 1, 1),
+        (Format(5, 128, False), 17, 65, 161),
+        (Format(5, 128, False), 65, 15, 320),
+        pytest.param(Format(3, code="trellis", row_hadamard=32), 17, 280, 64, id="a short second segment, rotated"),
+        pytest.param(Format(7, code="trellis"), 1, 5, 70, id="a tile that follows itself"),
+        pytest.param(Format(3, 32, code="table", sparse=True), 1, 20, 96, id="half a chunk of kept codes"),
+    ],
+)
+def test_ragged_edges_stay_in_bounds(accesses, format, m, rows, columns):
+    check_product(random_stack(format, rows, columns), m, [2, 3], splits=2)
+    check_bounds(accesses)
+
+
+def test_the_encoder_stays_in_bounds_whatever_it_is_given(accesses, monkeypatch):
+    monkeypatch.setattr(encoder, "WIDTHS", (2, 3))  # Each is slow to compile, and these two need the most memory.
+    targets = np.float32([[1, np.nan] * 6, [np.inf] * 12, [2] * 12, [3] * 12])
+    encode = jax.jit(functools.partial(encoder.best_path, interpret=True))
+    lengths, states = np.int32([12, 11, 99, -1]), np.int32([-1, 3, 4096, 2**31 - 1])
+    for bits in (0, 3, 9):
+        windows = np.asarray(encode(targets, bits, lengths, states, states))
+        assert ((windows >= 0) & (windows < 4096)).all()
+    check_bounds(accesses)
+
+
 def test_an_index_outside_the_stack_reads_nothing(accesses):
     check_product(random_stack(Format(4, 32, False), 20, 64), 3, [-1, 3, 2**31 - 1, -(2**31)], splits=2)
     jax.effects_barrier()
-    assert {shape for shape, _ in accesses} == {(4, 2, 3, 20)}
+    assert {shape for shape, indices in accesses if len(indices)} == {(4, 2, 3, 20)}
 
 
 def test_zeros_too_many_to_address_are_picked_beforehand(accesses, monkeypatch):

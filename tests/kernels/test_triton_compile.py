@@ -1,4 +1,4 @@
-"""The Triton product compiles for an A100 and an H100, with no spills and no copy of the weights."""
+"""The Triton kernels compile for an A100 and an H100, with no spills and no copy of the weights."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""Compiles the Triton product for NVIDIA cards with XLA's own compiler, on a machine that needs no GPU.
+"""Compiles the Triton kernels for NVIDIA cards with XLA's own compiler, on a machine that needs no GPU.
 
     python tests/kernels/triton_compiler.py [case ...]
 
@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
 
-from harness_kernels import Format, Packed
+from harness_kernels import Format, Packed, best_path
 from harness_kernels.product import triton
 
 CARDS = {
@@ -54,6 +54,8 @@ gpu_device_info {{
 }}
 """
 
+USAGE = r"(?s)properties for (?:packed_matmul|best_path).*?(\d+) bytes spill stores.*?Used (\d+) registers"
+
 
 def stack(format, rows, columns, count):
     return Packed(**format.arrays(rows, columns, count), format=format, rows=rows, columns=columns)
@@ -80,6 +82,22 @@ def layers():
     return forward, (jax.ShapeDtypeStruct((1, 1, 4096), jnp.float32), [stack(f, 4096, 4096, 47) for f in formats])
 
 
+def encoder(batch, n):
+    """The encoder as a quantizer calls it: in a loop over columns, at a width that is not known in advance."""
+
+    def encode(columns, bits, lengths, states):
+        return jax.lax.map(lambda targets: best_path(targets, bits, lengths, states, states, backend="triton"), columns)
+
+    integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((), (batch,), (batch,)))
+    return encode, (jax.ShapeDtypeStruct((32, batch, n), jnp.float32), *integers)
+
+
+def trellis(bits):
+    return Format(bits, code="trellis", row_hadamard=128)
+
+
+EXPERTS = {"batch": 8, "count": 94 * 128}
+
 # Every width, at the shapes of SmolLM2-135M and Qwen3-235B. The stacks of experts are far beyond 2^32 bytes.
 CASES = {
     "smol-decode-6bit": product(Format(6, 128), 960, 576, count=30),
@@ -87,9 +105,13 @@ CASES = {
     "smol-head-8bit": product(Format(8, 32), 49152, 576, m=24, count=1),
     "qwen-decode-4bit": product(Format(4, 128), 8192, 4096),
     "qwen-prefill-7bit": product(Format(7, 128, False), 4096, 8192, m=2048),
-    "qwen-experts-decode-2bit": product(Format(2, 32, False), 1536, 4096, batch=8, count=94 * 128),
-    "qwen-experts-prefill-3bit": product(Format(3, 128, False), 4096, 1536, batch=8, m=64, count=94 * 128),
+    "qwen-experts-decode-2bit": product(Format(2, 32, False), 1536, 4096, **EXPERTS),
+    "qwen-experts-prefill-3bit": product(Format(3, 128, False), 4096, 1536, m=64, **EXPERTS),
+    "qwen-experts-decode-trellis": product(trellis(3), 1536, 4096, **EXPERTS),
+    "qwen-prefill-trellis": product(trellis(7), 4096, 8192, m=2048),
+    "qwen-prefill-sparse-table": product(Format(7, 128, code="table", sparse=True), 8192, 4096, m=2048),
     "layers": layers(),
+    "encoder": encoder(4096, 256),
 }
 OVERSIZED = {
     "too-many-registers": product(Format(4, 32), 4096, 4096, m=128, block_m=128, block_rows=128, warps=2),
@@ -154,7 +176,7 @@ def reports(card, names):
         raise RuntimeError(f"the compiler exited with {child.returncode}:\n{child.stderr[-4000:]}")
     found = {}
     for name, (log, outcome) in zip(names, re.findall(r"(?s)(.*?)\nOUTCOME ([^\n]*)", child.stderr), strict=True):
-        usage = re.findall(r"(?s)properties for packed_matmul.*?(\d+) bytes spill stores.*?Used (\d+) registers", log)
+        usage = re.findall(USAGE, log)
         found[name] = Report([int(r) for _, r in usage], [int(s) for s, _ in usage], **json.loads(outcome))
     return found
 
