@@ -4,16 +4,16 @@ Every stage looks in the workspace first, so running it again is also how a run 
 """
 
 import dataclasses
-import statistics
 from pathlib import Path
 
 import harness_kernels as kernels
 from harness import preflight, progress
-from harness.compress import data_free, profile, sizes
+from harness.compress import data_free, profile, refine, sizes
+from harness.compress.compressed import Compressed
+from harness.compress.design import design
 from harness.compress.job import Job
 from harness.compress.proxy import Proxy
-from harness.compress.recipe import Recipe
-from harness.compress.sweep import Compressed, sweep
+from harness.compress.sweep import sweep
 from harness.data.texts import Library, Texts
 from harness.errors import InputError
 from harness.evaluate.judge import Judge
@@ -21,9 +21,10 @@ from harness.evolve.search import Search
 from harness.models import artifact, source
 from harness.models.checkpoint import Checkpoint
 from harness.models.tokenizer import Tokenizer
+from harness.plan.cost import Effort
 from harness.planning import Plan, plan
 from harness.report import Section, folder, sections, summary
-from harness.spec import Spec
+from harness.spec import SELF, Spec
 from harness.workspace import files, store
 from harness.workspace.arrays import DamagedError
 
@@ -33,8 +34,9 @@ _MOST_REPAIRS = 20
 @dataclasses.dataclass(frozen=True)
 class _Found:
     search: Search
-    bought: int  # The evaluations that the spec's count and time allow.
+    effort: Effort
     number: int
+    swaps: list[refine.Swap]
     winner: Compressed
     baselines: dict[str, Compressed]  # Those that fit the budget.
 
@@ -71,71 +73,88 @@ def _mending(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, 
     return _stages(planned, workspace, checkpoint, out)
 
 
-def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, out: Path) -> Section:
-    spec, arch, digests = planned.spec, checkpoint.arch, checkpoint.digests(workspace)
-    model = store.key("model", 1, digests)
+def prepare(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint) -> tuple[Texts, Job]:
+    """The texts, and the part of them that compression may see."""
+    spec, model = planned.spec, store.key("model", 1, checkpoint.digests(workspace))
     texts = Library(
         spec=spec,
         workspace=workspace,
         model=model,
-        vocabulary=arch.vocabulary,
+        vocabulary=checkpoint.arch.vocabulary,
         tokenizer=Tokenizer(checkpoint.folder),
         load_writer=lambda: data_free.eight_bit_decoder(checkpoint, "Loading the model to write text"),
         can_write=planned.cost.can_write_text,
     ).texts()
-    job = Job(
+    return texts, Job(
         workspace=workspace,
         checkpoint=checkpoint,
         model=model,
-        calibration=texts.calibration.windows,
-        search=texts.search.windows,
+        calibration=texts.calibration.mixed,
+        search=texts.search.mixed,
         seed=spec.seed,
     )
-    judge, proxy = Judge(workspace, checkpoint, model), Proxy(workspace, profile.build(job), spec.seed)
-    found = _evolve_and_compress(planned, job, proxy, judge)
+
+
+def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, out: Path) -> Section:
+    spec, arch, digests = planned.spec, checkpoint.arch, checkpoint.digests(workspace)
+    texts, job = prepare(planned, workspace, checkpoint)
+    proxy = Proxy(workspace, profile.build(job), spec.seed)
+    found = _evolve_and_compress(planned, job, proxy)
     size: Section = {
         "original_bytes": checkpoint.nbytes,
         "artifact_sha256": _store_artifact(found.winner, digests, out),
         "artifact_bytes": files.folder_size(out / folder.ARTIFACT),
         "bits_per_weight": arch.bits_per_weight(found.winner.design.stored_bytes),
     }
-    measured = _evaluate(found, out / folder.ARTIFACT, size["artifact_sha256"], texts, judge)
+    measured = _evaluate(found, out / folder.ARTIFACT, size["artifact_sha256"], texts, job.judge)
     revision = source.revision(spec.model.source, checkpoint.folder)
-    recipes = {name: one.design.recipe for name, one in ({"winner": found.winner} | found.baselines).items()}
+    chosen = {name: one.design for name, one in ({"winner": found.winner} | found.baselines).items()}
     return sections.head(spec, "measured") | {
         "model": {"family": arch.family, "revision": revision, "sha256": digests},
         "size": size,
         **measured,
         "plan": planned.section,
         "data": sections.data(texts),
-        "method": sections.method(found.winner.design),
-        "profile": sections.profile(proxy, recipes),
+        "method": sections.method(found.winner.design, found.swaps),
+        "profile": sections.profile(proxy, chosen, planned.deployment.limits),
         "search": sections.search(found.search, found.number),
-        "notes": sections.upsets(measured["baselines"], size["bits_per_weight"]) + _notes(planned, texts, found),
+        "notes": [
+            *sections.upsets(measured["baselines"], size["bits_per_weight"]),
+            *_missed_floors(planned, measured),
+            *_notes(planned, texts, found),
+        ],
     }
 
 
-def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy, judge: Judge) -> _Found:
-    budget = planned.deployment.block_bytes
-    search = Search(planned.spec, job.workspace, proxy, planned.start, budget)
-    # What a time budget buys depends on the machine, so it is recorded: a run may resume on another.
-    bought = job.workspace.fact(
-        job.key("evaluations", 1, planned.spec.model_dump(exclude={"model", "data", "llm"})),
-        lambda: planned.cost.evaluations,
-    )
-    search.run(bought)
+def _effort(planned: Plan, job: Job) -> Effort:
+    """What a time budget buys depends on the machine, so it is recorded: a run may resume on another."""
+    if planned.spec.budget.time is None:
+        return planned.cost.effort
+    settings = planned.spec.model_dump(exclude={"model": True, "data": {"calibration", "evaluation", "other"}})
+    key = job.key("effort", 1, settings, planned.spec.data.evaluation == SELF)
+    return Effort(**job.workspace.fact(key, lambda: dataclasses.asdict(planned.cost.effort)))
 
-    def designed(recipe: Recipe) -> Compressed:
-        return Compressed(job, proxy.design(recipe, budget), planned.spec.budget.embedding_bits)
 
-    finalists = {member.number: designed(member.recipe) for member in search.finalists()}
-    baselines = {name: designed(r) for name, r in planned.baselines.items() if sizes.totals(job.arch, r)[0] <= budget}
-    sweep(job, [*finalists.values(), *baselines.values()])
-    number = 0
+def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy) -> _Found:
+    limits, effort = planned.deployment.limits, _effort(planned, job)
+    search = Search(planned.spec, job.workspace, proxy, planned.start.with_tuning(effort.tuning), limits)
+    search.run(effort.evaluations)
+    finalists, number = {member.number: member.recipe for member in search.finalists()}, 0
     if len(finalists) > 1:
-        scores = {n: judge.score(f.key, f.model(), job.search, f"Scoring finalist {n}") for n, f in finalists.items()}
-        number = search.decide({n: statistics.fmean(score["kl"]) for n, score in scores.items()})
-    return _Found(search, bought, number, finalists[number], baselines)
+        drafts = refine.drafts(job, proxy, [design(proxy, recipe, limits) for recipe in finalists.values()])
+        scores = {n: one.search_kl(f"Scoring finalist {n}") for n, one in zip(finalists, drafts, strict=True)}
+        number = search.decide({n: float(kl.mean()) for n, kl in scores.items()})
+    emphasis, swaps = refine.swap(job, proxy, finalists[number], limits, effort.swaps)
+    winner = refine.build(job, proxy, finalists[number], limits, emphasis)
+    if limits.kl is not None:
+        limits = limits.of_size(winner.design.stored_bytes, winner.design.table_bits)
+    baselines = {
+        name: Compressed(job, proxy.profile, design(proxy, recipe.with_tuning(effort.tuning), limits))
+        for name, recipe in planned.baselines.items()
+        if sizes.totals(job.arch, recipe)[0] <= limits.block_bytes
+    }
+    sweep([winner, *baselines.values()])
+    return _Found(search, effort, number, swaps, winner, baselines)
 
 
 def _store_artifact(winner: Compressed, original_digests: dict[str, str], out: Path) -> str:
@@ -167,12 +186,34 @@ def _evaluate(found: _Found, path: Path, digest: str, texts: Texts, judge: Judge
     return {"quality": quality, "baselines": baselines, "speed": judge.speed(key, shipped)}
 
 
+def _missed_floors(planned: Plan, measured: Section) -> list[str]:
+    budget, notes = planned.spec.budget, []
+    if budget.kl and (kl := measured["quality"]["kl"]) > budget.kl:
+        notes.append(
+            f"The KL on the evaluation text is {kl:.4f}, above c.budget.kl. The size was chosen on the search text, "
+            "within the other budgets: lower c.budget.kl, or loosen those."
+        )
+    timed_as_planned = planned.spec.hardware.device == "local" and planned.spec.workload.batch == 1
+    if budget.decode_speed and timed_as_planned and measured["speed"]["decode_tokens_per_second"] < budget.decode_speed:
+        notes.append(
+            "Decoding is slower than c.budget.decode_speed, which was met by the bytes that a token reads. "
+            "c.search.start = 'fast' takes less arithmetic."
+        )
+    return notes
+
+
 def _notes(planned: Plan, texts: Texts, found: _Found) -> list[str]:
-    bought, asked = found.bought, planned.spec.search.evaluations
+    bought, asked = found.effort.evaluations, planned.spec.search.evaluations
     notes = [*planned.deployment.notes(), *texts.notes, *found.search.notes(bought), *found.winner.notes()]
     if bought < asked:
         outcome = f"only {bought} of the {asked} evaluations" if bought else "no evaluation, so there was no search"
         notes.append(f"c.budget.time is predicted to buy {outcome}.")
+    if found.effort.tuning < 1:
+        notes.append(f"c.budget.time is predicted to buy {found.effort.tuning:.0%} of the tuning that was asked for.")
+    if planned.start.allocation == "profile" and found.effort.swaps < planned.spec.search.swaps:
+        notes.append(
+            f"c.budget.time is predicted to buy {found.effort.swaps} of the {planned.spec.search.swaps} swaps."
+        )
     left_out = (name for name in planned.baselines if name not in found.baselines)
     notes += [f"The baseline {name} does not fit the budget, and was left out." for name in left_out]
     if reason := kernels.fallback_reason():

@@ -3,11 +3,12 @@
 import dataclasses
 
 from harness.compress import recipe, sizes
-from harness.compress.recipe import Recipe
+from harness.compress.recipe import CLASSES, Recipe
 from harness.models import architecture, source
 from harness.plan import cost, memory
 from harness.report import Section
-from harness.spec import Spec
+from harness.spec import Budget, Spec
+from harness_kernels import WIDTHS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Plan:
             "device_bytes": [sum(parts.values())] * deployment.count,
             "parts_bytes": parts,
             "bits_per_weight": deployment.arch.bits_per_weight(deployment.block_bytes),
+            "embedding_bits": deployment.table_bits,
             "context": deployment.context,
             "batch": deployment.batch,
             "kv_bytes_per_token": deployment.kv_bytes_per_token,
@@ -47,6 +49,24 @@ def plan(spec: Spec) -> Plan:
     start, baselines = recipe.shipped(spec.search.start), {n: recipe.shipped(n) for n in spec.evaluation.baselines}
     arch = architecture.from_config(source.config(spec.model.source, spec.model.revision))
     totals = sizes.totals(arch, start)
-    footprint = memory.Footprint(least=totals[0], most=totals[-1], table=sizes.table(arch, spec.budget.embedding_bits))
-    deployment = memory.deployment(spec, arch, footprint)
-    return Plan(spec, start, baselines, deployment, cost.estimate(spec, deployment))
+    tables = {bits: sizes.table(arch, bits) for bits in _table_widths(spec.budget)}
+    deployment = memory.deployment(spec, arch, memory.Footprint(least=totals[0], most=totals[-1], tables=tables))
+    estimate = cost.estimate(spec, deployment, _method(start), [_method(other) for other in baselines.values()])
+    return Plan(spec, start, baselines, deployment, estimate)
+
+
+def _table_widths(budget: Budget) -> list[int]:
+    """Bits per weight does not count the embedding and the head. Every other budget does, so they must compete."""
+    if budget.bits_per_weight or budget.embedding_bits == 16:
+        return [budget.embedding_bits]
+    return [bits for bits in WIDTHS if bits <= budget.embedding_bits]
+
+
+def _method(recipe: Recipe) -> cost.Method:
+    return cost.Method(
+        trellis=any(recipe.steps(tensors).format(WIDTHS[0]).code == "trellis" for tensors in CLASSES),
+        sequential=recipe.sequential,
+        variants=len(recipe.variants) * (recipe.allocation == "profile"),
+        block_passes=recipe.block_tuning.passes if recipe.block_tuning else 0,
+        model_passes=recipe.distillation.passes if recipe.distillation else 0,
+    )

@@ -75,7 +75,9 @@ class Workload(_Section):
 class Budget(_Section):
     memory: Size | None = None
     bits_per_weight: Annotated[float, Field(gt=0, le=64)] | None = None
-    embedding_bits: Literal[2, 3, 4, 5, 6, 7, 8, 16] = 8
+    embedding_bits: Literal[2, 3, 4, 5, 6, 7, 8, 16] = 8  # Without `bits_per_weight`, the most that they may have.
+    decode_speed: Annotated[float, Field(gt=0)] | None = None  # Tokens per second, at least.
+    kl: Annotated[float, Field(gt=0)] | None = None
     kv_bits: float | None = None
     time: Duration | None = None
     cache: Size = Field(default=typing.cast(int, "20 GiB"))
@@ -92,8 +94,16 @@ class Data(_Section):
     calibration: Name = SELF
     evaluation: Name = SELF
     other: Name | None = None  # Text of another kind; by default the technical sample that ships with harness.
-    calibration_windows: Windows = 64
+    calibration_windows: Windows = 48
     search_windows: Windows = 8
+    generated_windows: Annotated[int, Field(ge=0, le=65_536)] | None = None
+
+    @property
+    def mixed_in(self) -> int:
+        """Windows of the model's own text beside a named calibration text, so that no one domain is all it knows."""
+        if self.calibration == SELF:
+            return 0
+        return self.calibration_windows // 4 if self.generated_windows is None else self.generated_windows
 
 
 class Evaluation(_Section):
@@ -116,6 +126,7 @@ class Search(_Section):
     proposers: Annotated[tuple[ProposerName, ...], Field(min_length=1), BeforeValidator(_names)] = ("graph", "llm")
     population: Annotated[int, Field(ge=1, le=1024)] = 6
     finalists: Annotated[int, Field(ge=1, le=64)] = 2
+    swaps: Annotated[int, Field(ge=0, le=16)] = 4
 
 
 class Llm(_Section):
@@ -142,6 +153,11 @@ class Spec(_Section):
         if self.search.evaluations and not self.proposers:
             raise ValueError("the only proposer is 'llm', but llm.model is 'none'; add 'graph' to search.proposers")
         return self
+
+    @property
+    def ranking(self) -> tuple[Objective, ...]:
+        """Under a floor on quality, candidates are all about as good, so the smallest is the best."""
+        return tuple(dict.fromkeys(("size", *self.objectives))) if self.budget.kl else self.objectives
 
     @property
     def proposers(self) -> tuple[ProposerName, ...]:

@@ -1,9 +1,14 @@
+import os
+import tempfile
+
 import hypothesis
+import jax
 import pytest
 import tiny
 
 from harness.compress.job import Job
 from harness.models.checkpoint import Checkpoint
+from harness.plan import local
 from harness.workspace import store
 
 SPEC = """
@@ -24,6 +29,19 @@ def get_config():
     c.llm.model = "none"
     return c
 """
+
+
+def pytest_configure(config):
+    """On tiny models nearly all the time goes into compiling. Workers and child processes inherit these settings."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    local.start_jax()
+
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")

@@ -1,48 +1,80 @@
-"""Chooses one option for each unit, for the least total loss within a budget.
+"""Chooses one option for each unit, for the least total loss within one or two budgets.
 
-Both solvers take [units, options] tables whose costs rise along the options, and a budget that the
-first options fit. They return the choices, and how far above the best possible their loss can be.
+Solvers take losses [units, options], costs [budgets, units, options] and the budgets. They return the choices, and how
+far above the best possible their loss can be. Where nothing fits, they return the cheapest choices.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
+Solver = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, float]]
 
-def uniform(losses: np.ndarray, costs: np.ndarray, budget: int) -> tuple[np.ndarray, float]:
-    """The dearest option that all units can have."""
-    choice = np.full(len(costs), np.flatnonzero(costs.sum(0) <= budget)[-1])
-    return choice, _gap(losses, choice, _relax(losses, costs, budget)[1])
+_MIXES = 1 / (1 + np.exp(np.linspace(-6, 6, 25)))  # Of the prices of two budgets.
 
 
-def knapsack(losses: np.ndarray, costs: np.ndarray, budget: int) -> tuple[np.ndarray, float]:
+def uniform(losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray) -> tuple[np.ndarray, float]:
+    """The last option that all units can have."""
+    choice = np.full(len(losses), np.flatnonzero((budgets >= costs.sum(1).T).all(1)).max(initial=0))
+    return choice, _gap(losses, choice, _relax(losses, costs, budgets)[1])
+
+
+def knapsack(losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray) -> tuple[np.ndarray, float]:
     """Lagrangian relaxation; then the bytes left over go where they gain most."""
-    choice, bound = _relax(losses, costs, budget)
+    choice, bound = _relax(losses, costs, budgets)
     while True:
-        extra = costs - _chosen(costs, choice)[:, None]
-        gains = _chosen(losses, choice)[:, None] - losses
-        rates = np.where(
-            (extra > 0) & (extra <= budget - _chosen(costs, choice).sum()), gains / np.maximum(extra, 1), 0
-        )
+        spent = chosen(costs, choice)
+        extra, left = costs - spent[..., None], (budgets - spent.sum(1))[:, None, None]
+        gains = chosen(losses, choice)[:, None] - losses
+        rates = np.where((extra <= left).all(0), gains / np.maximum((extra / (left + 1)).max(0), 1e-12), 0)
         if rates.max() <= 0:
             return choice, _gap(losses, choice, bound)
         unit, option = np.unravel_index(rates.argmax(), rates.shape)
         choice[unit] = option
 
 
-def _chosen(table: np.ndarray, choice: np.ndarray) -> np.ndarray:
-    return table[np.arange(len(table)), choice]
+def smallest(
+    solver: Solver, losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray, ceiling: float
+) -> tuple[np.ndarray, float]:
+    """Spends only as much of the first budget as keeps the loss under a ceiling; all of it, if none does."""
+    low, high, best = int(costs[0].min(1).sum()) - 1, int(budgets[0]), solver(losses, costs, budgets)
+    while high - low > max(high >> 13, 1):
+        middle = (low + high) // 2
+        trial = solver(losses, costs, np.r_[middle, budgets[1:]])
+        low, high, best = (low, middle, trial) if chosen(losses, trial[0]).sum() <= ceiling else (middle, high, best)
+    return best
+
+
+def chosen(table: np.ndarray, choice: np.ndarray) -> np.ndarray:
+    return table[..., np.arange(len(choice)), choice]
 
 
 def _gap(losses: np.ndarray, choice: np.ndarray, bound: float) -> float:
-    return max(float(_chosen(losses, choice).sum()) / bound - 1, 0.0) if bound > 0 else 0.0
+    return max(float(chosen(losses, choice).sum()) / bound - 1, 0.0) if bound > 0 else 0.0
 
 
-def _relax(losses: np.ndarray, costs: np.ndarray, budget: int) -> tuple[np.ndarray, float]:
-    """The choices at the lowest price per byte that fits, and the lower bound on the loss that it proves."""
-    extra, spare = costs - costs[:, :1], budget - int(costs[:, 0].sum())
-    low, high = -300.0, float(np.log(losses.max() + 1))  # Log prices. At `high`, no byte is worth buying.
-    for _ in range(64):
+def _relax(losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray) -> tuple[np.ndarray, float]:
+    """The best choices that some price per byte makes fit, and the lower bound on the loss that the prices prove."""
+    mixes = np.ones((1, 1)) if len(budgets) == 1 else np.c_[np.r_[1, _MIXES, 0], 1 - np.r_[1, _MIXES, 0]]
+    found = [_at_lowest_price(losses, costs, budgets, mix) for mix in mixes]
+    choices = (choice for choice, _ in found)
+    best = min(choices, key=lambda c: (not _fits(costs, c, budgets), chosen(losses, c).sum()))
+    return best, max(bound for _, bound in found)
+
+
+def _fits(costs: np.ndarray, choice: np.ndarray, budgets: np.ndarray) -> bool:
+    return bool((chosen(costs, choice).sum(1) <= budgets).all())
+
+
+def _at_lowest_price(
+    losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray, mix: np.ndarray
+) -> tuple[np.ndarray, float]:
+    mixed = np.tensordot(mix, costs, 1)
+    extra, spare = mixed - mixed.min(1, keepdims=True), mix @ budgets - mixed.min(1).sum()
+    low, high = -300.0, float(np.log(losses.max() + 1)) + 10  # Log prices. At `high`, no byte is worth buying.
+    for _ in range(48):
         middle = (low + high) / 2
-        fits = _chosen(extra, (losses + np.exp(middle) * extra).argmin(1)).sum() <= spare
+        fits = _fits(costs, (losses + np.exp(middle) * extra).argmin(1), budgets)
         low, high = (low, middle) if fits else (middle, high)
     priced = losses + np.exp(high) * extra
-    return priced.argmin(1), float(priced.min(1).sum() - np.exp(high) * spare)
+    return priced.argmin(1), float(priced.min(1).sum() - np.exp(high) * max(spare, 0))

@@ -6,6 +6,7 @@ gradient of the log-probability of tokens sampled from the model itself.
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,32 +15,51 @@ import numpy as np
 import harness_kernels as kernels
 from harness.compress import moments
 from harness.compress.moments import Trace
+from harness.evaluate.quality import LOGIT_ROWS
 from harness.models import stream
 from harness.models.architecture import ATTENTION, MLP
 from harness.models.block import Block
 from harness.models.decoder import Ends
+from harness.models.linear import Dense
 
-_LOGIT_ROWS = 256
+
+class Curvature(NamedTuple):
+    """With `e` a row's errors over its RMS, a matrix's KL is the mean over its rows of `e @ inputs @ e`."""
+
+    matrix: str
+    expert: int
+    tokens: int
+    inputs: jax.Array
+    # For two halves of the text, the gradients' summed outer products [2, rows, rows]; in an MLP, only their diagonals.
+    outputs: np.ndarray
 
 
 @jax.jit
-def _head_gradient(ends: Ends, x: jax.Array, uniform: jax.Array) -> jax.Array:
+def _head_gradient(ends: Ends, x: jax.Array, uniform: jax.Array, row_energy: jax.Array) -> tuple[jax.Array, ...]:
     logits, pull_back = jax.vjp(ends.logits, x)
     probabilities = jax.nn.softmax(logits)
     totals = jnp.cumsum(probabilities, axis=-1)
     sampled = (totals < uniform[:, None] * totals[:, -1:]).sum(-1)
-    return pull_back(jax.nn.one_hot(sampled, logits.shape[-1]) - probabilities)[0]
+    factors = jnp.sqrt((probabilities * (1 - probabilities)) @ row_energy) / ends.arch.logit_divisor
+    return pull_back(jax.nn.one_hot(sampled, logits.shape[-1]) - probabilities)[0], ends.normed(x), factors
 
 
-def at_output(ends: Ends, states: np.ndarray, seed: int) -> np.ndarray:
-    """The gradient with respect to the last layer's output [windows, t, hidden]."""
-    flat = states.reshape(-1, states.shape[-1])
-    uniform = np.random.default_rng(seed).random(len(flat), np.float32)
+def at_output(ends: Ends, states: np.ndarray, seed: int) -> tuple[np.ndarray, jax.Array]:
+    """The gradient with respect to the last layer's output [windows, t, hidden], and the head's `Curvature.inputs`."""
+    flat, head = states.reshape(-1, states.shape[-1]), ends.tables[ends.arch.tables[-1]]
+    assert isinstance(head, Dense)
+    uniform, energy = np.random.default_rng(seed).random(len(flat), np.float32), _row_energy(head.weight[0])
     parts = [
-        np.asarray(_head_gradient(ends, flat[i : i + _LOGIT_ROWS], uniform[i : i + _LOGIT_ROWS]))
-        for i in range(0, len(flat), _LOGIT_ROWS)
+        jax.device_get(_head_gradient(ends, flat[i : i + LOGIT_ROWS], uniform[i : i + LOGIT_ROWS], energy))
+        for i in range(0, len(flat), LOGIT_ROWS)
     ]
-    return np.concatenate(parts).reshape(states.shape)
+    gradient, inputs, factors = map(np.concatenate, zip(*parts, strict=True))
+    return gradient.reshape(states.shape), 0.5 / len(flat) * moments.second_moment(inputs, factors)
+
+
+def at_embedding(states: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """The embedding's `Curvature.inputs`, from the first layer's input and its gradient. It favours no direction."""
+    return np.eye(states.shape[-1], dtype=np.float32) * 0.5 * np.mean((states**2).mean(-1) * (gradient**2).mean(-1))
 
 
 @jax.jit
@@ -58,7 +78,7 @@ def _backward(block: Block, x: jax.Array, gradient: jax.Array) -> tuple[jax.Arra
     widths = {name: arch.matrices[name][1] for name in ATTENTION} | {"mlp_out": arch.hidden}
     _, pull_back, inputs = jax.vjp(run, x, {n: jnp.zeros((len(x), w)) for n, w in widths.items()}, has_aux=True)
     earlier, at_taps = pull_back(gradient)
-    return earlier, inputs | at_taps
+    return earlier, {name: inputs[name] for name in moments.INPUTS} | at_taps
 
 
 def backward(block: Block, states: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, Trace]:
@@ -69,34 +89,50 @@ def backward(block: Block, states: np.ndarray, gradients: np.ndarray) -> tuple[n
 
 
 @jax.jit
+def _row_energy(weight: jax.Array) -> jax.Array:
+    return jnp.mean(weight.astype(jnp.float32) ** 2, axis=1)
+
+
+@jax.jit
 def _token_factors(weight: jax.Array, gradients: jax.Array) -> jax.Array:
     """How much each token's output error counts, if each row's error is in proportion to that row's size."""
-    return jnp.sqrt((gradients**2 * jnp.mean(weight.astype(jnp.float32) ** 2, axis=1)).sum(-1))
+    return jnp.sqrt((gradients**2 * _row_energy(weight)).sum(-1))
 
 
 @jax.jit
 def _add_expert(
-    totals: dict[str, jax.Array], block: Block, expert: jax.Array, x: jax.Array, gradients: jax.Array
-) -> dict[str, jax.Array]:
+    totals: dict[str, tuple[jax.Array, jax.Array]],
+    block: Block,
+    expert: jax.Array,
+    x: jax.Array,
+    gradients: jax.Array,
+    half: jax.Array,
+) -> dict[str, tuple[jax.Array, jax.Array]]:
     middle, through_activation = jax.vjp(
         block.activation, *(moments.apply(block, n, expert, x) for n in ("gate", "up"))
     )
     weights = {name: block.weight(name, expert).astype(jnp.float32) for name in MLP}
     at_gate, at_up = through_activation(jnp.matmul(gradients, weights["down"], precision="highest"))
-    pairs = {"gate": (x, at_gate), "up": (x, at_up), "down": (middle, gradients)}
-    return {n: moments.accumulate(totals[n], inputs, _token_factors(weights[n], g)) for n, (inputs, g) in pairs.items()}
+    pairs, halves = {"gate": (x, at_gate), "up": (x, at_up), "down": (middle, gradients)}, jax.nn.one_hot(half, 2).T
+    return {
+        n: (moments.accumulate(totals[n][0], inputs, _token_factors(weights[n], g)), totals[n][1] + halves @ g**2)
+        for n, (inputs, g) in pairs.items()
+    }
 
 
-def curvatures(block: Block, trace: Trace) -> Iterator[tuple[str, int, int, jax.Array]]:
-    """Yields (matrix, expert, its tokens, C). With `e` a row's errors over its RMS, KL is the mean of `e C e'`."""
+def curvatures(block: Block, trace: Trace, window: int) -> Iterator[Curvature]:
     tokens = len(trace["mlp_in"])
-    scale = 0.5 / tokens
+    scale, half = 0.5 / tokens, np.arange(tokens) // min(window, max(tokens // 2, 1)) % 2
     for name in ATTENTION:
         factors = np.asarray(_token_factors(block.weight(name), trace[name]))
-        yield name, 0, tokens, scale * moments.second_moment(trace["mixed" if name == "o" else "attention_in"], factors)
+        inputs = moments.second_moment(trace["mixed" if name == "o" else "attention_in"], factors)
+        parts = (trace[name][half == i] for i in range(2))
+        outputs = np.stack([moments.second_moment(part, np.ones(len(part), np.float32)) for part in parts])
+        yield Curvature(name, 0, tokens, scale * inputs, outputs)
     for expert, (rows, gates) in enumerate(moments.routes(block, trace["mlp_in"])):
-        totals = {name: moments.zero_moment(block.arch.matrices[name][2]) for name in MLP}
-        for x, gradients in moments.chunks(trace["mlp_in"][rows], trace["mlp_out"][rows] * gates[:, None]):
-            totals = _add_expert(totals, block, expert, x, gradients)
-        for name in MLP:
-            yield name, expert, len(rows), scale * totals[name]
+        shapes = {name: block.arch.matrices[name] for name in MLP}
+        totals = {name: (moments.zero_moment(columns), jnp.zeros((2, n))) for name, (_, n, columns) in shapes.items()}
+        for chunk in moments.chunks(trace["mlp_in"][rows], trace["mlp_out"][rows] * gates[:, None], half[rows]):
+            totals = _add_expert(totals, block, expert, *chunk)
+        for name, (inputs, diagonals) in totals.items():
+            yield Curvature(name, expert, len(rows), scale * inputs, np.asarray(diagonals))

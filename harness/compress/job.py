@@ -4,8 +4,11 @@ import dataclasses
 
 import numpy as np
 
+from harness.data import windows
+from harness.evaluate.judge import Judge
 from harness.models.architecture import Architecture
 from harness.models.checkpoint import Checkpoint
+from harness.plan.cost import DRAFT_WINDOWS
 from harness.workspace import store
 
 
@@ -23,6 +26,16 @@ class Job:
     @property
     def arch(self) -> Architecture:
         return self.checkpoint.arch
+
+    @property
+    def judge(self) -> Judge:
+        return Judge(self.workspace, self.checkpoint, self.model)
+
+    def brief(self) -> "Job":
+        """With only as much calibration text as comparing designs needs."""
+        return dataclasses.replace(
+            self, calibration=self.calibration[windows.spaced(len(self.calibration), DRAFT_WINDOWS)]
+        )
 
     def key(self, stage: str, version: int, *inputs: object) -> store.Key:
         """A key that also depends on the model, the calibration text and the seed."""

@@ -1,7 +1,7 @@
 """Predicts a recipe's KL without compressing the model.
 
-The recipe runs for real, at every width, on the profile's sampled rows. What it costs there, per unit
-of sensitivity, is its distortion curve; the profile carries that curve to every other layer.
+The recipe runs for real on the profile's sampled rows. What it costs there, per unit of sensitivity, is its
+distortion curve; the profile carries that curve to every other layer.
 """
 
 import dataclasses
@@ -10,31 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness.compress import allocate, quantize, sizes
+from harness.compress import importance, quantize, sizes
+from harness.compress.original import Fold
 from harness.compress.profile import Profile, Sample
-from harness.compress.recipe import Recipe, Steps
+from harness.compress.recipe import Recipe, Steps, Variant
 from harness.models.architecture import MATRICES
 from harness.workspace import store
 from harness_kernels import WIDTHS
 
-_VERSION = 1
-_IDEAL_CURVE = 4.0 ** -np.array(WIDTHS)  # For a matrix whose samples are all dead.
-
-
-@dataclasses.dataclass(frozen=True)
-class Design:
-    """A recipe with a width for each matrix: all that the sweep needs, and what it is predicted to give."""
-
-    recipe: Recipe
-    bits: np.ndarray  # [layers, matrices]
-    losses: np.ndarray  # [layers, matrices]: predicted KL.
-    stored_bytes: int  # Of the blocks' matrices.
-    bytes_per_token: int  # What decoding reads of them.
-    gap: float  # The allocation's predicted KL is at most this share above the best possible.
-
-    @property
-    def predicted_kl(self) -> float:
-        return float(self.losses.sum())
+_VERSION = 2
+_TRIED = (2, 3, 4, 6, 8)  # The other widths are interpolated.
+_IDEAL_CURVE = 4.0 ** -np.array(_TRIED)  # For a matrix whose samples are all dead.
 
 
 class Proxy:
@@ -45,46 +31,58 @@ class Proxy:
         self._workspace = workspace
         self._seed = seed
 
-    def losses(self, recipe: Recipe) -> np.ndarray:
+    def losses(self, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
         """Predicted KL, [layers, matrices, widths]."""
-        by_matrix = []
+        by_matrix, draft = [], recipe.draft()
         for i, matrix in enumerate(MATRICES):
-            steps = recipe.steps(matrix)
-            by_matrix.append(
-                np.outer(self.profile.sensitivity[:, i, int(steps.rounding.feedback)], self._curve(matrix, steps))
-            )
+            steps = draft.steps(matrix).variant(variant)
+            sensitivity = self.profile.sensitivity[:, i, int(steps.rounding.feedback)]
+            row_gains = self.profile.row_gains[:, i, importance.treatment(steps)]
+            by_matrix.append(np.outer(sensitivity * row_gains, self._curve(matrix, steps, recipe.fold)))
         return np.stack(by_matrix, axis=1)
 
-    def design(self, recipe: Recipe, budget: int) -> Design:
-        """The recipe's best widths within `budget` bytes, which must be at least its size at 2 bits."""
-        arch, losses = self.profile.arch, self.losses(recipe)
-        costs = np.broadcast_to(sizes.layer(arch, recipe), losses.shape)
-        solver = allocate.uniform if recipe.allocation == "uniform" else allocate.knapsack
-        choice, gap = solver(losses.reshape(-1, len(WIDTHS)), costs.reshape(-1, len(WIDTHS)), budget)
-        choice = choice.reshape(arch.layers, len(MATRICES), 1)
-        losses, costs = (np.take_along_axis(table, choice, axis=2)[..., 0] for table in (losses, costs))
-        moved = costs @ [arch.active_share(matrix) for matrix in MATRICES]
-        return Design(recipe, np.array(WIDTHS)[choice[..., 0]], losses, int(costs.sum()), int(moved.sum()), gap)
+    def table_losses(self) -> dict[int, float]:
+        """Predicted KL of the embedding and the head together, by width."""
+        losses = sum(
+            self.profile.samples[table][0].sensitivity[1] * self._curve(table, sizes.TABLE_STEPS, False)
+            for table in self.profile.arch.tables
+        )
+        return dict(zip(WIDTHS, np.asarray(losses).tolist(), strict=True)) | {16: 0.0}
 
-    def _curve(self, matrix: str, steps: Steps) -> list[float]:
+    def _curve(self, matrix: str, steps: Steps, folded: bool) -> np.ndarray:
         def measure() -> list[float]:
-            samples, kind = self.profile.samples[matrix], int(steps.rounding.feedback)
-            ratios = [sample_losses(steps, s, self._seed) / s.sensitivity[kind] for s in samples if s.is_live]
-            return np.exp(np.log(np.maximum(ratios or [_IDEAL_CURVE], 1e-30)).mean(0)).tolist()
+            samples, kind = [s for s in self.profile.samples[matrix] if s.is_live], int(steps.rounding.feedback)
+            if folded:
+                samples = [_folded(sample, matrix, Fold(self.profile.arch, self._seed)) for sample in samples]
+            ratios = [_sample_losses(steps, s, self._seed) / s.sensitivity[kind] for s in samples]
+            return np.log(np.mean(ratios or [_IDEAL_CURVE], axis=0) + 1e-30).tolist()
 
-        return self._workspace.fact(store.key("curve", _VERSION, self.profile.key, matrix, steps), measure)
+        key = store.key("curve", _VERSION, self.profile.key, matrix, steps, folded)
+        return np.exp(np.interp(WIDTHS, _TRIED, self._workspace.fact(key, measure)))
 
 
-def sample_losses(steps: Steps, sample: Sample, seed: int) -> np.ndarray:
-    """The KL that the sampled matrix would cost at each width. All widths are rounded in one batch."""
-    rows, columns = sample.rows.shape
-    batch = np.tile(sample.rows, (len(WIDTHS), 1))
-    solution = quantize.solve(steps, batch, sample.column_rms, sample.moment, np.repeat(WIDTHS, rows), seed)
-    costs = _row_costs(quantize.restore(steps, solution, columns), batch, sample.curvature)
-    return np.asarray(costs, np.float64).reshape(len(WIDTHS), rows).mean(1)
+def _folded(sample: Sample, matrix: str, fold: Fold) -> Sample:
+    undo = np.divide(1, sample.norm, out=np.zeros_like(sample.norm), where=np.abs(sample.norm) > 1e-12)
+
+    def both_sides(moment: quantize.Array) -> np.ndarray:
+        return fold.columns(matrix, fold.columns(matrix, moment, undo).T, undo)
+
+    rows = fold.columns(matrix, sample.rows, sample.norm)
+    return dataclasses.replace(
+        sample,
+        rows=rows,
+        column_rms=np.asarray(quantize.column_rms(rows)),
+        moment=sample.moment._replace(hessian=both_sides(sample.moment.hessian)),
+        curvature=both_sides(sample.curvature),
+    )
+
+
+def _sample_losses(steps: Steps, sample: Sample, seed: int) -> np.ndarray:
+    """The KL that the sampled matrix would cost at each tried width, if all its rows were alike."""
+    solutions = quantize.solve(steps, sample.rows, sample.column_rms, sample.moment, _TRIED, seed)
+    return np.array([_cost(quantize.error(solution), sample.curvature) for solution in solutions], np.float64)
 
 
 @jax.jit
-def _row_costs(restored: jax.Array, original: jax.Array, curvature: jax.Array) -> jax.Array:
-    errors = (restored - original) * jax.lax.rsqrt(jnp.mean(original**2, axis=1, keepdims=True) + 1e-30)
-    return (jnp.matmul(errors, curvature, precision="highest") * errors).sum(1)
+def _cost(errors: jax.Array, curvature: jax.Array) -> jax.Array:
+    return (jnp.matmul(errors, curvature, precision="highest") * errors).sum(1).mean()

@@ -1,6 +1,8 @@
 """Applies a list of operators to one matrix."""
 
+import dataclasses
 import functools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -8,81 +10,129 @@ import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
-from harness.compress.operators.base import Levels, Problem
+from harness.compress.operators import common
+from harness.compress.operators.base import Alphabet, Array, Importance, Problem, Rounded
+from harness.compress.operators.sparsity import Pruning
 from harness.compress.recipe import Steps
-
-Array = jax.Array | np.ndarray
 
 
 class Moment(NamedTuple):
-    """The summed outer products of a matrix's inputs."""
+    """Sums over a matrix's inputs."""
 
-    hessian: Array
+    hessian: Array  # Of their outer products.
     tokens: int
+    # [2, rows, columns], for two halves of the text: of what the outputs lack through earlier errors, times the inputs.
+    drift: Array | None = None
 
 
 class Solution(NamedTuple):
-    codes: jax.Array
-    levels: Levels
-    multipliers: jax.Array
+    problem: Problem
+    bits: int
+    alphabet: Alphabet
+    rounded: Rounded
     note: str | None  # What had to be worked around.
 
 
 @jax.jit
-def column_rms(weight: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.mean(weight.astype(jnp.float32) ** 2, axis=0))
+def unit_rows(weight: jax.Array) -> jax.Array:
+    weight = weight.astype(jnp.float32)
+    return weight / (common.rms(weight)[:, None] + common.SMALLEST_SCALE)
 
 
 @jax.jit
-def _padded(weight: jax.Array, hessian: jax.Array, rms: jax.Array) -> tuple[jax.Array, ...]:
-    extra = kernels.round_up(len(rms), kernels.CHUNK) - len(rms)
-    weight = jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, extra)))
-    return weight, jnp.pad(hessian, (0, extra)), jnp.pad(rms, (0, extra)), jnp.ones(len(rms) + extra)
+def column_rms(weight: jax.Array) -> jax.Array:
+    """With every row counting alike, as each has its own scale."""
+    return common.rms(unit_rows(weight).T)
 
 
-def solve(steps: Steps, weight: Array, rms: Array, moment: Moment, bits: np.ndarray, seed: int) -> Solution:
-    """Codes for some rows of a matrix, each row at its own width. `rms` is `column_rms` of the whole matrix."""
-    padded_weight, hessian, padded_rms, multipliers = _padded(weight, moment.hessian, rms)
-    problem = Problem(padded_weight, hessian, padded_rms, multipliers, moment.tokens, seed)
+@jax.jit
+def _padded(weight: jax.Array, hessian: jax.Array, rms: jax.Array, drift: jax.Array | None) -> tuple[jax.Array, ...]:
+    rows, columns = weight.shape
+    below, right = (0, -rows % kernels.TILE), (0, -columns % kernels.CHUNK)
+    weight = jnp.pad(weight.astype(jnp.float32), (below, right))
+    ones = (jnp.ones(weight.shape[1]), jnp.ones(len(weight)))
+    drifts = () if drift is None else (jnp.pad(drift, ((0, 0), below, right)),)
+    return weight, jnp.pad(hessian, right), jnp.pad(rms, right), *ones, *drifts
+
+
+def solve(
+    steps: Steps,
+    weight: Array,
+    rms: Array,
+    moment: Moment,
+    widths: Iterable[int],
+    seed: int,
+    importance: Importance | None = None,
+) -> Iterator[Solution]:
+    """Codes for some rows of a matrix, at each width. `rms` is `column_rms` of the whole matrix."""
+    rows, columns = weight.shape
+    padded, hessian, padded_rms, multipliers, row_multipliers, *drift = _padded(
+        weight, moment.hessian, rms, moment.drift
+    )
+    if importance:
+        below = (0, len(padded) - rows)
+        importance = Importance(np.pad(importance.diagonal, below, "edge"), np.pad(importance.factors, (below, (0, 0))))
+    problem = Problem(
+        weight=padded,
+        hessian=hessian,
+        column_rms=padded_rms,
+        multipliers=multipliers,
+        row_multipliers=row_multipliers,
+        shape=(rows, columns),
+        format=steps.format(kernels.WIDTHS[0]),
+        tokens=moment.tokens,
+        seed=seed,
+        drift=drift[0] if drift else None,
+        importance=importance,
+    )
     for transform in steps.transforms:
         problem = transform.apply(problem)
-    levels = steps.codebook.fit(problem, jnp.asarray(bits, jnp.int32))
-    codes, note = steps.rounding.round(problem, levels)
-    return Solution(codes, levels, problem.multipliers, note)
+    round_to, note = steps.rounding.prepare(problem)
+    for bits in widths:
+        alphabet = steps.codebook.fit(problem, bits)
+        if problem.format.sparse:
+            alphabet = Pruning.of(alphabet, problem)
+        yield Solution(problem, bits, alphabet, round_to(alphabet), note)
 
 
-def restore(steps: Steps, solution: Solution, columns: int) -> jax.Array:
-    """The matrix that a solution stands for, without packing it."""
-    block = steps.format(kernels.WIDTHS[0]).hadamard_block(columns)
-    scales, zeros = (np.asarray(a)[:, np.asarray(solution.levels.group_of)] for a in solution.levels[:2])
-    return _restore(solution.codes, scales, zeros, solution.multipliers, block, columns)
+def error(solution: Solution) -> jax.Array:
+    """What rounding has added to the matrix, in its original basis, without packing it."""
+    p, (rows, columns) = solution.problem, solution.problem.shape
+    blocks = (p.format.row_hadamard_block(rows), p.format.hadamard_block(columns))
+    return _error(solution.rounded.values, p.weight, p.multipliers, p.row_multipliers, blocks)[:rows, :columns]
 
 
-@functools.partial(jax.jit, static_argnames=("block", "columns"))
-def _restore(
-    codes: jax.Array, scales: np.ndarray, zeros: np.ndarray, multipliers: jax.Array, block: int, columns: int
+@functools.partial(jax.jit, static_argnames="blocks")
+def _error(
+    values: jax.Array, weight: jax.Array, multipliers: jax.Array, row_multipliers: jax.Array, blocks: tuple[int, int]
 ) -> jax.Array:
-    return (kernels.hadamard(scales * (codes - zeros), block) * multipliers)[:, :columns]
+    errors = kernels.hadamard(values - weight, blocks[1]) * multipliers
+    return kernels.hadamard(errors, blocks[0], axis=0) * row_multipliers[:, None]
 
 
-def pack(steps: Steps, solution: Solution, bits: int, columns: int) -> kernels.Packed:
-    format = steps.format(bits)
-    zeros = None if format.symmetric else solution.levels.zeros
-    multipliers = solution.multipliers if format.scaled else None
-    return kernels.pack(solution.codes, solution.levels.scales, zeros, multipliers, format=format, columns=columns)
+def pack(steps: Steps, solution: Solution) -> kernels.Packed:
+    problem, (codes, values) = solution.problem, solution.rounded
+    format, (rows, columns) = dataclasses.replace(problem.format, bits=solution.bits), problem.shape
+    arrays = solution.alphabet.stored() | dict(problem.residuals)
+    arrays |= {"multipliers": problem.multipliers, "row_multipliers": problem.row_multipliers}
+    for repair in steps.repairs:
+        arrays |= repair.fit(problem, values)
+    wanted = {name: arrays[name] for name in format.arrays(rows, columns) if name in arrays}
+    if format.code == "trellis":
+        codes &= 2**format.bits - 1
+    return kernels.pack(codes, **wanted, format=format, rows=rows, columns=columns)
 
 
 def quantize(
-    steps: Steps, weight: Array, moment: Moment | None, bits: int, seed: int
+    steps: Steps, weight: Array, moment: Moment | None, bits: int, seed: int, importance: Importance | None = None
 ) -> tuple[kernels.Packed, str | None]:
     """The packed matrix, and what had to be worked around. Without a moment, inputs count as white noise."""
-    rows, columns = weight.shape
     note = None
     if moment is not None and not moment.tokens:
         moment, note = None, "calibration never reached an expert, so its inputs were taken to be white noise"
-    moment = moment or white_noise(columns)
-    solution = solve(steps, weight, column_rms(weight), moment, np.full(rows, bits), seed)
-    return pack(steps, solution, bits, columns), note or solution.note
+    moment = moment or white_noise(weight.shape[1])
+    (solution,) = solve(steps, weight, column_rms(weight), moment, [bits], seed, importance)
+    return pack(steps, solution), note or solution.note
 
 
 def white_noise(columns: int) -> Moment:

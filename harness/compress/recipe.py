@@ -8,8 +8,8 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from harness.compress.operators import OPERATORS, AnyOperator, Grid, Hadamard, Nearest
-from harness.compress.operators.base import Codebook, Operator, Rounding, Transform
+from harness.compress.operators import OPERATORS, AnyOperator, Correct, Grid, Hadamard, RowHadamard, Sparse
+from harness.compress.operators.base import Codebook, Operator, Repair, Rounding, Transform
 from harness.errors import InputError, choices
 from harness_kernels import Format
 
@@ -22,11 +22,16 @@ CLASSES: Mapping[str, tuple[str, ...]] = {
 }
 CLASS_OF = {matrix: name for name, matrices in CLASSES.items() for matrix in matrices}
 
+EXCLUSIVE = frozenset({"sparse", "trellis"})
+
+Alternative = Literal["grid", "table", "trellis", "sparse"]
+Variant = Literal["own"] | Alternative
+
 _SHIPPED = importlib.resources.files(__package__) / "recipes"
 
 
 class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discriminator="op")], ...]]):
-    """Any transforms, then one codebook, then one rounding."""
+    """Any transforms, then one codebook, then one rounding, then any repair."""
 
     model_config = pydantic.ConfigDict(frozen=True)
 
@@ -38,6 +43,8 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
         for kind in (Codebook, Rounding):
             if sum(isinstance(step, kind) for step in self.root) != 1:
                 raise ValueError(f"there must be exactly one {kind.__name__.lower()} operator")
+        if EXCLUSIVE.issubset(names):
+            raise ValueError("a trellis cannot be sparse")
         return self
 
     @classmethod
@@ -59,6 +66,21 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
         return next(step for step in self.root if isinstance(step, Rounding))
 
     @property
+    def repairs(self) -> list[Repair]:
+        return [step for step in self.root if isinstance(step, Repair)]
+
+    def without(self, *kinds: type[Operator]) -> list[Operator]:
+        return [step for step in self.root if not isinstance(step, kinds)]
+
+    def variant(self, name: Variant) -> "Steps":
+        """The same steps with another codebook, or made 2:4 sparse."""
+        if name == "own":
+            return self
+        if name == "sparse":  # A rotation would spread out the small weights that pruning lives on.
+            return Steps.of([*self.without(Codebook, Sparse, Hadamard, RowHadamard), Sparse(), Grid(group=128)])
+        return Steps.of([*self.without(Codebook, Sparse), OPERATORS[name]()])
+
+    @property
     def calibrated(self) -> bool:
         return any(step.calibrated for step in self.root)
 
@@ -73,6 +95,15 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
         return " > ".join(map(call, self.root))
 
 
+class Tuning(pydantic.BaseModel):
+    """Gradient descent on the multipliers of the packed matrices' rows and columns."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    passes: float = pydantic.Field(gt=0, le=100)  # Over the calibration text.
+    rate: float = pydantic.Field(gt=0, le=1)  # Adam's first step size, as a share of each multiplier.
+
+
 class Recipe(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
@@ -81,15 +112,37 @@ class Recipe(pydantic.BaseModel):
     o: Steps
     gate_up: Steps
     down: Steps
+    alternatives: tuple[Alternative, ...] = ()  # What the profile may give a matrix in place of its class's codebook.
+    fold: bool = False  # Whether rotations are folded into the model first.
+    block_tuning: Tuning | None = None
+    distillation: Tuning | None = None
 
     def steps(self, tensors: str) -> Steps:
         """The operators for a class of tensor, or for one matrix by its name."""
         return getattr(self, CLASS_OF.get(tensors, tensors))
 
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        return ("own", *self.alternatives) if self.allocation == "profile" else ("own",)
 
-def data_free_steps(bits: int) -> Steps:
-    """For the embedding and the head, and for quick copies of whole models."""
-    return Steps.of([Hadamard(block=128), Grid(group=128, clip="none" if bits >= 7 else "weights"), Nearest()])
+    @property
+    def sequential(self) -> bool:
+        """Whether a block's codes depend on the blocks before it."""
+        steps = (step for tensors in CLASSES for step in self.steps(tensors).root)
+        return bool(self.block_tuning) or any(isinstance(step, Correct) for step in steps)
+
+    def draft(self) -> "Recipe":
+        """The part that treats each matrix by itself, and that the proxy can judge."""
+        steps = {tensors: Steps.of(self.steps(tensors).without(Correct)) for tensors in CLASSES}
+        return self.model_copy(update=steps | {"block_tuning": None, "distillation": None})
+
+    def with_tuning(self, share: float) -> "Recipe":
+        """With only a share of its passes of tuning."""
+
+        def cut(tuning: Tuning | None) -> Tuning | None:
+            return tuning.model_copy(update={"passes": tuning.passes * share}) if tuning and share else None
+
+        return self.model_copy(update={"block_tuning": cut(self.block_tuning), "distillation": cut(self.distillation)})
 
 
 def shipped(name: str) -> Recipe:

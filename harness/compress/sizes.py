@@ -2,17 +2,23 @@
 
 import numpy as np
 
-from harness.compress.recipe import Recipe, data_free_steps
+from harness.compress.operators import Gptq, Grid, Hadamard, Nearest, Scale, Shrink
+from harness.compress.recipe import Recipe, Steps, Variant
 from harness.models.architecture import Architecture
 from harness_kernels import WIDTHS, Format
 
+# A token's row must be read by itself, which rules out a trellis and a rotation of the rows.
+TABLE_STEPS = Steps.of([Shrink(strength=2), Scale(), Hadamard(block=128), Grid(group=128), Gptq(block=4)])
+QUICK_STEPS = Steps.of([Hadamard(block=128), Grid(group=128, clip="none"), Nearest()])  # The same format, with no text.
 
-def layer(arch: Architecture, recipe: Recipe) -> np.ndarray:
+
+def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
     """Bytes for one layer, [matrices, widths]."""
     return np.array(
         [
-            [recipe.steps(matrix).format(bits).nbytes(rows, columns, count) for bits in WIDTHS]
+            [steps.format(bits).nbytes(rows, columns, count) for bits in WIDTHS]
             for matrix, (count, rows, columns) in arch.matrices.items()
+            for steps in [recipe.steps(matrix).variant(variant)]
         ],
         np.int64,
     )
@@ -25,7 +31,7 @@ def totals(arch: Architecture, recipe: Recipe) -> list[int]:
 
 def table_format(bits: int) -> Format | None:
     """For the embedding and the head. At 16 bits they stay as floats."""
-    return None if bits == 16 else data_free_steps(bits).format(bits)
+    return None if bits == 16 else TABLE_STEPS.format(bits)
 
 
 def table(arch: Architecture, bits: int) -> int:

@@ -1,128 +1,156 @@
-"""The streamed sweep: compresses the model block by block, for several designs at once.
+"""The streamed sweeps, which compress a model block by block.
 
-Statistics come from the original model's activations. So all designs share them, and a packed block
-depends on no other block's widths: it is stored under its own steps and widths, and found again by
-any design that has the same.
+Where statistics come from the original model's activations, one sweep serves any number of designs. A recipe that
+corrects or tunes has a sweep of its own, with a second stream of activations from the blocks packed so far.
 """
 
-import collections
 import dataclasses
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
-from harness.compress import data_free, moments, quantize, sizes
-from harness.compress.job import Job
-from harness.compress.proxy import Design
-from harness.compress.recipe import CLASSES, Steps
-from harness.models import artifact, stream
-from harness.models.architecture import MATRICES
+from harness.compress import distillation, moments, profile, quantize, tuning
+from harness.compress.compressed import Compressed, block_entry
+from harness.compress.design import Treatment
+from harness.compress.operators.base import Importance
+from harness.compress.quantize import Moment
+from harness.compress.recipe import CLASSES
+from harness.models import stream
 from harness.models.block import Block
-from harness.workspace import store
+from harness.models.linear import dequantized
 from harness.workspace.arrays import Arrays
 from harness.workspace.scan import scan
 
-_VERSION = 1
-_NOTES = "notes"  # Stored beside a block's arrays, as lines of UTF-8.
 
-Treatment = tuple[str, Steps, int]  # A matrix, its steps and its width.
-
-
-@dataclasses.dataclass(frozen=True)
-class Compressed:
-    """A design, and the keys under which its packed weights are stored."""
-
-    job: Job
-    design: Design
-    embedding_bits: int
-
-    def treatments(self, layer: int) -> list[Treatment]:
-        widths = self.design.bits[layer].tolist()
-        return [(name, self.design.recipe.steps(name), bits) for name, bits in zip(MATRICES, widths, strict=True)]
-
-    @functools.cached_property
-    def blocks(self) -> list[store.Key]:
-        return [self.job.key("block", _VERSION, i, self.treatments(i)) for i in range(self.job.arch.layers)]
-
-    @property
-    def ends(self) -> store.Key:
-        return store.key("ends", _VERSION, self.job.model, self.embedding_bits)
-
-    @property
-    def key(self) -> store.Key:
-        return store.key("compressed", 1, self.blocks, self.ends)
-
-    def model(self) -> artifact.PackedModel:
-        """The packed weights, after `sweep` has stored them."""
-        job = self.job
-
-        def block(layer: int) -> Arrays:
-            return {name: a for name, a in job.workspace.get(self.blocks[layer]).items() if name != _NOTES}
-
-        def ends() -> Arrays:
-            return job.workspace.arrays(self.ends, lambda: data_free.pack_ends(job.checkpoint, self.embedding_bits))
-
-        blocks = ({name: s.format(bits) for name, s, bits in self.treatments(i)} for i in range(job.arch.layers))
-        formats = artifact.Formats(tuple(blocks), sizes.table_format(self.embedding_bits))
-        return artifact.PackedModel(job.arch, formats, block, ends)
-
-    def notes(self) -> list[str]:
-        """What the sweep had to work around."""
-        workspace = self.job.workspace
-
-        def count() -> dict[str, int]:
-            texts = (workspace.get(key).get(_NOTES, np.empty(0)).tobytes().decode() for key in self.blocks)
-            return collections.Counter(line for text in texts for line in text.splitlines())
-
-        counts = workspace.fact(store.key("workarounds", 1, self.key), count)
-        total = self.job.arch.layers * sum(count for count, _, _ in self.job.arch.matrices.values())
-        return [f"In {count} of {total} matrices, {note}." for note, count in sorted(counts.items())]
+def sweep(wanted: Sequence[Compressed]) -> None:
+    """Stores whichever of their blocks are not stored yet. They must have one job and one profile."""
+    swept = [one.undistilled for one in wanted]
+    for fold in (False, True):
+        if together := [one for one in swept if one.design.recipe.fold == fold and not one.design.recipe.sequential]:
+            _independent(together)
+    for one, base in zip(wanted, swept, strict=True):
+        if one.design.recipe.sequential:
+            _sequential(base)
+        if one.design.recipe.distillation:
+            distillation.distil(one)
 
 
-def sweep(job: Job, wanted: Sequence[Compressed]) -> None:
-    """Stores whichever of their blocks are not stored yet."""
-    calibrated = any(steps.calibrated for one in wanted for _, steps, _ in one.treatments(0))
+@dataclasses.dataclass
+class _Layer:
+    """Packs the matrices of one block, each treatment once."""
+
+    one: Compressed
+    number: int
+
+    def __post_init__(self) -> None:
+        self.block = self.one.original.block(self.number)
+        self.packed: dict[Treatment, kernels.Packed] = {}
+        self._notes: dict[Treatment, list[str]] = {}
+        self._importances = profile.importances(self.one.job.workspace, self.one.profile, self.number)
+
+    def importance(self, matrix: str, expert: int) -> Importance:
+        own, fold = Importance(*(array[expert] for array in self._importances[matrix])), self.one.original.fold
+        return fold.importance(matrix, own) if fold else own
+
+    def pack(self, treatments: Iterable[Treatment], statistics: Iterable[tuple[int, Moment | None]]) -> None:
+        """Treatments of one class of tensor, given each expert's moment in turn."""
+        parts: dict[Treatment, list[tuple[kernels.Packed, str | None]]] = {t: [] for t in treatments}
+        for expert, shared in statistics:
+            for (name, steps, bits), results in parts.items():
+                weight, moment = self.block.weight(name, expert), shared if steps.calibrated else None
+                if moment and moment.drift is not None and name not in ("o", "down"):  # It is the inputs' drift.
+                    moment = moment._replace(drift=jnp.matmul(weight, moment.drift, precision="highest"))
+                importance = self.importance(name, expert)
+                results.append(quantize.quantize(steps, weight, moment, bits, self.one.job.seed, importance))
+        for treatment, results in parts.items():
+            self.packed[treatment] = quantize.join([packed for packed, _ in results])
+            self._notes[treatment] = [note for _, note in results if note]
+
+    def entry(self, treatments: Sequence[Treatment]) -> Arrays:
+        notes = (note for t in treatments for note in self._notes[t])
+        return block_entry({t.matrix: self.packed[t] for t in treatments}, self.block.vectors, notes)
+
+
+def _independent(wanted: Sequence[Compressed]) -> None:
+    job, layers = wanted[0].job, range(wanted[0].job.arch.layers)
+    calibrated = any(t.steps.calibrated for one in wanted for i in layers for t in one.design.treatments(i))
 
     def first() -> Arrays:
-        return {"states": stream.embed(job.checkpoint.ends(), job.calibration)} if calibrated else {}
+        return {"states": wanted[0].original.embed(job.calibration)} if calibrated else {}
 
-    def step(layer: int, state: Arrays) -> Arrays:
-        block = job.checkpoint.block(layer)
-        missing = {
-            one.blocks[layer]: one.treatments(layer) for one in wanted if not job.workspace.has(one.blocks[layer])
-        }
-        inputs = None
+    def step(number: int, state: Arrays) -> Arrays:
+        layer, inputs = _Layer(wanted[0], number), {}
+        designs = {one.blocks[number]: one.design.treatments(number) for one in wanted}
+        missing = {key: treatments for key, treatments in designs.items() if not job.workspace.has(key)}
         if calibrated:
-            state["states"], inputs = moments.trace(block, state["states"])
-        if missing:
-            _compress_block(job, block, inputs, missing)
+            inputs = moments.trace(layer.block, state["states"])
+            state = {"states": inputs["output"].reshape(state["states"].shape)}
+        for tensors, matrices in CLASSES.items() if missing else ():
+            no_statistics = ((expert, None) for expert in range(job.arch.matrices[matrices[0]][0]))
+            layer.pack(
+                (t for treatments in missing.values() for t in treatments if t.matrix in matrices),
+                moments.moments(layer.block, tensors, inputs) if calibrated else no_statistics,
+            )
+        for key, treatments in missing.items():
+            job.workspace.put(key, layer.entry(treatments))
         return state
 
-    outputs = [[one.blocks[layer] for one in wanted] for layer in range(job.arch.layers)]
-    scan(job.workspace, "Compressing", outputs, first, step)
+    scan(job.workspace, "Compressing", [[one.blocks[layer] for one in wanted] for layer in layers], first, step)
 
 
-def _compress_block(
-    job: Job, block: Block, inputs: moments.Trace | None, missing: Mapping[store.Key, list[Treatment]]
-) -> None:
-    parts: dict[Treatment, list[tuple[kernels.Packed, str | None]]] = {t: [] for ts in missing.values() for t in ts}
-    for tensors, expert, moment in _statistics(block, inputs):
-        for (name, steps, bits), results in parts.items():
-            if name in CLASSES[tensors]:
-                weight = np.asarray(block.weight(name, expert))
-                results.append(quantize.quantize(steps, weight, moment if steps.calibrated else None, bits, job.seed))
-    for key, treatments in missing.items():
-        matrices = {t[0]: quantize.join([packed for packed, _ in parts[t]]) for t in treatments}
-        stored = artifact.flatten(matrices) | block.vectors
-        if notes := "\n".join(note for t in treatments for _, note in parts[t] if note):
-            stored[_NOTES] = np.frombuffer(notes.encode(), np.uint8)
-        job.workspace.put(key, stored)
+def _sequential(one: Compressed) -> None:
+    job, model = one.job, one.model()
+
+    def first() -> Arrays:
+        return {
+            "theirs": one.original.embed(job.calibration),
+            "ours": stream.embed(model.bound_ends(), job.calibration),
+        }
+
+    def step(number: int, state: Arrays) -> Arrays:
+        layer, treatments, shape = _Layer(one, number), one.design.treatments(number), state["ours"].shape
+        theirs = moments.trace(layer.block, state["theirs"], ("attention_in", "o", "mlp_in", "output"))
+        known, goal = {}, theirs["output"].reshape(shape)
+        if not job.workspace.has(one.blocks[number]):
+            block, known = _pack_in_turn(layer, treatments, state, theirs)
+            if settings := one.design.recipe.block_tuning:
+                weights = np.mean([layer.importance("down", e).diagonal for e in range(job.arch.experts or 1)], axis=0)
+                matrices = {t.matrix: layer.packed[t] for t in treatments}
+                known.clear()
+                matrices = tuning.tune_block(block, matrices, state["ours"], goal, weights, settings, job.seed)
+                layer.packed |= {t: matrices[t.matrix] for t in treatments}
+            job.workspace.put(one.blocks[number], layer.entry(treatments))
+        ours = moments.trace(model.dense_block(number), state["ours"], ("output",), known)["output"]
+        return {"theirs": goal, "ours": ours.reshape(shape)}
+
+    scan(job.workspace, "Compressing", [[key] for key in one.blocks], first, step)
 
 
-def _statistics(block: Block, inputs: moments.Trace | None) -> Iterator[tuple[str, int, quantize.Moment | None]]:
-    if inputs is not None:
-        return moments.moments(block, inputs)
-    counts = {tensors: block.arch.matrices[matrices[0]][0] for tensors, matrices in CLASSES.items()}
-    return ((tensors, expert, None) for tensors, count in counts.items() for expert in range(count))
+def _pack_in_turn(
+    layer: _Layer, treatments: Sequence[Treatment], state: Arrays, theirs: dict[str, np.ndarray]
+) -> tuple[Block, dict[str, np.ndarray]]:
+    """Each class sees the inputs that the packed ones before it give. Returns the block, and taps that still hold.
+
+    A matrix that reads the residual stream makes up for what its inputs lack. One that writes to it makes up for all
+    that the stream lacks after it.
+    """
+    block, x, scale = layer.block, state["ours"], layer.block.arch.residual_scale
+
+    def pack(tensors: str, inputs: moments.Trace, lack: np.ndarray) -> Block:
+        own = [t for t in treatments if t.matrix in CLASSES[tensors]]
+        layer.pack(own, moments.moments(block, tensors, inputs, lack))
+        return block.with_matrices({t.matrix: dequantized(jax.device_put(layer.packed[t])) for t in own})
+
+    taps = moments.trace(block, x, ("attention_in",))
+    block = pack("qkv", taps, theirs.pop("attention_in") - taps["attention_in"])
+    taps = moments.trace(block, x, ("mixed", "o"))
+    lack = (state["theirs"] - x).reshape(-1, x.shape[2]) / scale + theirs.pop("o") - taps.pop("o")
+    block = pack("o", taps, lack)
+    taps = moments.trace(block, x, ("o", "mlp_in"), taps)
+    block = pack("gate_up", taps, theirs.pop("mlp_in") - taps["mlp_in"])
+    taps |= moments.trace(block, x, ("middle", "output"), taps)
+    lack = (theirs["output"] - taps.pop("output")) / scale
+    return pack("down", taps, lack), taps

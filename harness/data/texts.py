@@ -25,6 +25,11 @@ class Text:
     name: str  # A file's name without its folder, or "self".
     sha256: str | None  # Of the file.
     windows: np.ndarray  # [count, length] tokens
+    generated: np.ndarray  # Further windows, which the model wrote.
+
+    @property
+    def mixed(self) -> np.ndarray:
+        return np.concatenate([self.windows, self.generated])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,8 +90,29 @@ class Library:
             notes.append("The calibration text only repeats a few tokens, so the model's own text took its place.")
             named["calibration"], digests["calibration"] = SELF, None
         origin = {role: role for role in named} | {"search": "calibration"}
-        texts = {role: Text(Path(named[of]).name, digests[of], chosen[role]) for role, of in origin.items()}
+        mixed_in = self._mixed_in(chosen, spec.data.mixed_in * (named["calibration"] != SELF))
+        if spec.data.generated_windows and not self.can_write:
+            notes.append("The model is too large to write text here, so c.data.generated_windows had no effect.")
+        texts = {
+            role: Text(Path(named[of]).name, digests[of], chosen[role], mixed_in.get(role, chosen[role][:0]))
+            for role, of in origin.items()
+        }
         return Texts(**texts, notes=tuple(notes))
+
+    def _mixed_in(self, chosen: Arrays, count: int) -> Arrays:
+        """The model's own text, shared between calibration and search in proportion."""
+        if not (count and self.can_write):
+            return {}
+        data = self.spec.data
+        written = self._written("calibration", count)[:, : chosen["calibration"].shape[1]]
+        for role in ("evaluation", "other"):
+            written = written[~windows.overlapping(written, chosen[role])] if len(written) else written
+        search = round(len(written) * data.search_windows / (data.calibration_windows + data.search_windows))
+        return {"search": written[:search], "calibration": written[search:]}
+
+    @functools.cached_property
+    def _writer(self) -> Decoder:
+        return self.load_writer()
 
     def _choose(self, named: dict[str, str], counts: dict[str, int]) -> Arrays:
         wanted = {
@@ -94,16 +120,15 @@ class Library:
             "evaluation": counts["evaluation"],
             "other": OTHER_WINDOWS,
         }
-        writer = functools.cache(self.load_writer)
         pools = {
-            role: self._written(writer, role, wanted[role]) if named[role] == SELF else self._read(Path(named[role]))
+            role: self._written(role, wanted[role]) if named[role] == SELF else self._read(Path(named[role]))
             for role in sorted(named, key=lambda role: named[role] == SELF)  # Files first: they can fail.
         }
         replaced = named["calibration"] != SELF and windows.is_repetitive(pools["calibration"])
         if replaced:
             if not self.can_write:
                 raise InputError(f"{named['calibration']} only repeats a few tokens. Give varied text.")
-            pools["calibration"] = self._written(writer, "calibration", wanted["calibration"])
+            pools["calibration"] = self._written("calibration", wanted["calibration"])
         held_out = {
             role: pools[role][windows.spaced(len(pools[role]), wanted[role])] for role in ("evaluation", "other")
         }
@@ -127,13 +152,13 @@ class Library:
             )
         return windows.cut(tokens, self.spec.evaluation.window, str(path))
 
-    def _written(self, writer: Callable[[], Decoder], role: str, count: int) -> np.ndarray:
+    def _written(self, role: str, count: int) -> np.ndarray:
         window, seed, batches = self.spec.evaluation.window, self.spec.seed, -(-count // generated.BATCH)
 
         def batch(number: int) -> Arrays:
             rng = np.random.default_rng([seed, number, *role.encode()])
             title = f"Writing the {role} text ({number + 1}/{batches})"
-            return {"tokens": generated.write(writer(), self.tokenizer.start_token, window, rng, title)}
+            return {"tokens": generated.write(self._writer, self.tokenizer.start_token, window, rng, title)}
 
         keys = [store.key("written", 1, self.model, role, window, seed, number) for number in range(batches)]
         parts = [self.workspace.arrays(key, functools.partial(batch, n))["tokens"] for n, key in enumerate(keys)]

@@ -28,15 +28,34 @@ class Judge:
     checkpoint: Checkpoint
     model: store.Key
 
-    def score(self, key: store.Key, packed: PackedModel, windows: np.ndarray, title: str) -> quality.Scores:
-        def original() -> dict[str, np.ndarray]:
+    def reference(self, windows: np.ndarray) -> np.ndarray:
+        """The original's last-layer output."""
+
+        def run() -> dict[str, np.ndarray]:
             return {"states": stream.final_states(self.checkpoint, windows, "Running the original")}
 
+        return self.workspace.arrays(store.key("reference", 1, self.model, windows), run)["states"]
+
+    def score(self, key: store.Key, packed: PackedModel, windows: np.ndarray, title: str) -> quality.Scores:
+        """On the packed kernels."""
+
         def measure() -> quality.Scores:
-            reference = self.workspace.arrays(store.key("reference", 1, self.model, windows), original)["states"]
+            reference = self.reference(windows)
             return quality.score(packed.decoder(), as_float32(self.checkpoint.ends()), reference, windows, title)
 
         return self.workspace.fact(store.key("scores", 1, key, windows, kernels.default_backend()), measure)
+
+    def streamed_kl(self, key: store.Key, packed: PackedModel, windows: np.ndarray, title: str) -> np.ndarray:
+        """Each window's KL, holding one block at a time. It compiles nothing for a new mix of formats."""
+
+        def measure() -> list[float]:
+            reference, ends = self.reference(windows), packed.bound_ends()
+            states = stream.embed(ends, windows)
+            for layer in progress.track(range(packed.arch.layers), title):
+                states = stream.advance(packed.dense_block(layer), states)
+            return quality.compare(ends, states, as_float32(self.checkpoint.ends()), reference, windows)["kl"]
+
+        return np.array(self.workspace.fact(store.key("streamed", 1, key, windows, kernels.default_backend()), measure))
 
     def speed(self, key: store.Key, packed: PackedModel) -> dict[str, Any]:
         """Decoding speed here; for a small model, beside the original's in float32."""

@@ -1,5 +1,6 @@
 """KL to the original and log-loss, window by window, over the whole vocabulary in float32."""
 
+from collections.abc import Iterable
 from typing import TypedDict
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from harness import progress
 from harness.models.decoder import Decoder, Ends
 
-_LOGIT_ROWS = 256  # At a time, to bound memory.
+LOGIT_ROWS = 256  # At a time, to bound memory.
 
 
 class Scores(TypedDict):
@@ -39,14 +40,20 @@ def _compare(original: Ends, ours: Ends, theirs_x: jax.Array, ours_x: jax.Array,
 
 def score(decoder: Decoder, original: Ends, reference: np.ndarray, windows: np.ndarray, title: str) -> Scores:
     """`reference` is the original's last-layer output on the windows, and `original` has its head."""
+    outputs = (np.asarray(_states(decoder, windows[i])) for i in progress.track(range(len(windows)), title))
+    return compare(decoder.ends, outputs, original, reference, windows)
+
+
+def compare(
+    ends: Ends, outputs: Iterable[np.ndarray], original: Ends, reference: np.ndarray, windows: np.ndarray
+) -> Scores:
+    """The same, from our last layer's output on each window."""
     means = []
-    for i in progress.track(range(len(windows)), title):
-        states, targets = np.asarray(_states(decoder, windows[i])), np.roll(windows[i], -1)
+    for i, states in enumerate(outputs):
+        targets = np.roll(windows[i], -1)
         parts = [
-            np.asarray(
-                _compare(original, decoder.ends, *(a[j : j + _LOGIT_ROWS] for a in (reference[i], states, targets)))
-            )
-            for j in range(0, len(targets), _LOGIT_ROWS)
+            np.asarray(_compare(original, ends, *(a[j : j + LOGIT_ROWS] for a in (reference[i], states, targets))))
+            for j in range(0, len(targets), LOGIT_ROWS)
         ]
         means.append(
             np.concatenate(parts, axis=1)[:, :-1].mean(1, dtype=np.float64)

@@ -5,6 +5,7 @@ import numpy as np
 from harness.compress.profile import Profile, Sample
 from harness.compress.recipe import CLASSES
 from harness.evolve.candidate import Member
+from harness.models.architecture import MATRICES
 
 
 def _saturating(value: float, half: float) -> float:
@@ -30,6 +31,8 @@ class Doctor:
         for tensors, matrices in CLASSES.items():
             found = [_in_sample(sample) for matrix in matrices for sample in profile.samples[matrix]]
             self._in_model[tensors] = {fault: float(np.mean([one[fault] for one in found])) for fault in found[0]}
+            gains = profile.row_gains[:, [MATRICES.index(matrix) for matrix in matrices]]
+            self._in_model[tensors]["uneven-outputs"] = float(1 - gains.min(-1).mean())
 
     def faults(self, member: Member, tensors: str) -> dict[str, float]:
         _, rows, columns = self._arch.matrices[CLASSES[tensors][0]]

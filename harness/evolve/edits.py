@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from harness.compress.operators import OPERATORS
+from harness.compress.operators import OPERATORS, SEARCHED
 from harness.compress.operators.base import Codebook, Operator, Rounding, Transform
-from harness.compress.recipe import CLASSES, Recipe, Steps
+from harness.compress.recipe import CLASSES, EXCLUSIVE, Recipe, Steps
 
 ALLOCATION = "allocation"
 EVERY_CLASS = tuple(CLASSES)
@@ -45,12 +45,18 @@ def _neighbours(value: Any, values: list[Any]) -> list[Any]:
     return sorted(values, key=lambda other: abs(other - value))[:2]
 
 
+def unsearched(steps: Steps) -> list[Operator]:
+    """What every child inherits."""
+    return [step for step in steps.root if not step.searched]
+
+
 def possible(steps: Steps) -> Iterator[Edit]:
     """Every single step away from these operators."""
     present = {step.op: step for step in steps.root}
-    for name, operator in OPERATORS.items():
+    for name, operator in SEARCHED.items():
         if name not in present:
-            yield Edit(name, False, True)
+            if not EXCLUSIVE.issubset([name, *present]):
+                yield Edit(name, False, True)
             continue
         if issubclass(operator, Transform):
             yield Edit(name, True, False)

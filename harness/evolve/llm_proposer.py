@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.compress.operators import OPERATORS
+from harness.compress.operators import SEARCHED
 from harness.compress.operators.base import Codebook, Rounding, Transform
 from harness.compress.recipe import CLASSES, Recipe, Steps
 from harness.evolve import edits
@@ -20,7 +20,7 @@ _REASON_LENGTH = 160
 _KEPT_REPLY_LENGTH = 4000
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 _SLOTS = {"codebook": Codebook, "rounding": Rounding}  # Each takes exactly one operator.
-_TRANSFORMS = [name for name, operator in OPERATORS.items() if issubclass(operator, Transform)]
+_TRANSFORMS = [name for name, operator in SEARCHED.items() if issubclass(operator, Transform)]
 
 
 def _object(properties: dict[str, Any]) -> dict[str, Any]:
@@ -33,10 +33,10 @@ def _enum(values: list[Any]) -> dict[str, Any]:
 
 def schema() -> dict[str, Any]:
     """Enums, every key required and no references: what all the common servers can enforce."""
-    fields = {name: {k: _enum(v) for k, v in edits.settings(op).items()} for name, op in OPERATORS.items()}
+    fields = {name: {k: _enum(v) for k, v in edits.settings(op).items()} for name, op in SEARCHED.items()}
     slots = {
         slot: {
-            "anyOf": [_object({"op": _enum([n]), **fields[n]}) for n, op in OPERATORS.items() if issubclass(op, kind)]
+            "anyOf": [_object({"op": _enum([n]), **fields[n]}) for n, op in SEARCHED.items() if issubclass(op, kind)]
         }
         for slot, kind in _SLOTS.items()
     }
@@ -57,8 +57,9 @@ def parse(reply: str, parent: Recipe, tensors: str) -> tuple[Recipe, str]:
     try:
         answer = json.loads(reply)
         steps = [answer[name] | {"op": name} for name in _TRANSFORMS if answer[name] is not None]
+        written = Steps.model_validate(steps + [answer[slot] for slot in _SLOTS])
         update = {
-            tensors: Steps.model_validate(steps + [answer[slot] for slot in _SLOTS]),
+            tensors: Steps.of([*written.root, *edits.unsearched(parent.steps(tensors))]),
             "allocation": answer["allocation"],
         }
         return Recipe.model_validate(dict(parent) | update), _storable(str(answer["reason"]))[:_REASON_LENGTH]
@@ -72,7 +73,7 @@ def _storable(text: str) -> str:
 
 def _manual() -> str:
     lines = ["You tune a method that quantizes a language model's weights. Its operators, with their settings:"]
-    for name, operator in OPERATORS.items():
+    for name, operator in SEARCHED.items():
         summary = (operator.__doc__ or "").splitlines()[0].partition(" (")[0].rstrip(".")
         lines.append(f"{name}: {summary}.")
         for field, values in edits.settings(operator).items():

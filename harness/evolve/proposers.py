@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from harness.compress.operators import OPERATORS
+from harness.compress.operators import SEARCHED, Sparse, Trellis
 from harness.compress.operators.base import Codebook, Operator, Rounding, Transform
 from harness.compress.recipe import CLASSES, Recipe, Steps
 from harness.evolve import edits
@@ -120,9 +120,13 @@ def blind(parent: Member, population: Sequence[Member], seen: Collection[Recipe]
             **{name: values[rng.integers(len(values))] for name, values in edits.settings(operator).items()}
         )
 
-    chosen = [draw(op) for op in OPERATORS.values() if issubclass(op, Transform) and rng.random() < 0.5]
+    chosen = [draw(op) for op in SEARCHED.values() if issubclass(op, Transform) and rng.random() < 0.5]
     for kind in (Codebook, Rounding):
-        options = [op for op in OPERATORS.values() if issubclass(op, kind)]
+        options = [op for op in SEARCHED.values() if issubclass(op, kind)]
         chosen.append(draw(options[rng.integers(len(options))]))
-    update = {str(rng.choice(EVERY_CLASS)): Steps.of(chosen), ALLOCATION: str(rng.choice(["uniform", "profile"]))}
+    if any(isinstance(step, Trellis) for step in chosen):
+        chosen = [step for step in chosen if not isinstance(step, Sparse)]
+    tensors = str(rng.choice(EVERY_CLASS))
+    steps = Steps.of(chosen + edits.unsearched(parent.recipe.steps(tensors)))
+    update = {tensors: steps, ALLOCATION: str(rng.choice(["uniform", "profile"]))}
     return Proposal(parent.recipe.model_copy(update=update), (parent.number,), "Drawn at random.")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from harness import progress
+from harness.compress import design as designs
 from harness.compress import sizes
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import CLASSES, Recipe
@@ -17,10 +18,11 @@ from harness.evolve.graph import Effect, Graph
 from harness.evolve.llm_proposer import LlmProposer
 from harness.models import source
 from harness.models.architecture import MATRICES
+from harness.plan.memory import Limits
 from harness.spec import ProposerName, Spec
 from harness.workspace import store
 
-_VERSION = 1
+_VERSION = 2
 # Turns in each round, and the failures in a row after which a proposer is left out. An LLM's are slow.
 _TURNS: Mapping[ProposerName, int] = {"graph": 4, "llm": 1, "random": 1}
 _PATIENCE: Mapping[ProposerName, int] = {"graph": 50, "llm": 5, "random": 200}
@@ -29,11 +31,11 @@ _PATIENCE: Mapping[ProposerName, int] = {"graph": 50, "llm": 5, "random": 200}
 class Search:
     """A longer search continues a shorter one: the number of evaluations is not part of its identity."""
 
-    def __init__(self, spec: Spec, workspace: store.Workspace, proxy: Proxy, start: Recipe, budget: int) -> None:
-        self._spec, self._proxy, self._start, self._budget = spec, proxy, start, budget
+    def __init__(self, spec: Spec, workspace: store.Workspace, proxy: Proxy, start: Recipe, limits: Limits) -> None:
+        self._spec, self._proxy, self._start, self._limits = spec, proxy, start, limits
         model = source.canonical(spec.llm.model) if "llm" in spec.proposers else None
-        settings = (spec.objectives, spec.proposers, spec.search.population, model)
-        self._name = store.key("search", _VERSION, proxy.profile.key, start, budget, *settings).partition("/")[2]
+        settings = (spec.ranking, spec.proposers, spec.search.population, model)
+        self._name = store.key("search", _VERSION, proxy.profile.key, start, limits, *settings).partition("/")[2]
         self._graph = Graph(workspace.database)
         self.candidates: list[Candidate] = []
         self.members: list[Member] = []
@@ -48,7 +50,11 @@ class Search:
 
     def run(self, evaluations: int) -> None:
         arch, doctor = self._proxy.profile.arch, Doctor(self._proxy.profile)
-        context = {"family": arch.family, "parameters": arch.parameters, "bits": arch.bits_per_weight(self._budget)}
+        context = {
+            "family": arch.family,
+            "parameters": arch.parameters,
+            "bits": arch.bits_per_weight(self._limits.block_bytes),
+        }
         stored = self._graph.begin(self._name, context)
         self.inherited = self._graph.inherited(self._name)
         available: dict[str, proposers.Proposer] = {
@@ -77,7 +83,7 @@ class Search:
             self._failures_in_a_row[candidate.proposer] = 0
             self.members.append(Member(candidate.number, candidate.recipe, candidate.metrics))
             contenders = [*self._population, self.members[-1]]
-            self._population = selection.survivors(contenders, self._spec.objectives, self._spec.search.population)
+            self._population = selection.survivors(contenders, self._spec.ranking, self._spec.search.population)
 
     def _retired(self, name: ProposerName) -> bool:
         return self._failures_in_a_row[name] >= _PATIENCE[name]
@@ -113,14 +119,15 @@ class Search:
         """The free checks come first, so that a candidate that fails them costs nothing."""
         if proposal.recipe in seen:
             raise ProposalError("it repeats an earlier recipe")
-        if sizes.totals(self._proxy.profile.arch, proposal.recipe)[0] > self._budget:
+        if sizes.totals(self._proxy.profile.arch, proposal.recipe)[0] > self._limits.block_bytes:
             raise ProposalError("it does not fit the budget even at 2 bits")
         if not np.isfinite(self._proxy.losses(proposal.recipe)).all():
             raise ProposalError("its error is not finite")
         return self._metrics(proposal.recipe)
 
     def _metrics(self, recipe: Recipe) -> Metrics:
-        design = self._proxy.design(recipe, self._budget)
+        """Of the recipe's own steps. Its alternatives would multiply the cost, and hide a change of codebook."""
+        design = designs.design(self._proxy, recipe.model_copy(update={"alternatives": ()}), self._limits)
         columns = {tensors: [MATRICES.index(matrix) for matrix in matrices] for tensors, matrices in CLASSES.items()}
         return Metrics(
             predicted_kl=design.predicted_kl,
@@ -133,7 +140,7 @@ class Search:
 
     def finalists(self) -> list[Member]:
         """The best by the proxy, and the start, which they must beat in a real measurement."""
-        best = selection.ranked(self.members, self._spec.objectives)[: self._spec.search.finalists]
+        best = selection.ranked(self.members, self._spec.ranking)[: self._spec.search.finalists]
         return best if self.members[0] in best else [*best, self.members[0]]
 
     def decide(self, measured_kl: Mapping[int, float]) -> int:
@@ -145,10 +152,10 @@ class Search:
             Member(m.number, m.recipe, m.metrics.model_copy(update={"predicted_kl": measured_kl[m.number]}))
             for m in self.finalists()
         ]
-        return selection.ranked(measured, self._spec.objectives)[0].number
+        return selection.ranked(measured, self._spec.ranking)[0].number
 
     def front(self) -> list[int]:
-        counts = selection.dominators(self.members, self._spec.objectives)
+        counts = selection.dominators(self.members, self._spec.ranking)
         return [member.number for member, count in zip(self.members, counts, strict=True) if not count]
 
     def notes(self, evaluations: int) -> list[str]:

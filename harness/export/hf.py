@@ -11,7 +11,7 @@ import safetensors.numpy
 import harness_kernels as kernels
 from harness import progress
 from harness.errors import InputError
-from harness.models import artifact, source, tensors
+from harness.models import artifact, rotation, source, tensors
 from harness.models.families import FAMILIES
 from harness.plan import cost
 from harness.workspace import files
@@ -35,16 +35,19 @@ def export(folder: Path, destination: Path, dtype_name: str) -> None:
     cost.check_disk({destination: arch.parameters * dtype.itemsize})
     with files.building(staging) as partial:
         shard_of: dict[str, str] = {}
+        tables, norm, signs = model.ends()
         for layer in progress.track(range(shards), "Exporting"):
             weights: dict[str, kernels.Packed | np.ndarray]
             if layer < arch.layers:
                 matrices, vectors = model.block(layer)
                 weights, names = {**matrices, **vectors}, tensors.block(arch, FAMILIES[arch.family].layouts[0], layer)
             else:
-                tables, norm = model.ends()
                 weights, names = {**tables, "norm": norm}, tensors.ends(arch)
             shard = f"model-{layer + 1:05d}-of-{shards:05d}.safetensors"
-            values = tensors.scatter(names, {name: _floats(weight, dtype) for name, weight in weights.items()})
+            floats = {name: _floats(weight, dtype) for name, weight in weights.items()}
+            values = tensors.scatter(
+                names, floats if signs is None else rotation.turn_weights(floats, signs, back=True)
+            )
             safetensors.numpy.save_file(values, partial / shard, metadata={"format": "pt"})
             shutil.copymode(folder / artifact.MANIFEST, partial / shard)  # safetensors leaves it private.
             shard_of |= dict.fromkeys(values, shard)

@@ -15,12 +15,13 @@ import harness_kernels as kernels
 from harness.errors import InputError
 from harness.models import architecture, source
 from harness.models.architecture import Architecture
+from harness.models.block import Block, dense_block
 from harness.models.decoder import Decoder, Ends, Tower
-from harness.models.linear import Dense, Linear, Quantized
+from harness.models.linear import Dense, Quantized, dequantized
 from harness.workspace import arrays
 from harness.workspace.arrays import Arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has only integer grids and no rotation of the stream, and reads the same way.
 MANIFEST = "manifest.json"
 
 
@@ -69,25 +70,37 @@ class PackedModel:
         matrices = {name: _packed(stored, name, formats[name], shape) for name, shape in self.arch.matrices.items()}
         return matrices, {name: stored[name] for name in self.arch.vectors}
 
-    def ends(self) -> tuple[dict[str, kernels.Packed | np.ndarray], np.ndarray]:
-        """The tables and the final norm."""
+    def ends(self) -> tuple[dict[str, kernels.Packed | np.ndarray], np.ndarray, np.ndarray | None]:
+        """The tables, the final norm, and the signs of the stream's rotation if there is one."""
         stored, format, shape = self._ends(), self.formats.tables, (1, self.arch.vocabulary, self.arch.hidden)
         tables = {name: _packed(stored, name, format, shape) if format else stored[name] for name in self.arch.tables}
-        return tables, stored["norm"]
+        return tables, stored["norm"], stored.get("signs")
+
+    def with_blocks(self, block: Callable[[int], Arrays]) -> "PackedModel":
+        """Other weights in the same formats."""
+        return PackedModel(self.arch, self.formats, block, self._ends)
+
+    def dense_block(self, layer: int) -> Block:
+        """A layer in float32, for running the model a block at a time."""
+        matrices, vectors = self.block(layer)
+        weights = {name: dequantized(jax.device_put(matrix)).weight for name, matrix in matrices.items()}
+        return dense_block(self.arch, layer, weights | vectors)
+
+    def bound_ends(
+        self, bind: Callable[[kernels.Packed], Dense | Quantized] = lambda table: Quantized([table])
+    ) -> Ends:
+        stored, norm, signs = jax.device_put(self.ends())
+        tables = {name: bind(t) if isinstance(t, kernels.Packed) else Dense(t) for name, t in stored.items()}
+        return Ends(self.arch, tables, norm.astype(jnp.float32), signs)
 
     def decoder(self) -> Decoder:
         """Binds the weights to the kernels. They stay packed."""
-        stored, norm = self.ends()
-        tables: dict[str, Linear] = {
-            name: Quantized([jax.device_put(table)]) if isinstance(table, kernels.Packed) else Dense(jnp.asarray(table))
-            for name, table in stored.items()
-        }
         blocks = [self.block(layer) for layer in range(self.arch.layers)]
         matrices = {name: _stack([packed.pop(name) for packed, _ in blocks]) for name in self.arch.matrices}
         vectors = {
             name: jnp.asarray(np.stack([own[name] for _, own in blocks]), jnp.float32) for name in self.arch.vectors
         }
-        return Decoder(Ends(self.arch, tables, jnp.asarray(norm, jnp.float32)), Tower(self.arch, matrices, vectors))
+        return Decoder(self.bound_ends(), Tower(self.arch, matrices, vectors))
 
     def save(self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any]) -> None:
         """Writes the artifact into an empty folder. Nothing in it depends on the time or the place."""
@@ -123,9 +136,9 @@ def find(run: Path) -> Path:
 
 def load(folder: Path) -> PackedModel:
     manifest = source.read_json(folder / MANIFEST)
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+    if (version := manifest.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"The artifact {folder} has format version {version}, and this harness reads {FORMAT_VERSION}. "
+            f"The artifact {folder} has format version {version}, and this harness reads up to {FORMAT_VERSION}. "
             "Upgrade harness."
         )
     arch = architecture.from_config(source.read_json(folder / source.CONFIG))

@@ -1,6 +1,7 @@
 """One decoder layer: attention, then a gated MLP or a mixture of them."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,8 +53,13 @@ class Block(nnx.Module):
         if arch.experts:
             outputs = experts.mix(self._mlp, inputs, *self.route(inputs), arch.experts)
         else:
-            outputs = self._mlp(inputs[None], jnp.zeros(1, jnp.int32))[0]
+            middle = self.activation(self._project("gate", inputs), self._project("up", inputs))
+            outputs = self._project("down", tap("middle", middle))
         return (x + arch.residual_scale * tap("mlp_out", outputs)).reshape(batch, t, hidden)
+
+    def with_matrices(self, matrices: Mapping[str, Linear]) -> "Block":
+        """A copy in which some matrices are replaced."""
+        return Block(self.arch, {**self.matrices, **matrices}, self.vectors, self.window)
 
     def route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each token's experts and their gates, both [tokens, k]."""
@@ -67,7 +73,7 @@ class Block(nnx.Module):
         y = self.matrices[name](x, expert)
         return y + self.vectors[f"{name}_bias"].astype(jnp.float32) if name in self.arch.biased else y
 
-    def weight(self, name: str, expert: jax.Array | int = 0) -> jax.Array:
+    def weight(self, name: str, expert: jax.Array | int | slice = 0) -> jax.Array:
         """One matrix of an uncompressed block, [rows, columns], in its stored type."""
         matrix = self.matrices[name]
         assert isinstance(matrix, Dense)
@@ -87,3 +93,8 @@ class Block(nnx.Module):
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
         return rms_norm(x, self.vectors[f"{name}_norm"], self.arch.norm_epsilon)
+
+
+def dense_block(arch: Architecture, layer: int, weights: Mapping[str, Any]) -> Block:
+    matrices = {name: Dense(jnp.asarray(weights[name])) for name in arch.matrices}
+    return Block(arch, matrices, {n: jnp.asarray(weights[n]) for n in arch.vectors}, jnp.int32(arch.windows[layer]))

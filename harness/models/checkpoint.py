@@ -11,7 +11,7 @@ import safetensors
 
 from harness.errors import InputError
 from harness.models import architecture, source, tensors
-from harness.models.block import Block
+from harness.models.block import Block, dense_block
 from harness.models.decoder import Decoder, Ends
 from harness.models.families import FAMILIES
 from harness.models.linear import Dense
@@ -26,6 +26,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.bytes_read = 0
         self.arch = architecture.from_config(source.read_json(folder / source.CONFIG))
         self._shard_of: dict[str, Path] = {}
         headers: dict[str, tuple[tuple[int, ...], str]] = {}
@@ -69,6 +70,7 @@ class Checkpoint:
     def _read(self, name: str) -> np.ndarray:
         with _open(self._shard_of[name]) as file:  # Closing it again keeps the mapped pages out of memory.
             value = file.get_tensor(name)
+        self.bytes_read += value.nbytes
         if not np.isfinite(value).all():
             raise InputError(f"The tensor {name} in {self._shard_of[name]} holds NaN or infinity. Fetch it again.")
         return value
@@ -85,9 +87,7 @@ class Checkpoint:
         return weights
 
     def block(self, layer: int) -> Block:
-        weights = self.block_arrays(layer)
-        matrices = {name: Dense(jnp.asarray(weights.pop(name))) for name in self.arch.matrices}
-        return Block(self.arch, matrices, jax.device_put(weights), jnp.int32(self.arch.windows[layer]))
+        return dense_block(self.arch, layer, self.block_arrays(layer))
 
     def ends(self) -> Ends:
         weights = jax.device_put(self.ends_arrays())

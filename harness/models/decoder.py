@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 import harness_kernels as kernels
+from harness.models import rotation
 from harness.models.architecture import Architecture
 from harness.models.block import Block, rms_norm
-from harness.models.linear import Linear, Quantized
+from harness.models.linear import Dense, Quantized
 
 State = tuple[jax.Array, kernels.Cache | None]
 
@@ -17,17 +18,31 @@ State = tuple[jax.Array, kernels.Cache | None]
 class Ends(nnx.Module):
     """What lies before the first layer and after the last."""
 
-    def __init__(self, arch: Architecture, tables: Mapping[str, Linear], norm: jax.Array) -> None:
+    def __init__(
+        self,
+        arch: Architecture,
+        tables: Mapping[str, Dense | Quantized],
+        norm: jax.Array,
+        signs: jax.Array | None = None,
+    ) -> None:
+        """`signs` are given if the blocks work on a turned stream: see `rotation`."""
         self.arch = arch
         self.tables = nnx.data(dict(tables))
         self.norm = nnx.data(norm)
+        self.signs = nnx.data(signs)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        return self.tables["embedding"].take(tokens.reshape(-1)).reshape(*tokens.shape, -1) * self.arch.embedding_scale
+        x = self.tables["embedding"].take(tokens.reshape(-1)).reshape(*tokens.shape, -1) * self.arch.embedding_scale
+        return x if self.signs is None else rotation.turn(x, self.signs)
+
+    def normed(self, x: jax.Array) -> jax.Array:
+        """The last layer's output -> the head's input."""
+        x = x if self.signs is None else rotation.turn(x, self.signs, back=True)
+        return rms_norm(x, self.norm, self.arch.norm_epsilon)
 
     def logits(self, x: jax.Array) -> jax.Array:
         """The last layer's output [..., hidden] -> [..., vocabulary]."""
-        normed = rms_norm(x, self.norm, self.arch.norm_epsilon).reshape(1, -1, self.arch.hidden)
+        normed = self.normed(x).reshape(1, -1, self.arch.hidden)
         logits = self.tables[self.arch.tables[-1]](normed, jnp.zeros(1, jnp.int32))
         return logits.reshape(*x.shape[:-1], -1) / self.arch.logit_divisor
 

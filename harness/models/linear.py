@@ -1,4 +1,4 @@
-"""The two kinds of matrix. The rest of the model never asks which it has."""
+"""The kinds of matrix. The rest of the model never asks which it has."""
 
 import functools
 from collections.abc import Sequence
@@ -34,6 +34,18 @@ class Dense(nnx.Module):
         return self.weight[0, rows].astype(jnp.float32)
 
 
+class Gained(nnx.Module):
+    """Dense matrices times a gain for each row and each column. Tuning the gains needs no gradient of the weights."""
+
+    def __init__(self, dense: Dense, rows: jax.Array, columns: jax.Array) -> None:
+        self.dense = dense
+        self.rows = nnx.data(rows)
+        self.columns = nnx.data(columns)
+
+    def __call__(self, x: jax.Array, index: jax.Array) -> jax.Array:
+        return self.dense(x * self.columns[index, None], index) * self.rows[index, None]
+
+
 class Quantized(nnx.Module):
     """Packed matrices that lie, from position `first`, in stack number `stack` of `stacks`.
 
@@ -57,4 +69,9 @@ class Quantized(nnx.Module):
         return kernels.take_rows(table, rows)
 
 
-Linear = Dense | Quantized
+def dequantized(matrices: kernels.Packed) -> Dense:
+    """One compiled block then serves every mix of formats."""
+    return Dense(jnp.stack([kernels.dequantize(matrices, i) for i in range(matrices.count)]))
+
+
+Linear = Dense | Gained | Quantized

@@ -50,7 +50,11 @@ def device() -> Device:
 def start_jax() -> None:
     """Call before the first computation."""
     import jax
+    import scipy.linalg  # noqa: F401 (JAX factors matrices with its LAPACK, which must be loaded to be limited)
+    import threadpoolctl
 
+    # OpenBLAS's threads spin as they wait. With one on each core beside XLA's, factoring can take 50 times as long.
+    threadpoolctl.threadpool_limits(max(cores() // 2, 1), "blas")
     card = gpu()
     if card is None:
         return

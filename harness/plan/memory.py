@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from harness.errors import InputError, choices
 from harness.models.architecture import Architecture
@@ -15,6 +15,7 @@ from harness.spec import Hardware, Spec
 
 _DEFAULT_CONTEXT = 4096
 _MOST_DEVICES = 1024
+_TABLE_LEAD = 2  # Assumed until the profile decides: the bits that tables have beyond the blocks.
 _BANDWIDTH_SHARE = 0.6  # Assumed: what decoding reaches of the peak.
 
 
@@ -24,7 +25,23 @@ class Footprint:
 
     least: int  # The blocks' matrices, all at the narrowest width.
     most: int
-    table: int  # The embedding, or the head.
+    tables: Mapping[int, int]  # The embedding, or the head, at each width that it may have.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a design must keep to."""
+
+    block_bytes: int  # For the blocks' matrices, beside tables of `table_bits`.
+    table_bits: int
+    table_widths: tuple[int, ...]  # The tables may trade bytes with the blocks, to have any of these.
+    moved_bytes: int | None = None  # The weights that a step of decoding may read.
+    batch: int = 1
+    kl: float | None = None  # If set, the design is the smallest that is predicted to lose no more.
+
+    def of_size(self, block_bytes: int, table_bits: int) -> "Limits":
+        """Nothing but that size."""
+        return Limits(block_bytes=block_bytes, table_bits=table_bits, table_widths=(table_bits,), batch=self.batch)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +56,8 @@ class Deployment:
     context: int
     batch: int
     bits_limit: float | None
+    speed_floor: float | None
+    kl_ceiling: float | None
 
     @property
     def capacity(self) -> int:
@@ -49,9 +68,9 @@ class Deployment:
     def kv_bytes_per_token(self) -> int:
         return self.arch.layers * 2 * self.arch.kv_heads * self.arch.head_dim * 2
 
-    def parts(self, block_bytes: int) -> dict[str, int]:
+    def parts(self, block_bytes: int, table_bits: int | None = None) -> dict[str, int]:
         """Bytes on the fullest device."""
-        arch, tables = self.arch, self.footprint.table * len(self.arch.tables)
+        arch, tables = self.arch, self.footprint.tables[table_bits or self.table_bits] * len(self.arch.tables)
         cache = self.kv_bytes_per_token * cache_capacity(self.context) * self.batch
         # A prefill chunk's widest moment: the residual stream, attention, and each chosen expert's tiles.
         per_token = 4 * arch.hidden + 4 * arch.heads * arch.head_dim + arch.heads * PREFILL_CHUNK
@@ -64,8 +83,53 @@ class Deployment:
         }
 
     @property
+    def table_bits(self) -> int:
+        def affordable(bits: int) -> bool:
+            wanted = max(self.footprint.least, (bits - _TABLE_LEAD) * self.arch.block_weights // 8)
+            return min(self._memory_beside(bits), self._speed_beside(bits)) >= wanted
+
+        return max(filter(affordable, self.footprint.tables), default=min(self.footprint.tables))
+
+    def _memory_beside(self, table_bits: int) -> int:
+        return (self.capacity - sum(self.parts(0, table_bits).values())) * self.count
+
+    @property
     def _memory_allows(self) -> int:
-        return (self.capacity - sum(self.parts(0).values())) * self.count
+        return self._memory_beside(self.table_bits)
+
+    @property
+    def _read_share(self) -> float:
+        """The part of the blocks' weights that a step reads."""
+        sizes = {name: math.prod(shape) for name, shape in self.arch.matrices.items()}
+        return sum(n * min(self.batch * self.arch.active_share(name), 1) for name, n in sizes.items()) / sum(
+            sizes.values()
+        )
+
+    @property
+    def _cache_read(self) -> float:
+        return self.kv_bytes_per_token * self.context * self.batch / 2
+
+    @property
+    def _delivered(self) -> float:
+        """Tokens per second, times the bytes that a step reads."""
+        return self.batch * _BANDWIDTH_SHARE * self.device.bandwidth * self.count
+
+    @property
+    def _readable(self) -> int | None:
+        """The weights that a step may read under the floor on speed."""
+        return None if self.speed_floor is None else int(self._delivered / self.speed_floor - self._cache_read)
+
+    def _speed_beside(self, table_bits: int) -> int:
+        """The most that the blocks can store under the floor on speed: with all they can afford in the experts."""
+        least = self.footprint.least
+        if self._readable is None:
+            return self.footprint.most
+        spare = self._readable - self.footprint.tables[table_bits] - least * self._read_share
+        return least + math.floor(spare / min(self.batch * self.arch.active_share("down"), 1))
+
+    @property
+    def _speed_allows(self) -> int:
+        return self._speed_beside(self.table_bits)
 
     @property
     def _bits_allow(self) -> int:
@@ -73,19 +137,31 @@ class Deployment:
 
     @property
     def fits(self) -> bool:
-        return min(self._memory_allows, self._bits_allow) >= self.footprint.least
+        return min(self._memory_allows, self._bits_allow, self._speed_allows) >= self.footprint.least
 
     @property
     def block_bytes(self) -> int:
         """The budget for the blocks' matrices: the tightest of the limits. If nothing fits, the least they need."""
-        return max(min(self._memory_allows, self._bits_allow, self.footprint.most), self.footprint.least)
+        allowed = min(self._memory_allows, self._bits_allow, self._speed_allows, self.footprint.most)
+        return max(allowed, self.footprint.least)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            block_bytes=self.block_bytes,
+            table_bits=self.table_bits,
+            table_widths=tuple(self.footprint.tables),
+            moved_bytes=self._readable,
+            batch=self.batch,
+            kl=self.kl_ceiling,
+        )
 
     def tokens_per_second(self) -> float:
         """Predicted from the bytes that a step reads, with the context half full."""
-        share = min(self.arch.active_weights * self.batch / self.arch.block_weights, 1)
-        weights = self.block_bytes * share + self.footprint.table
-        moved = weights + self.kv_bytes_per_token * self.context * self.batch / 2
-        return self.batch * _BANDWIDTH_SHARE * self.device.bandwidth * self.count / moved
+        weights = self.block_bytes * self._read_share + self.footprint.tables[self.table_bits]
+        if self.fits and self._readable is not None:
+            weights = min(weights, self._readable)
+        return self._delivered / (weights + self._cache_read)
 
     def notes(self) -> list[str]:
         notes = []
@@ -95,7 +171,11 @@ class Deployment:
             notes.append(
                 f"The context of {self.context} tokens is longer than the {limit} that the model was made for."
             )
-        if self.fits and self.bits_limit and self._memory_allows < min(self._bits_allow, self.footprint.most):
+        if (
+            self.fits
+            and self.bits_limit
+            and self._memory_allows == self.block_bytes < min(self._bits_allow, self.footprint.most)
+        ):
             afforded = self.arch.bits_per_weight(self.block_bytes)
             notes.append(f"Memory allows only {afforded:.2f} bits per weight, not the budget's {self.bits_limit:g}.")
         return notes
@@ -108,6 +188,10 @@ class Deployment:
             return [f"{option}, with {other}" for other in others] or [option]
         if self.fits:
             return []
+        if self.speed_floor and self._speed_allows < self.footprint.least:
+            speed = _round_down(self.tokens_per_second())
+            option, others = f"c.budget.decode_speed = {speed:g}", dataclasses.replace(self, speed_floor=None).nearest()
+            return [f"{option}, with {other}" for other in others] or [option]
         needed = sum(self.parts(self.footprint.least).values())
         amount = f"{math.ceil(10 * needed / GIB) / 10:g} GiB" if needed > 10 * GIB else f"{math.ceil(needed / MIB)} MiB"
         limits = {"c.hardware.memory": self.device.memory, "c.budget.memory": self.memory_limit or needed}
@@ -123,6 +207,12 @@ class Deployment:
 
     def _fits_with(self, **change: int) -> bool:
         return dataclasses.replace(self, **change).fits  # type: ignore[arg-type]
+
+
+def _round_down(value: float) -> float:
+    """To three significant digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return math.floor(value / unit) * unit
 
 
 def _largest(limit: int, works: Callable[[int], bool]) -> int:
@@ -157,4 +247,6 @@ def deployment(spec: Spec, arch: Architecture, footprint: Footprint) -> Deployme
         context=spec.workload.context or min(_DEFAULT_CONTEXT, arch.rope.context),
         batch=spec.workload.batch,
         bits_limit=spec.budget.bits_per_weight,
+        speed_floor=spec.budget.decode_speed,
+        kl_ceiling=spec.budget.kl,
     )

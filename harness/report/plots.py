@@ -2,11 +2,13 @@
 
 import base64
 import io
+from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib import ticker
+from matplotlib import colors, ticker
 from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
 
 from harness.report import Section
@@ -15,6 +17,7 @@ from harness.report.summary import PARTS
 _PROPOSER_STYLES = {"start": ("black", "s"), "graph": ("C0", "o"), "llm": ("C1", "^"), "random": ("C2", "x")}
 _STYLE = {"svg.hashsalt": "harness", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _WORST_DRAWN = 1.2  # Times the start's KL; the caption in page.html says so.
+_SHOWN_BITS = 4  # In the heat map; the caption says so.
 _SMALLEST_KL = 1e-7  # For log axes.
 
 
@@ -22,7 +25,7 @@ def draw(report: Section) -> dict[str, str]:
     """Each plot as a `data:` address."""
     plots = {"memory": (_memory, 1.6)}
     if report["status"] == "measured":
-        plots |= {"quality": (_quality, 3.8), "bits": (_bits, 2.4)}
+        plots |= {"quality": (_quality, 3.8), "sensitivity": (_sensitivity, 2.4), "bits": (_bits, 2.4)}
         if report["search"]["evaluations"]:
             plots |= {"progress": (_progress, 3.2), "lineage": (_lineage, 2.8)}
     images = {}
@@ -69,23 +72,34 @@ def _quality(axes: Axes, report: Section) -> None:
     axes.legend(ncols=2, frameon=False)
 
 
-def _bits(axes: Axes, report: Section) -> None:
-    by_matrix = report["method"]["bits"]
-    bits = np.array(list(by_matrix.values()))
-    mesh = axes.pcolormesh(
-        np.arange(bits.shape[1]),
-        np.arange(len(bits)),
-        bits,
-        cmap=matplotlib.colormaps["YlGnBu"].resampled(7),
-        vmin=1.5,
-        vmax=8.5,
-    )
-    if bits.shape[1] <= 48:
-        for (row, layer), width in np.ndenumerate(bits):
-            axes.text(layer, row, str(width), ha="center", va="center", size=7, color="white" if width > 5 else "black")
-    axes.set(xlabel="layer", yticks=range(len(bits)), yticklabels=list(by_matrix))
+def _heat_map(axes: Axes, by_matrix: Section, **style: Any) -> QuadMesh:
+    values = np.array(list(by_matrix.values()))
+    mesh = axes.pcolormesh(np.arange(values.shape[1]), np.arange(len(values)), values, **style)
+    axes.set(xlabel="layer", yticks=range(len(values)), yticklabels=list(by_matrix))
     axes.invert_yaxis()
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    return mesh
+
+
+def _sensitivity(axes: Axes, report: Section) -> None:
+    at = report["profile"]["widths"].index(_SHOWN_BITS)
+    per_byte = {
+        matrix: np.array(options["own"]["kl"])[:, at] * 2**20 / options["own"]["stored_bytes"][at]
+        for matrix, options in report["profile"]["options"].items()
+    }
+    least = max(values.max() for values in per_byte.values()) / 1e4 + 1e-30  # Dead matrices would stretch the scale.
+    mesh = _heat_map(axes, {m: np.maximum(v, least) for m, v in per_byte.items()}, cmap="YlOrRd", norm=colors.LogNorm())
+    axes.figure.colorbar(mesh, label="KL per MiB (predicted)", pad=0.02)
+
+
+def _bits(axes: Axes, report: Section) -> None:
+    by_matrix, variants = report["method"]["bits"], list(report["method"]["variants"].values())
+    bits = np.array(list(by_matrix.values()))
+    mesh = _heat_map(axes, by_matrix, cmap=matplotlib.colormaps["YlGnBu"].resampled(7), vmin=1.5, vmax=8.5)
+    if bits.shape[1] <= 48:
+        for (row, layer), width in np.ndenumerate(bits):
+            label = f"{width}{'' if variants[row][layer] == 'own' else variants[row][layer][0]}"
+            axes.text(layer, row, label, ha="center", va="center", size=7, color="white" if width > 5 else "black")
     axes.figure.colorbar(mesh, label="bits", ticks=range(2, 9), pad=0.02)
 
 

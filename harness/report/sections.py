@@ -1,15 +1,19 @@
 """The sections of `report.json`. docs/report.md describes every key."""
 
+import dataclasses
 import importlib.metadata
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from harness.compress import design as designs
 from harness.compress import sizes
-from harness.compress.proxy import Design, Proxy
-from harness.compress.recipe import CLASSES, Recipe
+from harness.compress.design import Design
+from harness.compress.proxy import Proxy
+from harness.compress.recipe import CLASSES
+from harness.compress.refine import Swap
 from harness.data.texts import Text, Texts
 from harness.evaluate import statistics
 from harness.evaluate.quality import Scores
@@ -18,9 +22,11 @@ from harness.models import source
 from harness.models.architecture import MATRICES
 from harness.plan import local
 from harness.plan.cost import Cost
+from harness.plan.memory import Limits
 from harness.report import Section
 from harness.spec import SELF, Spec
 from harness.workspace import store
+from harness_kernels import WIDTHS
 
 FORMAT_VERSION = 1
 
@@ -103,34 +109,59 @@ def data(texts: Texts) -> Section:
     def described(text: Text) -> Section:
         windows, window = text.windows.shape
         digests = {"sha256": text.sha256, "tokens_sha256": store.array_digest(text.windows)}
-        return {"name": text.name, "windows": windows, "window": window, "tokens": text.windows.size, **digests}
+        counts = {"tokens": text.windows.size, "generated_tokens": text.generated.size}
+        return {"name": text.name, "windows": windows, "window": window, **counts, **digests}
 
     return {role: described(getattr(texts, role)) for role in ("calibration", "search", "evaluation", "other")}
 
 
-def method(design: Design) -> Section:
+def method(design: Design, swaps: Sequence[Swap]) -> Section:
     return {
         "recipe": design.recipe.model_dump(mode="json"),
         "steps": {tensors: str(design.recipe.steps(tensors)) for tensors in CLASSES},
-        "bits": dict(zip(MATRICES, design.bits.T.tolist(), strict=True)),
+        "bits": _by_matrix(design.bits),
+        "variants": _by_matrix(design.variants),
+        "embedding_bits": design.table_bits,
         "predicted_kl": design.predicted_kl,
         "allocation_gap": design.gap,
+        "swaps": [dataclasses.asdict(swap) for swap in swaps],
     }
 
 
-def profile(proxy: Proxy, recipes: Mapping[str, Recipe]) -> Section:
-    """The sensitivities, and the curve of KL against size that they predict for each recipe."""
-    arch, curves = proxy.profile.arch, {}
-    for name, recipe in recipes.items():
-        budgets = sizes.totals(arch, recipe)
-        if recipe.allocation != "uniform":
+def _by_matrix(table: np.ndarray) -> Section:
+    return dict(zip(MATRICES, table.T.tolist(), strict=True))
+
+
+def profile(proxy: Proxy, chosen: Mapping[str, Design], limits: Limits) -> Section:
+    """The sensitivities, the winner's options, and the curve of KL against size that they predict for each recipe."""
+    arch, curves, recipe = proxy.profile.arch, {}, chosen["winner"].recipe
+    for name, one in chosen.items():
+        budgets = sizes.totals(arch, one.recipe)
+        if one.recipe.allocation != "uniform":
             budgets = np.linspace(budgets[0], budgets[-1], _CURVE_POINTS).astype(np.int64).tolist()
-        designs = [proxy.design(recipe, budget) for budget in budgets]
-        curves[name] = [
-            {"bits_per_weight": arch.bits_per_weight(d.stored_bytes), "kl": d.predicted_kl} for d in designs
-        ]
-    independent, feedback = (dict(zip(MATRICES, table.tolist(), strict=True)) for table in proxy.profile.sensitivity.T)
-    return {"sensitivity": independent, "sensitivity_with_feedback": feedback, "predicted_curves": curves}
+        points = [designs.design(proxy, one.recipe, limits.of_size(budget, one.table_bits)) for budget in budgets]
+        curves[name] = [{"bits_per_weight": arch.bits_per_weight(d.stored_bytes), "kl": d.predicted_kl} for d in points]
+    table = designs.options(proxy, recipe)
+    options = {
+        matrix: {
+            variant: {
+                "kl": [[float(f"{kl:.3g}") for kl in layer] for layer in table.kl[:, i, j]],
+                "stored_bytes": table.stored_bytes[0, i, j].tolist(),
+                "bytes_per_token": table.moved_bytes[0, i, j].tolist(),
+            }
+            for j, variant in enumerate(recipe.variants)
+        }
+        for i, matrix in enumerate(MATRICES)
+    }
+    return {
+        "checkpoint_reads": proxy.profile.checkpoint_reads,
+        "sensitivity": _by_matrix(proxy.profile.sensitivity[..., 0]),
+        "sensitivity_with_feedback": _by_matrix(proxy.profile.sensitivity[..., 1]),
+        "widths": list(WIDTHS),
+        "options": options,
+        "embedding_kl": [proxy.table_losses()[bits] for bits in WIDTHS],
+        "predicted_curves": curves,
+    }
 
 
 def search(search: Search, winner: int) -> Section:

@@ -15,7 +15,8 @@ def refusal(plan: Section) -> str:
     options = "".join(f"\n  {option}" for option in plan["nearest"])
     return (
         f"The budget is impossible. At its smallest the model has {plan['bits_per_weight']:.2f} bits per weight and "
-        f"needs {needed} on each device, of {allowed} allowed. Any one of these would work:{options}"
+        f"needs {needed} on each device, of {allowed} allowed, and decodes {plan['decode_tokens_per_second']:,.0f} "
+        f"tokens/s. Any one of these would work:{options}"
     )
 
 

@@ -36,7 +36,7 @@ def _spec(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _metadata(array: np.ndarray) -> dict[str, Any]:
-    chunk = list(array.shape)
+    chunk = [max(length, 1) for length in array.shape]
     if array.nbytes > _CHUNK_BYTES:  # Chunks are stored whole, so their length must divide the array's.
         parts = next(
             n for n in range(min(array.nbytes // _CHUNK_BYTES + 1, chunk[0]), chunk[0] + 1) if chunk[0] % n == 0

@@ -3,10 +3,26 @@
 import numpy as np
 import pydantic
 import pytest
+import scipy.cluster.vq
 
 import harness_kernels as kernels
 from harness.compress import quantize
-from harness.compress.operators import Gptq, Grid, Hadamard, Nearest, Scale, Shrink
+from harness.compress.operators import (
+    Correct,
+    Gptq,
+    Grid,
+    Hadamard,
+    LowRank,
+    Nearest,
+    Outliers,
+    RowHadamard,
+    Scale,
+    Shrink,
+    Sparse,
+    Table,
+    Trellis,
+)
+from harness.compress.operators.base import Importance
 from harness.compress.recipe import Steps, shipped
 
 ROWS, COLUMNS = 48, 200
@@ -15,12 +31,14 @@ WEIGHT = RNG.normal(size=(ROWS, COLUMNS)).astype(np.float32)
 MIXING = (RNG.normal(size=(COLUMNS, COLUMNS)) / np.arange(1, COLUMNS + 1)[:, None]).astype(np.float32)
 CORRELATED = RNG.normal(size=(4000, COLUMNS)).astype(np.float32) @ MIXING
 WHITE = RNG.normal(size=(4000, COLUMNS)).astype(np.float32)
-FULL = shipped("default").down.root
+HEAVY = np.random.default_rng(2).standard_t(2.5, (ROWS, COLUMNS)).astype(np.float32)
 
 
-def rounded(operators, weight=WEIGHT, inputs=WHITE, bits=3):
-    moment = quantize.Moment(inputs.T @ inputs, len(inputs))
-    return np.asarray(kernels.dequantize(quantize.quantize(Steps.of(operators), weight, moment, bits, 0)[0]))
+def rounded(operators, weight=WEIGHT, inputs=WHITE, bits=3, importance=None, drift=None):
+    moment = quantize.Moment(inputs.T @ inputs, len(inputs), drift)
+    return np.asarray(
+        kernels.dequantize(quantize.quantize(Steps.of(operators), weight, moment, bits, 0, importance)[0])
+    )
 
 
 def error(operators, weight=WEIGHT, inputs=WHITE, bits=3, scored_on=None):
@@ -54,14 +72,14 @@ def test_gptq_trades_weight_error_for_output_error():
 def test_gptq_equals_the_column_by_column_update_through_the_inverse_hessian():
     weight, hessian = WEIGHT[:, :64].astype(np.float64), (CORRELATED.T @ CORRELATED)[:64, :64]
     steps, moment = Steps.of([Grid(), Gptq(ordered=False)]), quantize.Moment(hessian, 4000)
-    solution = quantize.solve(steps, WEIGHT[:, :64], np.ones(64), moment, np.full(ROWS, 4), 0)
-    scales, codes = np.asarray(solution.levels.scales)[:, 0], np.empty((ROWS, 64))
+    (solution,) = quantize.solve(steps, WEIGHT[:, :64], np.ones(64), moment, [4], 0)
+    scales, codes = np.asarray(solution.alphabet.scales)[0], np.empty((ROWS, 64))
     damped = hessian / np.diag(hessian).mean() + 0.01 * np.eye(64)
     for k in range(64):
         codes[:, k] = np.clip(np.round(weight[:, k] / scales + 7.5), 0, 15)
         inverse = np.linalg.inv(damped[k:, k:])
         weight[:, k:] -= np.outer(weight[:, k] - scales * (codes[:, k] - 7.5), inverse[0] / inverse[0, 0])
-    assert (codes == np.asarray(solution.codes)).mean() > 0.98
+    assert (codes == np.asarray(solution.rounded.codes)).mean() > 0.98
 
 
 @pytest.mark.parametrize(
@@ -77,8 +95,7 @@ def test_loud_channels_are_protected(remedy, plain):
 
 
 def test_rotation_tames_heavy_tails():
-    heavy = np.random.default_rng(2).standard_t(2.5, (ROWS, COLUMNS)).astype(np.float32)
-    assert error([Hadamard(), Grid(), Nearest()], heavy) < 0.7 * error([Grid(), Nearest()], heavy)
+    assert error([Hadamard(), Grid(), Nearest()], HEAVY) < 0.7 * error([Grid(), Nearest()], HEAVY)
 
 
 def test_shrinking_helps_when_tokens_are_few():
@@ -88,15 +105,117 @@ def test_shrinking_helps_when_tokens_are_few():
     )
 
 
-def test_transforms_cancel_and_the_proxy_sees_the_packed_matrix():
-    steps, moment = Steps.of(FULL), quantize.Moment(CORRELATED.T @ CORRELATED, 4000)
-    solution = quantize.solve(steps, WEIGHT, quantize.column_rms(WEIGHT), moment, np.full(ROWS, 8), 0)
-    restored = quantize.restore(steps, solution, COLUMNS)
-    np.testing.assert_allclose(restored, kernels.dequantize(quantize.pack(steps, solution, 8, COLUMNS)), atol=1e-5)
-    assert np.mean((restored - WEIGHT) ** 2) < 2e-3
+@pytest.mark.parametrize(
+    ("bits", "published", "bound"), [(2, 0.0733, 0.0625), (3, 0.0198, 0.0156), (4, 0.0055, 0.0039)]
+)
+def test_the_trellis_is_between_qtips_published_error_and_the_rate_distortion_bound(bits, published, bound):
+    weight = np.random.default_rng(1).normal(size=(256, 512)).astype(np.float32)
+    packed, _ = quantize.quantize(Steps.of([Trellis(), Nearest()]), weight / weight.std(), None, bits, 0)
+    assert bound < np.mean((kernels.dequantize(packed) - weight / weight.std()) ** 2) < published
+    assert packed.words.nbytes * 8 == weight.size * bits
 
 
-@pytest.mark.parametrize("name", ["rtn", "gptq", "default"])
+def test_a_learned_table_is_as_good_as_lloyds_algorithm_on_the_weights_themselves():
+    weight = np.random.default_rng(1).laplace(size=(ROWS, COLUMNS)).astype(np.float32)
+    weight /= np.abs(weight).max(1, keepdims=True)
+    _, optimum = scipy.cluster.vq.kmeans2(
+        weight.reshape(-1, 1), np.linspace(-0.7, 0.7, 8)[:, None], 200, minit="matrix"
+    )
+    least = sum(weight.reshape(-1)[optimum == k].var() * (optimum == k).mean() for k in range(8))
+    assert np.mean((rounded([Table(weighted=False), Nearest()], weight) - weight) ** 2) == pytest.approx(
+        least, rel=0.03
+    )
+
+
+@pytest.mark.parametrize("codebook", [Grid(), Trellis()])
+def test_blocks_of_columns_keep_most_of_the_feedback(codebook):
+    single, block, none = (error([codebook, r], inputs=CORRELATED) for r in (Gptq(), Gptq(block=4), Nearest()))
+    assert single < block < 0.4 * none
+
+
+TALL = np.random.default_rng(3).normal(size=(300, 64)).astype(np.float32)  # More than one segment of a trellis.
+
+
+def weighted_error(operators, importance):
+    errors = rounded(operators, TALL, WHITE[:, :64], importance=importance) - TALL
+    return np.trace(errors.T @ (np.diag(importance.diagonal) + importance.factors @ importance.factors.T) @ errors)
+
+
+def test_rows_that_matter_get_less_error():
+    uneven = Importance(np.where(np.arange(300) % 2, 1, 200).astype(np.float32), np.zeros((300, 0), np.float32))
+    weighted, plain = (weighted_error([RowHadamard(weighted=w), Grid(), Nearest()], uneven) for w in (True, False))
+    assert weighted / plain == pytest.approx(np.sqrt(uneven.diagonal).mean() ** 2 / uneven.diagonal.mean(), rel=0.15)
+
+
+@pytest.mark.parametrize("codebook", [Grid(), Trellis()])
+def test_feedback_between_rows_avoids_the_directions_that_matter(codebook):
+    directions = Importance(np.ones(300, np.float32), np.random.default_rng(4).normal(size=(300, 6)).astype(np.float32))
+    fed, plain = (
+        weighted_error([RowHadamard(), codebook, Gptq(block=4, outputs=o)], directions) for o in (True, False)
+    )
+    assert fed < 0.4 * plain
+
+
+def corrected(lack, inputs):
+    drift = np.stack([lack[half::2].T @ inputs[half::2] for half in range(2)])
+    return rounded([Correct(), Grid(clip="none"), Nearest()], inputs=inputs, bits=8, drift=drift)
+
+
+def test_correction_finds_the_least_squares_weights_for_inputs_with_errors():
+    damaged = 0.8 * WHITE + 0.2 * np.roll(WHITE, 1, axis=1)
+    best = np.linalg.lstsq(damaged, WHITE @ WEIGHT.T, rcond=None)[0].T
+    assert np.mean((corrected((WHITE - damaged) @ WEIGHT.T, damaged) - best) ** 2) < 0.01 * np.mean(
+        (WEIGHT - best) ** 2
+    )
+
+
+def test_correction_does_not_chase_noise():
+    noise = 10 * np.random.default_rng(5).normal(size=(len(WHITE), ROWS)).astype(np.float32)
+    chased = np.linalg.lstsq(WHITE, noise, rcond=None)[0]
+    assert np.mean((corrected(noise, WHITE) - WEIGHT) ** 2) < 0.1 * np.mean(chased**2)
+
+
+def test_outliers_no_longer_stretch_the_grid():
+    spiked = WEIGHT.copy()
+    spiked[np.arange(40), np.arange(40) * 5] = 50
+    result, plain = rounded([Outliers(share=45), Grid(), Nearest()], spiked), rounded([Grid(), Nearest()])
+    assert np.mean((result - spiked) ** 2) < 1.05 * np.mean((plain - WEIGHT) ** 2)
+
+
+@pytest.mark.parametrize("transforms", [[], [Scale(), Hadamard(), RowHadamard(weighted=False)]])
+def test_a_low_rank_term_removes_the_top_singular_values_of_the_output_error(transforms):
+    plain = [*transforms, Grid(), Nearest()]
+    singular = np.linalg.svd(CORRELATED @ (rounded(plain, inputs=CORRELATED) - WEIGHT).T, compute_uv=False)
+    ratio = error([*plain, LowRank(rank=4)], inputs=CORRELATED) / error(plain, inputs=CORRELATED)
+    assert ratio == pytest.approx((singular[4:] ** 2).sum() / (singular**2).sum(), rel=0.03)
+
+
+def test_sparsity_keeps_the_larger_two_of_four_and_feedback_makes_up_for_the_rest():
+    fours = np.abs(WEIGHT * np.linalg.norm(WHITE, axis=0)).reshape(ROWS, -1, 4)
+    kept = rounded([Sparse(), Grid(), Nearest()]).reshape(fours.shape) != 0
+    np.testing.assert_array_equal(kept, fours > np.median(fours, -1, keepdims=True))
+    fed = [Sparse(), Grid(), Gptq()]
+    assert ((rounded(fed, inputs=CORRELATED).reshape(fours.shape) != 0).sum(-1) == 2).all()
+    assert error(fed, inputs=CORRELATED) < 0.4 * error([Sparse(), Grid(), Nearest()], inputs=CORRELATED)
+
+
+def test_robust_zeros_lower_the_loss_that_forgives_outliers():
+    grids = (Grid(group=64, symmetric=False, clip="none", robust=robust) for robust in (True, False))
+    robust, plain = ((np.abs(rounded([grid, Nearest()], HEAVY) - HEAVY) ** 0.7).mean() for grid in grids)
+    assert robust < 0.97 * plain
+
+
+@pytest.mark.parametrize("variant", ["own", "table", "sparse"])
+def test_transforms_cancel_and_the_proxy_sees_the_packed_matrix(variant):
+    steps = Steps.of([*shipped("default").down.variant(variant).root, Outliers()])
+    moment, weight = quantize.Moment(CORRELATED.T @ CORRELATED, 4000), WEIGHT[:41]
+    (solution,) = quantize.solve(steps, weight, quantize.column_rms(weight), moment, [6], 0)
+    errors = kernels.dequantize(quantize.pack(steps, solution)) - weight
+    np.testing.assert_allclose(quantize.error(solution), errors, atol=1e-5)
+    assert np.mean(errors**2) < (1 if variant == "sparse" else 0.02)
+
+
+@pytest.mark.parametrize("name", ["rtn", "gptq", "hqq", "squeezellm", "eora", "fast", "default"])
 class TestHardCases:
     def test_one_repeated_input(self, name):
         same = np.tile(WHITE[:1], (500, 1))
@@ -104,12 +223,16 @@ class TestHardCases:
 
     def test_dead_inputs(self, name):
         dead = CORRELATED * (np.arange(COLUMNS) >= 128)
-        assert error(shipped(name).down.root, inputs=dead) <= error(shipped("rtn").down.root, inputs=dead)
+        slack = 1.3 if name in ("hqq", "squeezellm") else 1  # These round to the nearest, like `rtn`, on other levels.
+        assert error(shipped(name).down.root, inputs=dead) <= slack * error(shipped("rtn").down.root, inputs=dead)
 
     def test_extreme_magnitudes(self, name):
         sizes = np.resize(np.array([1e-30, 1e-8, 1, 1e8], np.float32), (ROWS, 1))
         result = rounded(shipped(name).down.root, WEIGHT * sizes)
-        assert (np.mean((result / sizes - WEIGHT) ** 2, axis=1) < 0.1).all()
+        if shipped(name).down.format(3).row_hadamard > 1 or name == "eora":  # These share errors between rows.
+            assert np.mean(((result - WEIGHT * sizes) / 1e8) ** 2) < 0.1
+        else:
+            assert (np.mean((result / sizes - WEIGHT) ** 2, axis=1) < 0.1).all()
 
     def test_zeros(self, name):
         assert np.abs(rounded(shipped(name).down.root, 0 * WEIGHT, 0 * WHITE)).max() < 1e-30
@@ -125,7 +248,14 @@ def test_a_hessian_that_will_not_factor_is_worked_around_and_reported():
 
 
 @pytest.mark.parametrize(
-    "names", [["grid"], ["gptq", "grid"], ["grid", "nearest", "gptq"], ["hadamard", "scale", "grid", "gptq"]]
+    "names",
+    [
+        ["grid"],
+        ["gptq", "grid"],
+        ["grid", "nearest", "gptq"],
+        ["hadamard", "scale", "grid", "gptq"],
+        ["sparse", "trellis", "gptq"],
+    ],
 )
 def test_steps_that_make_no_sense_are_refused(names):
     with pytest.raises(pydantic.ValidationError):

@@ -8,12 +8,12 @@ import pytest
 import tiny
 
 import harness_kernels as kernels
-from harness.compress import moments, profile, sizes, sweep
-from harness.compress.proxy import Proxy
-from harness.compress.recipe import shipped
+from harness.compress import moments, profile
+from harness.compress.operators import Correct
+from harness.compress.original import Original
+from harness.compress.recipe import CLASSES, Steps, Tuning, shipped
 from harness.errors import InputError
-from harness.evaluate.judge import Judge
-from harness.models import stream
+from harness.models import rotation, stream
 from harness.models.architecture import MATRICES
 from harness.models.checkpoint import Checkpoint
 
@@ -36,9 +36,9 @@ def test_moments_are_those_of_the_inputs_that_transformers_gives_each_matrix(lla
     tiny.logits(model, tokens)
     checkpoint = Checkpoint(llama)
     block = checkpoint.block(0)
-    found = list(moments.moments(block, moments.trace(block, stream.embed(checkpoint.ends(), tokens))[1]))
-    assert [tensors for tensors, _, _ in found] == list(modules)
-    for tensors, _, moment in found:
+    inputs = moments.trace(block, stream.embed(checkpoint.ends(), tokens))
+    for tensors in modules:
+        ((_, moment),) = moments.moments(block, tensors, inputs)
         np.testing.assert_allclose(moment.hessian, seen[tensors].T @ seen[tensors], atol=0.02)
 
 
@@ -48,7 +48,9 @@ def test_sensitivities_predict_the_kl_of_noise_added_in_transformers(workspace, 
 
     changes = {"num_experts_per_tok": 4, "attention_multiplier": 0.2} if family == "granitemoe" else {}
     job = make_job(workspace, tiny.save(tmp_path / "model", family, **changes))
-    sensitivity = dict(zip(MATRICES, profile.build(job).sensitivity[:, :, 0].T, strict=True))
+    found = profile.build(job)
+    sensitivity = dict(zip(MATRICES, found.sensitivity[:, :, 0].T, strict=True))
+    assert found.checkpoint_reads == 2
     original = log_softmax(tiny.logits(job.checkpoint.folder, job.search))
     for layer, matrix, pattern in [
         (0, "q", "q_proj"),
@@ -62,52 +64,86 @@ def test_sensitivities_predict_the_kl_of_noise_added_in_transformers(workspace, 
             weight += 0.01 * torch.randn_like(weight) * weight.square().mean(-1, keepdim=True).sqrt()
         kl = (np.exp(original) * (original - log_softmax(tiny.logits(model, job.search)))).sum(-1).mean()
         assert kl == pytest.approx(sensitivity[matrix][layer] * 0.01**2, rel=0.3)
+    for table, module in (("embedding", "model.embed_tokens"), ("head", "lm_head")):
+        weight = (model := tiny.model(family, **changes)).get_submodule(module).weight
+        with torch.no_grad():
+            weight += 0.01 * torch.randn_like(weight) * weight.square().mean(-1, keepdim=True).sqrt()
+        kl = (np.exp(original) * (original - log_softmax(tiny.logits(model, job.search)))).sum(-1).mean()
+        assert kl == pytest.approx(found.samples[table][0].sensitivity[0] * 0.01**2, rel=0.3)
 
 
-def test_designs_fit_and_measure_as_predicted(workspace, make_job, llama):
-    job = make_job(workspace, llama)
-    proxy, budget = Proxy(workspace, profile.build(job), 0), sizes.totals(job.arch, shipped("rtn"))[3]
-    packed = {
-        name: sweep.Compressed(job, proxy.design(shipped(name), budget), 16) for name in ("rtn", "gptq", "default")
-    }
-    sweep.sweep(job, list(packed.values()))
-    judge, kl = Judge(workspace, job.checkpoint, job.model), {}
-    for name, one in packed.items():
-        matrices = [one.model().block(layer)[0] for layer in range(job.arch.layers)]
-        assert sum(array.nbytes for array in jax.tree.leaves(matrices)) == one.design.stored_bytes <= budget
-        kl[name] = np.mean(judge.score(one.key, one.model(), job.search, name)["kl"])
-        assert kl[name] == pytest.approx(one.design.predicted_kl, rel=0.3)
-    assert set(packed["gptq"].design.bits.flat) == {5}
-    assert len(set(packed["default"].design.bits.flat)) > 1
-    assert kl["default"] < min(kl["gptq"], kl["rtn"])
+@pytest.mark.parametrize("name", ["rtn", "gptq", "quarot", "default"])
+def test_designs_fit_and_measure_as_predicted(bench, name):
+    one = bench.pack(shipped(name).draft(), 5.6)
+    matrices = [one.model().block(layer)[0] for layer in range(bench.job.arch.layers)]
+    assert sum(a.nbytes for a in jax.tree.leaves(matrices)) == one.design.stored_bytes <= bench.limits(5.6).block_bytes
+    on_kernels = np.mean(bench.job.judge.score(one.key, one.model(), bench.job.search, name)["kl"])
+    assert on_kernels == pytest.approx(one.search_kl(name).mean(), rel=0.01)
+    assert on_kernels == pytest.approx(one.design.predicted_kl, rel=0.3)
+    assert (len(set(one.design.bits.flat)) > 1) == (name == "default")
 
-    other_text = dataclasses.replace(packed["gptq"], job=dataclasses.replace(job, calibration=job.search))
-    assert not any(map(workspace.has, other_text.blocks))
+    other_text = dataclasses.replace(one, job=dataclasses.replace(bench.job, calibration=bench.job.search))
+    assert not any(map(bench.job.workspace.has, other_text.blocks))
 
 
-def test_an_expert_that_is_never_reached_is_still_compressed(workspace, make_job, tmp_path):
+def test_the_default_recipe_beats_the_simpler_ones(bench):
+    kl = {name: bench.kl(shipped(name), 3.6) for name in ("gptq", "fast", "default")}
+    assert kl["default"] < 0.7 * kl["fast"] < 0.7 * kl["gptq"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_correction_lowers_the_kl(make_bench, tmp_path, family):
+    bench, plain = make_bench(tiny.save(tmp_path / "model", family)), shipped("gptq")
+    correcting = plain.model_copy(update={name: Steps.of([*plain.steps(name).root, Correct()]) for name in CLASSES})
+    assert bench.kl(correcting, 2.8) < 0.95 * bench.kl(plain, 2.8)
+
+
+def test_a_corrected_block_is_not_reused_after_another_block(bench):
+    one = bench.pack(shipped("qep"), 3.6)
+    other = dataclasses.replace(
+        one, design=dataclasses.replace(one.design, bits=one.design.bits + np.array([[1], [0]]))
+    )
+    assert one.blocks[1] != other.blocks[1]
+    drafts = (dataclasses.replace(c, design=c.design.draft()) for c in (one, other))
+    assert len({draft.blocks[1] for draft in drafts}) == 1
+
+
+@pytest.mark.parametrize("kind", ["block_tuning", "distillation"])
+def test_tuning_lowers_the_kl_and_a_wild_step_is_taken_back(bench, kind):
+    plain = shipped("awq")
+    gentle, wild = (plain.model_copy(update={kind: Tuning(passes=p, rate=rate)}) for p, rate in ((3, 0.01), (0.15, 1)))
+    assert bench.kl(gentle, 2.9) < 0.97 * bench.kl(plain, 2.9)
+    assert bench.kl(wild, 2.9) == bench.kl(plain, 2.9)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_folding_leaves_what_the_model_computes(workspace, make_job, tmp_path, family):
+    job = make_job(workspace, tiny.save(tmp_path / "model", family, attention_bias=True))
+    folded = Original(job, True)
+    states = folded.embed(job.search)
+    assert np.abs(folded.block(0).weight("o") - job.checkpoint.block(0).weight("o")).mean() > 0.05
+    for layer in range(job.arch.layers):
+        states = stream.advance(folded.block(layer), states)
+    logits = job.checkpoint.ends().logits(rotation.turn(states, folded.fold.signs, back=True))
+    np.testing.assert_allclose(logits, tiny.logits(job.checkpoint.folder, job.search), atol=1e-3)
+
+
+def test_an_expert_that_is_never_reached_is_still_compressed(make_bench, tmp_path):
     def starve(model):
         model.model.embed_tokens.weight[:, 0] = 50
         for layer in model.model.layers:
             layer.mlp.gate.weight[3, 0] = -50
 
-    job = make_job(workspace, tiny.save(tmp_path / "model", "qwen3_moe", starve))
-    recipe = shipped("default")
-    one = sweep.Compressed(
-        job, Proxy(workspace, profile.build(job), 0).design(recipe, sizes.totals(job.arch, recipe)[-1]), 8
-    )
-    sweep.sweep(job, [one])
-    original, restored = job.checkpoint.block_arrays(1)["up"][3], kernels.dequantize(one.model().block(1)[0]["up"], 3)
-    assert np.mean((restored - original) ** 2) < 0.01 * np.mean(original**2)
+    bench = make_bench(tiny.save(tmp_path / "model", "qwen3_moe", starve))
+    one = bench.pack(shipped("default").model_copy(update={"allocation": "uniform"}), 7)
+    original = bench.job.checkpoint.block_arrays(1)["up"][3]
+    assert np.mean((kernels.dequantize(one.model().block(1)[0]["up"], 3) - original) ** 2) < 0.01 * np.mean(original**2)
     assert "never reached an expert" in one.notes()[0]
 
 
-def test_a_dead_matrix_does_not_mislead_the_other_layers(workspace, make_job, tmp_path):
-    job = make_job(
-        workspace, tiny.save(tmp_path / "model", "llama", lambda m: m.model.layers[1].mlp.down_proj.weight.zero_())
-    )
-    recipe, mlp = shipped("default"), [MATRICES.index(name) for name in ("gate", "up", "down")]
-    design = Proxy(workspace, profile.build(job), 0).design(recipe, sizes.totals(job.arch, recipe)[1])
+def test_a_dead_matrix_does_not_mislead_the_other_layers(make_bench, tmp_path):
+    bench = make_bench(tiny.save(tmp_path / "model", "llama", lambda m: m.model.layers[1].mlp.down_proj.weight.zero_()))
+    design, mlp = bench.design(shipped("fast"), 3.5), [MATRICES.index(name) for name in ("gate", "up", "down")]
     assert (design.bits[0, mlp] >= 3).all()
     assert (design.bits[1, mlp] == 2).all()
 

@@ -7,6 +7,7 @@ from harness.compress import profile, sizes
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import shipped
 from harness.evolve.search import Search
+from harness.plan.memory import Limits
 from harness.workspace import store
 
 
@@ -25,7 +26,8 @@ def search(profiled, spec_path, tmp_path):
         spec = spec_file.load(Path(spec_path), [f"--config.{k.replace('__', '.')}={v}" for k, v in overrides.items()])
         with store.open_workspace(tmp_path / workspace) as opened:
             budget = sizes.totals(profiled.arch, shipped("rtn"))[1]
-            result = Search(spec, opened, Proxy(opened, profiled, 0), shipped("rtn"), budget)
+            limits = Limits(block_bytes=budget, table_bits=8, table_widths=(8,))
+            result = Search(spec, opened, Proxy(opened, profiled, 0), shipped("rtn"), limits)
             result.run(evaluations)
         return result
 

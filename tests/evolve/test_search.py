@@ -5,7 +5,7 @@ import sqlite3
 import numpy as np
 import pytest
 
-from harness.compress.operators import OPERATORS
+from harness.compress.operators import SEARCHED
 from harness.compress.recipe import shipped
 from harness.evolve import edits, proposers, selection
 from harness.evolve.candidate import Candidate, Member, Metrics
@@ -13,7 +13,7 @@ from harness.evolve.diagnosis import Doctor
 from harness.evolve.graph import Effect, Graph
 
 
-def member(number, kl, moved=0, recipe="default"):
+def member(number, kl, moved=0, recipe="fast"):
     shares = dict.fromkeys(edits.EVERY_CLASS, kl / 4)
     sizes = {"stored_bytes": 0, "bytes_per_token": moved, "class_bits": dict.fromkeys(shares, 3)}
     return Member(number, shipped(recipe), Metrics(predicted_kl=kl, class_kl=shares, allocation_gap=0, **sizes))
@@ -57,7 +57,7 @@ def test_the_walk_learns_from_earlier_searches(workspace, profiled):
     assert times_proposed("second") > before + 5
 
 
-@pytest.mark.parametrize("name", ["rtn", "default"])
+@pytest.mark.parametrize("name", ["rtn", "sparsegpt", "default"])
 def test_an_edit_is_read_back_from_its_result(name):
     recipe = shipped(name)
     for edit in edits.possible(recipe.down):
@@ -67,7 +67,7 @@ def test_an_edit_is_read_back_from_its_result(name):
 def test_every_setting_is_valid_and_can_be_reached_from_a_fault(workspace, profiled):
     graph = Graph(workspace.database)
     knobs = {knob for fault in Doctor(profiled).faults(member(0, 1.0), "down") for knob in graph.remedies(fault)}
-    for name, operator in OPERATORS.items():
+    for name, operator in SEARCHED.items():
         for field, values in edits.settings(operator).items():
             assert f"{name}.{field}" in knobs
             assert [json.dumps(getattr(operator(**{field: v}), field)) for v in values] == list(map(json.dumps, values))

@@ -4,11 +4,23 @@ import typing
 
 from harness.compress.operators.base import Operator
 from harness.compress.operators.grid import Grid
+from harness.compress.operators.residuals import LowRank, Outliers
 from harness.compress.operators.rounding import Gptq, Nearest
-from harness.compress.operators.transforms import Hadamard, Scale, Shrink
+from harness.compress.operators.sparsity import Sparse
+from harness.compress.operators.statistics import Correct, Shrink
+from harness.compress.operators.table import Table
+from harness.compress.operators.transforms import Hadamard, RowHadamard, Scale
+from harness.compress.operators.trellis import Trellis
 
-AnyOperator = Shrink | Scale | Hadamard | Grid | Nearest | Gptq  # In the order in which they apply.
+# In the order in which they apply.
+AnyOperator = (
+    Shrink | Correct | Outliers | Scale | Hadamard | RowHadamard | Sparse
+    | Grid | Table | Trellis
+    | Nearest | Gptq
+    | LowRank
+)  # fmt: skip
 
 OPERATORS: dict[str, type[Operator]] = {
     operator.model_fields["op"].default: operator for operator in typing.get_args(AnyOperator)
 }
+SEARCHED = {name: operator for name, operator in OPERATORS.items() if operator.searched}

@@ -1,32 +1,65 @@
 """What operators work on, and the kinds of operator."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
+import numpy as np
 import pydantic
 
 from harness_kernels import Format
 
+Array = jax.Array | np.ndarray
+TINY = 1e-30
+
+
+class Importance(NamedTuple):
+    """How the model's KL depends on errors in a matrix's outputs: `diag(diagonal) + factors @ factors.T`."""
+
+    diagonal: Array  # [rows]
+    factors: Array  # [rows, rank]
+
 
 class Problem(NamedTuple):
-    """A matrix on its way to codes, in the basis in which it will be stored. Columns are padded."""
+    """A matrix on its way to codes, in the basis in which it will be stored. Rows and columns are padded."""
 
     weight: jax.Array  # [rows, columns]
     hessian: jax.Array  # [columns, columns]: the second moment of the inputs, at any scale.
-    column_rms: jax.Array  # [columns]: of the whole original matrix, even when `weight` is a sample of its rows.
+    column_rms: jax.Array  # [columns]: of the whole matrix, even when `weight` is a sample of its rows.
     multipliers: jax.Array  # [columns]: what the kernel must multiply the inputs by.
+    row_multipliers: jax.Array  # [rows]: and the outputs.
+    shape: tuple[int, int]  # Before padding.
+    format: Format  # At any width.
     tokens: int  # How many inputs the Hessian has seen.
     seed: int
+    drift: jax.Array | None  # See `Moment`.
+    importance: Importance | None  # In the original basis.
+    counted: Array = np.ones((1, 1), np.float32)  # 0 for weights that will probably be pruned.
+    residuals: Mapping[str, jax.Array] = {}  # By their field in `Packed`.
 
 
-class Levels(NamedTuple):
-    """Evenly spaced values for each group: `scale * (code - zero)`, for codes from 0 to `top`."""
+class Rounded(NamedTuple):
+    codes: jax.Array
+    values: jax.Array
 
-    scales: jax.Array  # [rows, groups]
-    zeros: jax.Array  # [rows, groups]
-    top: jax.Array  # [rows]
-    group_of: jax.Array  # [columns]
+
+class Alphabet(Protocol):
+    """The values that a matrix's codes can stand for. It is a pytree. Its targets are [some columns, all rows]."""
+
+    def nearest(self, targets: jax.Array, columns: jax.Array) -> Rounded:
+        """The codes with the least squared error."""
+
+    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
+        """Likewise for the tile of rows from `start`, given the `codes` of the rows before it."""
+
+    def stored(self) -> dict[str, jax.Array]:
+        """What `pack` needs beside the codes."""
+
+
+def as_stored(values: jax.Array) -> jax.Array:
+    """Rounds to bfloat16. Codes must be chosen for scales and multipliers as they are stored."""
+    return jax.lax.reduce_precision(values, exponent_bits=8, mantissa_bits=7)
 
 
 def setting(default: Any, choices: list[Any], description: str, **limits: Any) -> Any:
@@ -39,18 +72,20 @@ class Operator(pydantic.BaseModel, abc.ABC):
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    searched: ClassVar[bool] = True  # False if a sample of rows cannot show its effect: the search leaves it as it is.
+
     def shape_format(self, format: Format) -> Format:
         """What this operator needs the stored format to hold."""
         return format
 
     @property
     def calibrated(self) -> bool:
-        """Whether it reads the Hessian."""
+        """Whether it reads statistics of any text."""
         return True
 
 
 class Transform(Operator):
-    """Changes the problem without changing what the layer computes."""
+    """Restates the problem, before there are any codes."""
 
     @abc.abstractmethod
     def apply(self, problem: Problem) -> Problem: ...
@@ -60,8 +95,7 @@ class Codebook(Operator):
     """Chooses the values that codes stand for."""
 
     @abc.abstractmethod
-    def fit(self, problem: Problem, bits: jax.Array) -> Levels:
-        """`bits` has a width for each row, so one call can try several."""
+    def fit(self, problem: Problem, bits: int) -> Alphabet: ...
 
 
 class Rounding(Operator):
@@ -70,5 +104,13 @@ class Rounding(Operator):
     feedback: ClassVar[bool]  # Whether errors cancel across columns; it selects the profile's sensitivity.
 
     @abc.abstractmethod
-    def round(self, problem: Problem, levels: Levels) -> tuple[jax.Array, str | None]:
-        """The codes [rows, columns], and what had to be worked around, if anything."""
+    def prepare(self, problem: Problem) -> tuple[Callable[[Alphabet], Rounded], str | None]:
+        """What rounds the matrix to any alphabet, as [rows, columns]; and what had to be worked around."""
+
+
+class Repair(Operator):
+    """Stores a part of the error that rounding has left."""
+
+    @abc.abstractmethod
+    def fit(self, problem: Problem, values: jax.Array) -> Mapping[str, jax.Array]:
+        """Residuals in the original basis, by their field in `Packed`."""

@@ -2,17 +2,39 @@
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness.compress.operators.base import Codebook, Levels, Problem, setting
-from harness_kernels import Format, round_up
+from harness.compress.operators import common
+from harness.compress.operators.base import TINY, Alphabet, Codebook, Problem, Rounded, as_stored, setting
+from harness_kernels import Format
 
 _CLIP_RATIOS = np.geomspace(1.0, 0.3, 18, dtype=np.float32)
-_SMALLEST_SCALE = 1e-36  # Still a normal bfloat16.
+_ROBUST_POWER = 0.7
+_ROBUST_ROUNDS = 20
+
+
+class Levels(NamedTuple):
+    """Evenly spaced values for each group: `scale * (code - zero)`, for codes from 0 to `top`."""
+
+    scales: jax.Array  # [groups, rows]
+    zeros: jax.Array
+    top: jax.Array
+    group_of: jax.Array  # [columns]
+
+    def nearest(self, targets: jax.Array, columns: jax.Array) -> Rounded:
+        scales, zeros = self.scales[self.group_of[columns]], self.zeros[self.group_of[columns]]
+        codes = jnp.clip(jnp.round(targets / scales + zeros), 0, self.top)
+        return Rounded(codes.astype(jnp.int32), scales * (codes - zeros))
+
+    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
+        return common.extend(self, targets, columns, codes, start)
+
+    def stored(self) -> dict[str, jax.Array]:
+        return {"scales": self.scales.T, "zeros": self.zeros.T}
 
 
 class Grid(Codebook):
@@ -25,6 +47,7 @@ class Grid(Codebook):
         "weights", ["none", "weights", "outputs"], "whose error the clip search lowers"
     )
     widen: float = setting(1.0, [1.0, 1.05, 1.1, 1.2], "room beyond the best clip, for feedback", ge=1, le=2)
+    robust: bool = setting(False, [False, True], "fit zero points under a loss that forgives outliers")
 
     def shape_format(self, format: Format) -> Format:
         return dataclasses.replace(format, group=self.group, symmetric=self.symmetric)
@@ -33,40 +56,54 @@ class Grid(Codebook):
     def calibrated(self) -> bool:
         return self.clip == "outputs"
 
-    def fit(self, problem: Problem, bits: jax.Array) -> Levels:
-        columns = problem.weight.shape[1]
-        importance = jnp.diag(problem.hessian) if self.calibrated else jnp.ones(columns)
-        tries = 1 if self.clip == "none" else len(_CLIP_RATIOS)
-        size = min(self.group or columns, columns)
-        return _fit(problem.weight, importance, bits, tries, self.widen, size, self.symmetric)
+    def fit(self, problem: Problem, bits: int) -> Alphabet:
+        tries, size = 1 if self.clip == "none" else len(_CLIP_RATIOS), problem.format.group_size(problem.shape[1])
+        counts = common.error_weights(problem, self.calibrated)
+        levels = _fit(problem.weight, counts, bits, tries, self.widen, size, self.symmetric)
+        return _move_zeros(problem.weight, levels, size) if self.robust and not self.symmetric else levels
 
 
 @functools.partial(jax.jit, static_argnames=("size", "symmetric"))
 def _fit(
-    weight: jax.Array, importance: jax.Array, bits: jax.Array, tries: int, widen: float, size: int, symmetric: bool
+    weight: jax.Array, counts: jax.Array, bits: jax.Array, tries: int, widen: float, size: int, symmetric: bool
 ) -> Levels:
-    rows, columns = weight.shape
-    padding = round_up(columns, size) - columns
-    groups = jnp.pad(weight, ((0, 0), (0, padding))).reshape(rows, -1, size)
-    importance = jnp.pad(importance / (importance.max() + 1e-30) + 1e-12, (0, padding)).reshape(1, -1, size)
-    top = ((1 << bits) - 1).astype(jnp.float32)[:, None]
+    groups, counts = common.grouped(weight, size), common.grouped(counts, size)
+    top = ((1 << bits) - 1).astype(jnp.float32)
     low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
     span = 2 * jnp.maximum(high, -low) if symmetric else high - low
-    full_scale = jnp.maximum(span / top, _SMALLEST_SCALE)
+    full_scale = jnp.maximum(span / top, common.SMALLEST_SCALE)
     zeros = jnp.broadcast_to(top / 2, span.shape) if symmetric else jnp.clip(jnp.round(-low / full_scale), 0, top)
     steps = groups / full_scale[..., None]  # Errors in these units neither underflow nor overflow.
 
     def try_ratio(i: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         ratio, zero = jnp.asarray(_CLIP_RATIOS)[i], zeros[..., None]
-        codes = jnp.clip(jnp.round(steps * (1 / ratio) + zero), 0, top[..., None])
-        error = (importance * ((codes - zero) * ratio - steps) ** 2).sum(-1)
+        codes = jnp.clip(jnp.round(steps * (1 / ratio) + zero), 0, top)
+        error = (counts * ((codes - zero) * ratio - steps) ** 2).sum(-1)
         return jnp.where(error < best[1], ratio, best[0]), jnp.minimum(error, best[1])
 
     ratios, _ = jax.lax.fori_loop(0, tries, try_ratio, (jnp.ones_like(span), jnp.full_like(span, jnp.inf)))
-    # Codes must be chosen for the scale as it is stored.
-    scales = jax.lax.reduce_precision(full_scale * jnp.minimum(ratios * widen, 1), exponent_bits=8, mantissa_bits=7)
-    return Levels(scales, zeros, top[:, 0], jnp.arange(columns) // size)
+    scales = as_stored(full_scale * jnp.minimum(ratios * widen, 1))
+    return Levels(scales.T, zeros.T, top, jnp.arange(weight.shape[1]) // size)
 
 
-def nearest_codes(values: jax.Array, scales: jax.Array, zeros: jax.Array, top: jax.Array) -> jax.Array:
-    return jnp.clip(jnp.round(values / scales + zeros), 0, top)
+@functools.partial(jax.jit, static_argnames="size")
+def _move_zeros(weight: jax.Array, levels: Levels, size: int) -> Levels:
+    """Lowers the sum of `|error| ^ 0.7` by half-quadratic splitting, as HQQ does. Each group keeps its best zero."""
+    steps = common.grouped(weight, size) / levels.scales.T[..., None]
+    real, fraction = common.grouped(jnp.ones_like(weight[:1]), size), (levels.top + 1) / 256
+
+    def improve(_: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        zeros, best, least = state
+        storable = jnp.clip(jnp.round(zeros / fraction), 0, 255) * fraction
+        shifted = steps + storable[..., None]
+        errors = real * (shifted - jnp.clip(jnp.round(shifted), 0, levels.top))
+        loss = (jnp.abs(errors) ** _ROBUST_POWER).sum(-1)
+        # What lies beyond this bound is put down to outliers, and does not pull at the zero.
+        bound = 0.4 * (jnp.abs(errors) + TINY) ** (_ROBUST_POWER - 1)
+        pull = jnp.clip(errors, -bound, bound).sum(-1) / real.sum(-1)
+        return zeros - pull, jnp.where(loss < least, storable, best), jnp.minimum(loss, least)
+
+    zeros = levels.zeros.T
+    start = jnp.clip(-jnp.minimum(steps.min(-1), 0), zeros - 0.5, zeros + 0.5)
+    _, best, _ = jax.lax.fori_loop(0, _ROBUST_ROUNDS, improve, (start, zeros, jnp.full_like(zeros, jnp.inf)))
+    return levels._replace(zeros=best.T)

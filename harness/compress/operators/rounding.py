@@ -1,13 +1,15 @@
 """Operators that choose the codes."""
 
+import functools
+from collections.abc import Callable
 from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from harness.compress.operators.base import Levels, Problem, Rounding, setting
-from harness.compress.operators.grid import nearest_codes
-from harness_kernels import CHUNK
+from harness.compress.operators import feedback, sparsity
+from harness.compress.operators.base import Alphabet, Problem, Rounded, Rounding, setting
 
 _MORE_DAMPING = (0.01, 0.1, 1.0)
 
@@ -22,71 +24,45 @@ class Nearest(Rounding):
     def calibrated(self) -> bool:
         return False
 
-    def round(self, problem: Problem, levels: Levels) -> tuple[jax.Array, str | None]:
-        return _nearest(problem.weight, levels), None
+    def prepare(self, problem: Problem) -> tuple[Callable[[Alphabet], Rounded], str | None]:
+        return functools.partial(_nearest, problem.weight), None
 
 
 @jax.jit
-def _nearest(weight: jax.Array, levels: Levels) -> jax.Array:
-    scales, zeros = levels.scales[:, levels.group_of], levels.zeros[:, levels.group_of]
-    return nearest_codes(weight, scales, zeros, levels.top[:, None])
+def _nearest(weight: jax.Array, alphabet: Alphabet) -> Rounded:
+    return jax.tree.map(jnp.transpose, alphabet.nearest(weight.T, jnp.arange(weight.shape[1])))
 
 
 class Gptq(Rounding):
     """Lets later columns cancel the output error of earlier ones (GPTQ, arXiv 2210.17323).
 
-    This is its LDL form (QuIP, arXiv 2307.13304), which needs one factorisation and no inverse.
+    This is its block LDL form (QuIP#, arXiv 2402.04396), which needs one factorisation and no inverse. With `outputs`,
+    later rows also cancel what earlier ones do to the whole model's output (YAQA, arXiv 2505.22988).
     """
 
     op: Literal["gptq"] = "gptq"
     feedback: ClassVar[bool] = True
     damping: float = setting(0.01, [0.001, 0.01, 0.03, 0.1], "share of the mean diagonal added", gt=0, le=10)
     ordered: bool = setting(True, [True, False], "columns with the largest inputs go first")
+    block: Literal[1, 2, 4, 8, 16, 32] = setting(1, [1, 4, 16], "columns rounded at once; more are quicker")
+    outputs: bool = setting(False, [False, True], "attention's rows cancel one another's effect on the model too")
 
-    def round(self, problem: Problem, levels: Levels) -> tuple[jax.Array, str | None]:
+    def prepare(self, problem: Problem) -> tuple[Callable[[Alphabet], Rounded], str | None]:
+        run = sparsity.RUN if problem.format.sparse else 1
+        block, order = max(self.block, run), np.arange(len(problem.hessian))
+        if self.ordered:
+            energy = np.diag(np.asarray(problem.hessian)).reshape(-1, run).sum(1)
+            order = order.reshape(-1, run)[np.argsort(-energy, kind="stable")].reshape(-1)
         for damping in (self.damping, *(more for more in _MORE_DAMPING if more > self.damping)):
-            order, coupling, factored = _factor(problem.hessian, damping, self.ordered)
+            coupling, factored = feedback.coupling(problem.hessian, order, damping, block)
             if factored:
                 note = None if damping == self.damping else "a singular Hessian needed more damping"
-                return _feed_back(problem.weight, levels, order, coupling), note
-        return _nearest(problem.weight, levels), "a Hessian could not be factored, so rounding was to the nearest"
+                rows = self._row_coupling(problem)
+                return functools.partial(feedback.round_columns, problem.weight, order, coupling, rows, block), note
+        return Nearest().prepare(problem)[0], "a Hessian could not be factored, so rounding was to the nearest"
 
-
-@jax.jit
-def _factor(hessian: jax.Array, damping: float, ordered: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The columns' order, the strictly lower L of `H = (I + L)' D (I + L)` in that order, and whether it exists."""
-    diagonal = jnp.diag(hessian)
-    order = jnp.argsort(jnp.where(ordered, -diagonal, 0), stable=True)
-    backwards = order[::-1]
-    damped = hessian[backwards][:, backwards] / (diagonal.mean() + 1e-30) + damping * jnp.eye(len(hessian))
-    factor = jnp.linalg.cholesky(damped, symmetrize_input=False)[::-1, ::-1].T  # Fails with NaN; it does not raise.
-    return order, jnp.tril(factor / jnp.diag(factor)[:, None], -1), jnp.isfinite(factor).all()
-
-
-@jax.jit
-def _feed_back(weight: jax.Array, levels: Levels, order: jax.Array, coupling: jax.Array) -> jax.Array:
-    rows, columns = weight.shape
-    scales, zeros = levels.scales.T, levels.zeros.T
-
-    def round_chunk(errors: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        start, originals, groups, couplings = chunk
-        targets = originals - jnp.matmul(couplings, errors, precision="highest")
-        within = jax.lax.dynamic_slice_in_dim(couplings, start, CHUNK, axis=1)
-
-        def round_column(recent: jax.Array, i: jax.Array) -> tuple[jax.Array, jax.Array]:
-            scale, zero = scales[groups[i]], zeros[groups[i]]
-            target = targets[i] - jnp.matmul(within[i], recent, precision="highest")
-            codes = nearest_codes(target, scale, zero, levels.top)
-            return recent.at[i].set(scale * (codes - zero) - originals[i]), codes
-
-        recent, codes = jax.lax.scan(round_column, jnp.zeros((CHUNK, rows)), jnp.arange(CHUNK))
-        return jax.lax.dynamic_update_slice_in_dim(errors, recent, start, axis=0), codes
-
-    chunks = (
-        jnp.arange(0, columns, CHUNK),
-        weight.T[order].reshape(-1, CHUNK, rows),
-        levels.group_of[order].reshape(-1, CHUNK),
-        coupling.reshape(-1, CHUNK, columns),
-    )
-    _, codes = jax.lax.scan(round_chunk, jnp.zeros((columns, rows)), chunks)
-    return codes.reshape(columns, rows)[jnp.argsort(order)].T
+    def _row_coupling(self, problem: Problem) -> jax.Array | None:
+        if not (self.outputs and problem.importance and problem.importance.factors.size):
+            return None
+        block = problem.format.row_hadamard_block(problem.shape[0])
+        return feedback.row_coupling(problem.importance, problem.row_multipliers, block)

@@ -1,4 +1,4 @@
-"""Operators that make a matrix easier to round."""
+"""Operators that make a matrix easier to round. The kernel undoes them."""
 
 import dataclasses
 import functools
@@ -8,28 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness.compress.operators.base import Problem, Transform, setting
+from harness.compress.operators import common
+from harness.compress.operators.base import TINY, Problem, Transform, as_stored, setting
 from harness_kernels import Format, hadamard
 
-_TINY = 1e-30
 # A channel that calibration found quiet may be loud on other text, so it is never scaled far down.
 _SCALE_RANGE = (0.25, 32.0)
+_ROW_RANGE = (1 / 8, 8.0)
 
 
-class Shrink(Transform):
-    """Trusts the measured correlations between inputs less, the fewer tokens were seen."""
-
-    op: Literal["shrink"] = "shrink"
-    strength: float = setting(0.5, [0.12, 0.25, 0.5, 1.0, 2.0], "diagonal added, times columns / tokens", gt=0, le=100)
-
-    def apply(self, problem: Problem) -> Problem:
-        amount = self.strength * len(problem.hessian) / max(problem.tokens, 1)
-        return problem._replace(hessian=_raise_diagonal(problem.hessian, amount))
+def _relative(log_scale: jax.Array, limits: tuple[float, float]) -> jax.Array:
+    return jnp.clip(jnp.exp(log_scale - jnp.median(log_scale)), *limits)
 
 
-@jax.jit
-def _raise_diagonal(hessian: jax.Array, amount: float) -> jax.Array:
-    return hessian * (1 + amount * jnp.eye(len(hessian)))
+def _signs(count: int, *seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).choice(np.array([-1, 1], np.float32), count)
 
 
 class Scale(Transform):
@@ -48,19 +41,24 @@ class Scale(Transform):
 
 @jax.jit
 def _multipliers(hessian: jax.Array, column_rms: jax.Array, activation: float, weight: float) -> jax.Array:
-    log_scale = activation / 2 * jnp.log(jnp.diag(hessian) + _TINY) - weight * jnp.log(column_rms + _TINY)
-    scale = jnp.clip(jnp.exp(log_scale - jnp.median(log_scale)), *_SCALE_RANGE)
-    return jax.lax.reduce_precision(1 / scale, exponent_bits=8, mantissa_bits=7)  # They are stored as bfloat16.
+    log_scale = activation / 2 * jnp.log(jnp.diag(hessian) + TINY) - weight * jnp.log(column_rms + TINY)
+    return 1 / _relative(log_scale, _SCALE_RANGE)
 
 
-def _rescale(problem: Problem, multipliers: jax.Array) -> Problem:
-    weight, hessian, total = _multiply(problem.weight, problem.hessian, problem.multipliers, multipliers)
-    return problem._replace(weight=weight, hessian=hessian, multipliers=total)
+def _rescale(problem: Problem, by: jax.Array) -> Problem:
+    weight, hessian, rms, total = _multiply(
+        problem.weight, problem.hessian, problem.column_rms, problem.multipliers, by
+    )
+    return problem._replace(weight=weight, hessian=hessian, column_rms=rms, multipliers=total)
 
 
 @jax.jit
-def _multiply(weight: jax.Array, hessian: jax.Array, so_far: jax.Array, by: jax.Array) -> tuple[jax.Array, ...]:
-    return weight / by, hessian * by * by[:, None], so_far * by
+def _multiply(
+    weight: jax.Array, hessian: jax.Array, rms: jax.Array, so_far: jax.Array, by: jax.Array
+) -> tuple[jax.Array, ...]:
+    total = as_stored(so_far * by)
+    by = total / so_far
+    return weight / by, hessian * by * by[:, None], rms / jnp.abs(by), total
 
 
 class Hadamard(Transform):
@@ -77,13 +75,52 @@ class Hadamard(Transform):
         return False
 
     def apply(self, problem: Problem) -> Problem:
-        columns = len(problem.hessian)
-        signs = np.random.default_rng(problem.seed).choice(np.array([-1, 1], np.float32), columns)
-        problem = _rescale(problem, jnp.asarray(signs))
-        weight, hessian = _rotate(problem.weight, problem.hessian, int(np.gcd(self.block, columns)))
+        block = problem.format.hadamard_block(problem.shape[1])
+        problem = _rescale(problem, _evening(problem.column_rms, _signs(len(problem.hessian), problem.seed), block))
+        weight, hessian = _rotate(problem.weight, problem.hessian, block)
         return problem._replace(weight=weight, hessian=hessian)
 
 
 @functools.partial(jax.jit, static_argnames="block")
+def _evening(column_rms: jax.Array, signs: jax.Array, block: int) -> jax.Array:
+    """A rotation evens out the columns within a block. These multipliers even out the blocks."""
+    return signs * jnp.repeat(_relative(jnp.log(common.rms(column_rms.reshape(-1, block)) + TINY), _ROW_RANGE), block)
+
+
+@functools.partial(jax.jit, static_argnames="block")
 def _rotate(weight: jax.Array, hessian: jax.Array, block: int) -> tuple[jax.Array, jax.Array]:
-    return hadamard(weight, block), hadamard(hadamard(hessian, block).T, block)
+    return hadamard(weight, block), hadamard(hadamard(hessian, block), block, axis=0)
+
+
+class RowHadamard(Transform):
+    """Rotates the outputs too. Rows that matter more to the model can be scaled up first, and so get less error."""
+
+    op: Literal["row_hadamard"] = "row_hadamard"
+    block: Literal[16, 32, 64, 128, 256, 512] = setting(128, [32, 128, 512], "largest block of rows that is mixed")
+    weighted: bool = setting(True, [True, False], "scale rows by their effect on the model's output")
+
+    def shape_format(self, format: Format) -> Format:
+        return dataclasses.replace(format, row_hadamard=self.block)
+
+    @property
+    def calibrated(self) -> bool:
+        return self.weighted
+
+    def apply(self, problem: Problem) -> Problem:
+        multipliers = jnp.asarray(_signs(len(problem.weight), problem.seed, 1))
+        if self.weighted and problem.importance:
+            multipliers *= row_multipliers(problem.weight, *problem.importance)
+        weight = _rotate_rows(problem.weight, multipliers, problem.format.row_hadamard_block(problem.shape[0]))
+        return problem._replace(weight=weight, row_multipliers=multipliers)
+
+
+@jax.jit
+def row_multipliers(weight: jax.Array, diagonal: jax.Array, factors: jax.Array) -> jax.Array:
+    """Mixed rows share their error. It then costs least if row i is divided by `sqrt(rms_i / sqrt(importance_i))`."""
+    importance = diagonal + (factors**2).sum(1)
+    return as_stored(_relative(jnp.log(common.rms(weight) + TINY) / 2 - jnp.log(importance + TINY) / 4, _ROW_RANGE))
+
+
+@functools.partial(jax.jit, static_argnames="block")
+def _rotate_rows(weight: jax.Array, multipliers: jax.Array, block: int) -> jax.Array:
+    return hadamard(weight / multipliers[:, None], block, axis=0)

@@ -1,0 +1,40 @@
+"""What the benchmarks of the compression stages share: a spec's texts and profile, in the workspace of its runs."""
+
+import argparse
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness import pipeline, planning, spec_file
+from harness.compress import profile
+from harness.compress.job import Job
+from harness.compress.proxy import Proxy
+from harness.data.texts import Texts
+from harness.models import source
+from harness.models.checkpoint import Checkpoint
+from harness.plan import local
+from harness.workspace import store
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    plan: planning.Plan
+    texts: Texts
+    job: Job
+    proxy: Proxy
+    arguments: argparse.Namespace
+
+
+@contextlib.contextmanager
+def opened(parser: argparse.ArgumentParser) -> Iterator[Bench]:
+    """Adds `SPEC [--workspace DIR] [--config.KEY=VALUE ...]` to a script's own arguments."""
+    parser.add_argument("spec", type=Path)
+    parser.add_argument("--workspace", type=Path, default=Path("harness-workspace"))
+    arguments, overrides = parser.parse_known_args()
+    plan = planning.plan(spec_file.load(arguments.spec, overrides))
+    local.start_jax()
+    with store.open_workspace(arguments.workspace) as workspace:
+        checkpoint = Checkpoint(source.fetch(plan.spec.model.source, plan.spec.model.revision))
+        texts, job = pipeline.prepare(plan, workspace, checkpoint)
+        yield Bench(plan, texts, job, Proxy(workspace, profile.build(job), job.seed), arguments)

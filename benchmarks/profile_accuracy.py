@@ -1,0 +1,69 @@
+"""The profile's predictions against measured KL, when one matrix alone is compressed.
+
+    python benchmarks/profile_accuracy.py benchmarks/protocol_w.py [--changes 63] [--config.KEY=VALUE ...]
+
+Matrices take turns, at random layers and widths. Each is packed by the start recipe's draft, put into the original
+model, and scored on the evaluation text.
+"""
+
+import argparse
+import json
+
+import bench
+import numpy as np
+import scipy.stats
+
+from harness import progress
+from harness.compress import moments, profile, quantize
+from harness.compress.operators.base import Importance
+from harness.compress.original import Original
+from harness.compress.recipe import CLASS_OF
+from harness.evaluate import quality
+from harness.models import stream
+from harness.models.architecture import MATRICES
+from harness.models.checkpoint import as_float32
+from harness.models.linear import dequantized
+from harness_kernels import WIDTHS
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--changes", type=int, default=63)
+parser.add_argument("--bits", type=int, nargs="+", default=[2, 3, 4])
+with bench.opened(parser) as b:
+    job, recipe, windows = b.job, b.plan.start.draft(), b.texts.evaluation.windows
+    original, rng, predictions = Original(job, False), np.random.default_rng(job.seed), b.proxy.losses(recipe)
+    layers = {matrix: rng.permutation(job.arch.layers) for matrix in MATRICES}
+    changes = [
+        (int(layers[matrix][i // len(MATRICES) % job.arch.layers]), matrix, int(rng.choice(b.arguments.bits)))
+        for i in range(b.arguments.changes)
+        for matrix in [MATRICES[i % len(MATRICES)]]
+    ]
+    calibration, unchanged, changed = original.embed(job.calibration), original.embed(windows), {}
+    for layer in progress.track(range(job.arch.layers), "Changing one matrix at a time"):
+        block, importances = original.block(layer), profile.importances(job.workspace, b.proxy.profile, layer)
+        inputs = moments.trace(block, calibration)
+        changed = {change: stream.advance(block, states) for change, states in changed.items()}
+        for _, matrix, bits in (change for change in changes if change[0] == layer):
+            experts = [
+                quantize.quantize(recipe.steps(matrix), block.weight(matrix, e), moment, bits, job.seed, importance)[0]
+                for e, moment in moments.moments(block, CLASS_OF[matrix], inputs)
+                for importance in [Importance(*(array[e] for array in importances[matrix]))]
+            ]
+            one = block.with_matrices({matrix: dequantized(quantize.join(experts))})
+            changed[layer, matrix, bits] = stream.advance(one, unchanged)
+        calibration, unchanged = inputs["output"].reshape(calibration.shape), stream.advance(block, unchanged)
+
+    ends, rows = as_float32(job.checkpoint.ends()), []
+    for (layer, matrix, bits), states in changed.items():
+        predicted = float(predictions[layer, MATRICES.index(matrix), WIDTHS.index(bits)])
+        measured = float(np.mean(quality.compare(ends, states, ends, unchanged, windows)["kl"]))
+        rows.append({"layer": layer, "matrix": matrix, "bits": bits, "predicted": predicted, "measured": measured})
+        print(json.dumps(rows[-1]))
+
+
+def spearman(rows: list[dict[str, object]]) -> float:
+    return float(scipy.stats.spearmanr([r["predicted"] for r in rows], [r["measured"] for r in rows]).statistic)
+
+
+within = {bits: spearman([r for r in rows if r["bits"] == bits]) for bits in b.arguments.bits}
+ratio = float(np.median([r["measured"] / r["predicted"] for r in rows]))
+print(json.dumps({"changes": len(rows), "spearman": spearman(rows), "at_one_width": within, "median_ratio": ratio}))

@@ -1,0 +1,103 @@
+"""A design's packed weights in the workspace."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+import harness_kernels as kernels
+from harness.compress import sizes, tables
+from harness.compress.design import Design
+from harness.compress.job import Job
+from harness.compress.original import Original
+from harness.compress.profile import Profile
+from harness.models import artifact
+from harness.workspace import store
+from harness.workspace.arrays import Arrays
+
+_VERSION = 2
+_NOTES = "notes"  # Stored beside a block's arrays, as lines of UTF-8.
+
+
+def block_entry(matrices: Mapping[str, kernels.Packed], vectors: Mapping[str, object], notes: Iterable[str]) -> Arrays:
+    """A packed block as it is stored, with what had to be worked around."""
+    stored = artifact.flatten(matrices) | {name: np.asarray(vector) for name, vector in vectors.items()}
+    if text := "\n".join(notes):
+        stored[_NOTES] = np.frombuffer(text.encode(), np.uint8)
+    return stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Compressed:
+    """A design, and the keys under which its packed weights are stored.
+
+    A block that depends on no other is stored under its own steps and widths, and found again by any design that has
+    the same. Otherwise its key also covers what it depends on.
+    """
+
+    job: Job
+    profile: Profile
+    design: Design
+
+    @property
+    def original(self) -> Original:
+        return Original(self.job, self.design.recipe.fold)
+
+    @property
+    def undistilled(self) -> "Compressed":
+        recipe = self.design.recipe.model_copy(update={"distillation": None})
+        return dataclasses.replace(self, design=dataclasses.replace(self.design, recipe=recipe))
+
+    @functools.cached_property
+    def blocks(self) -> list[store.Key]:
+        job, recipe, layers = self.job, self.design.recipe, range(self.job.arch.layers)
+        if recipe.distillation:
+            return [store.key("block", 1, self.undistilled.key, recipe.distillation, layer) for layer in layers]
+        keys, common = [self.ends], job.key("blocks", _VERSION, self.profile.key, recipe.fold, recipe.block_tuning)
+        for layer in layers:
+            keys.append(
+                store.key("block", 1, common, layer, self.design.treatments(layer), recipe.sequential and keys[-1])
+            )
+        return keys[1:]
+
+    @property
+    def ends(self) -> store.Key:
+        return store.key("ends", _VERSION, self.profile.key, self.design.table_bits)
+
+    @property
+    def key(self) -> store.Key:
+        return store.key("compressed", 1, self.blocks, self.ends)
+
+    def model(self) -> artifact.PackedModel:
+        """The packed weights. Blocks must have been stored before they are read."""
+        job, fold, bits = self.job, self.original.fold, self.design.table_bits
+
+        def block(layer: int) -> Arrays:
+            return {name: a for name, a in job.workspace.get(self.blocks[layer]).items() if name != _NOTES}
+
+        def ends() -> Arrays:
+            stored = job.workspace.arrays(
+                self.ends, lambda: tables.pack_ends(job.checkpoint, bits, self.profile.samples)
+            )
+            return stored | {"signs": fold.signs} if fold else stored
+
+        blocks = ({t.matrix: t.steps.format(t.bits) for t in self.design.treatments(i)} for i in range(job.arch.layers))
+        return artifact.PackedModel(job.arch, artifact.Formats(tuple(blocks), sizes.table_format(bits)), block, ends)
+
+    def search_kl(self, title: str) -> np.ndarray:
+        """Measured on each window of the search text."""
+        return self.job.judge.streamed_kl(self.key, self.model(), self.job.search, title)
+
+    def notes(self) -> list[str]:
+        """What the sweep had to work around."""
+        workspace, swept = self.job.workspace, self.undistilled
+
+        def count() -> dict[str, int]:
+            texts = (workspace.get(key).get(_NOTES, np.empty(0)).tobytes().decode() for key in swept.blocks)
+            return collections.Counter(line for text in texts for line in text.splitlines())
+
+        counts = workspace.fact(store.key("workarounds", 1, swept.key), count)
+        total = self.job.arch.layers * sum(count for count, _, _ in self.job.arch.matrices.values())
+        return [f"In {count} of {total} matrices, {note}." for note, count in sorted(counts.items())]

@@ -1,0 +1,100 @@
+"""Gives every matrix its option: a width, and maybe another codebook or sparsity."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.compress import allocate, sizes
+from harness.compress.proxy import Proxy
+from harness.compress.recipe import Recipe, Steps
+from harness.models.architecture import MATRICES
+from harness.plan.memory import Limits
+from harness_kernels import WIDTHS
+
+
+class Treatment(NamedTuple):
+    matrix: str
+    steps: Steps
+    bits: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Design:
+    """A recipe with an option for each matrix: all that the sweep needs, and what it is predicted to give."""
+
+    recipe: Recipe
+    bits: np.ndarray  # [layers, matrices]
+    variants: np.ndarray  # [layers, matrices]: the name of each one's `Variant`.
+    table_bits: int
+    losses: np.ndarray  # [layers, matrices]: predicted KL.
+    table_loss: float
+    stored_bytes: int  # Of the blocks' matrices.
+    bytes_per_token: int  # What decoding reads of them.
+    gap: float  # The allocation's predicted KL is at most this share above the best possible.
+
+    @property
+    def predicted_kl(self) -> float:
+        return float(self.losses.sum()) + self.table_loss
+
+    def treatments(self, layer: int) -> list[Treatment]:
+        options = zip(MATRICES, self.variants[layer].tolist(), self.bits[layer].tolist(), strict=True)
+        return [Treatment(name, self.recipe.steps(name).variant(variant), bits) for name, variant, bits in options]
+
+    def draft(self) -> "Design":
+        return dataclasses.replace(self, recipe=self.recipe.draft())
+
+
+class Options(NamedTuple):
+    """The profile's table for one recipe. Each array is [layers, matrices, variants, widths]."""
+
+    kl: np.ndarray
+    stored_bytes: np.ndarray
+    moved_bytes: np.ndarray  # In a step of decoding.
+
+
+def options(proxy: Proxy, recipe: Recipe, batch: int = 1) -> Options:
+    arch = proxy.profile.arch
+    kl = np.stack([proxy.losses(recipe, variant) for variant in recipe.variants], axis=2)
+    stored = np.broadcast_to(np.stack([sizes.layer(arch, recipe, variant) for variant in recipe.variants], 1), kl.shape)
+    shares = np.minimum([batch * arch.active_share(matrix) for matrix in MATRICES], 1)
+    return Options(kl, stored, np.ceil(stored * shares[:, None, None]).astype(np.int64))
+
+
+def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | float = 1.0) -> Design:
+    """The recipe's best options within the limits. `emphasis` [layers, matrices] multiplies the losses for the solver.
+
+    The embedding and the head are one more unit, with as many options as the limits allow them widths.
+    """
+    arch, table, table_losses = proxy.profile.arch, options(proxy, recipe, limits.batch), proxy.table_losses()
+    count = len(recipe.variants) * len(WIDTHS)
+    widths = limits.table_widths if recipe.allocation == "profile" else (limits.table_bits,)
+    widths = tuple(np.resize(widths, count).tolist())
+    table_bytes = np.array([sizes.table(arch, bits) for bits in widths])
+
+    def units(blocks: np.ndarray, tables: np.ndarray | list[float]) -> np.ndarray:
+        return np.vstack([blocks.reshape(-1, count), tables])
+
+    losses = units(table.kl * np.asarray(emphasis)[..., None, None], [table_losses[bits] for bits in widths])
+    costs = [units(table.stored_bytes, len(arch.tables) * table_bytes)]
+    budgets = [limits.block_bytes + len(arch.tables) * sizes.table(arch, limits.table_bits)]
+    if limits.moved_bytes is not None:
+        costs, budgets = [*costs, units(table.moved_bytes, table_bytes)], [*budgets, limits.moved_bytes]
+    solver = allocate.uniform if recipe.allocation == "uniform" else allocate.knapsack
+    problem = (losses, np.array(costs), np.array(budgets))
+    choice, gap = solver(*problem) if limits.kl is None else allocate.smallest(solver, *problem, limits.kl)
+
+    table_bits, shape = widths[choice[-1]], (arch.layers, len(MATRICES))
+    kl, stored = (allocate.chosen(a.reshape(-1, count), choice[:-1]).reshape(shape) for a in table[:2])
+    variants, bits = np.divmod(choice[:-1].reshape(shape), len(WIDTHS))
+    return Design(
+        recipe=recipe,
+        bits=np.array(WIDTHS)[bits],
+        variants=np.array(recipe.variants)[variants],
+        table_bits=table_bits,
+        losses=kl,
+        table_loss=table_losses[table_bits],
+        stored_bytes=int(stored.sum()),
+        bytes_per_token=int((stored @ [arch.active_share(matrix) for matrix in MATRICES]).sum()),
+        gap=gap,
+    )

@@ -1,0 +1,32 @@
+"""Small pieces that several operators share."""
+
+import jax
+import jax.numpy as jnp
+
+from harness.compress.operators.base import TINY, Alphabet, Problem, Rounded
+from harness_kernels import TILE, round_up
+
+SMALLEST_SCALE = 1e-36  # Still a normal bfloat16.
+
+
+def extend(self: Alphabet, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
+    """`Alphabet.extend`, where earlier codes do not matter."""
+    return jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, TILE, 1), self.nearest(targets, columns))
+
+
+def grouped(array: jax.Array, size: int) -> jax.Array:
+    """[rows, columns] -> [rows, groups, size]"""
+    rows, columns = array.shape
+    return jnp.pad(array, ((0, 0), (0, round_up(columns, size) - columns))).reshape(rows, -1, size)
+
+
+def error_weights(problem: Problem, by_inputs: bool) -> jax.Array:
+    """How much each weight's squared error counts in a fit: [rows or 1, columns]."""
+    energy = jnp.diag(problem.hessian) if by_inputs else jnp.ones(len(problem.hessian))
+    return (energy / (energy.max() + TINY) + 1e-12) * problem.counted
+
+
+def rms(array: jax.Array) -> jax.Array:
+    """Of each row, also where its squares would underflow or overflow."""
+    largest = jnp.abs(array).max(-1, keepdims=True) + SMALLEST_SCALE
+    return largest[..., 0] * jnp.sqrt(jnp.mean((array / largest) ** 2, -1))

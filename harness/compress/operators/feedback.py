@@ -1,0 +1,79 @@
+"""Rounding with error feedback, along the columns and along the rows.
+
+With `H = (I + L)' D (I + L)`, an error `e` costs `e H e' = sum_k D_k (e_k + L_k . e)^2`. So entry k does best to aim
+at its own value less `L_k . e`, which needs only the errors before it. With a metric on each side of a matrix, the
+cost separates into one such problem along the rows for each column.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from harness.compress.operators.base import TINY, Alphabet, Importance, Rounded
+from harness_kernels import CHUNK, TILE, hadamard
+
+_ROW_DAMPING = 0.03
+
+
+@functools.partial(jax.jit, static_argnames="block")
+def coupling(metric: jax.Array, order: jax.Array, damping: float, block: int) -> tuple[jax.Array, jax.Array]:
+    """`L` in the given order, with zeros in and above its diagonal blocks; and whether it exists."""
+    n, backwards = len(metric), order[::-1]
+    damped = metric[backwards][:, backwards] / (jnp.diag(metric).mean() + TINY) + damping * jnp.eye(n)
+    factor = jnp.linalg.cholesky(damped, symmetrize_input=False)[::-1, ::-1].T  # Fails with NaN; it does not raise.
+    bands, number = factor.reshape(-1, block, n), jnp.arange(n) // block
+    corners = jnp.einsum("ibic->ibc", bands.reshape(-1, block, n // block, block))
+    unit = jnp.matmul(jnp.linalg.inv(corners), bands, precision="highest").reshape(n, n)
+    return jnp.where(number[:, None] > number, unit, 0), jnp.isfinite(unit).all()
+
+
+@functools.partial(jax.jit, static_argnames="block")
+def row_coupling(importance: Importance, multipliers: jax.Array, block: int) -> jax.Array:
+    """`L` by tiles, for rows that were divided by `multipliers` and rotated in blocks."""
+    metric = jnp.diag(importance.diagonal) + jnp.matmul(importance.factors, importance.factors.T, precision="highest")
+    metric = hadamard(hadamard(metric * multipliers * multipliers[:, None], block), block, axis=0)
+    lower, exists = coupling(metric, jnp.arange(len(metric)), _ROW_DAMPING, TILE)
+    return jnp.where(exists, lower, 0)
+
+
+def _round_rows(targets: jax.Array, columns: jax.Array, lower: jax.Array, alphabet: Alphabet) -> Rounded:
+    def round_tile(state: tuple[jax.Array, Rounded], start: jax.Array) -> tuple[tuple[jax.Array, Rounded], None]:
+        aims, done = state
+        tile = alphabet.extend(aims, columns, done.codes, start)
+        errors = tile.values - jax.lax.dynamic_slice_in_dim(targets, start, TILE, 1)
+        aims -= jnp.matmul(errors, jax.lax.dynamic_slice_in_dim(lower.T, start, TILE), precision="highest")
+        return (aims, jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, start, 1), done, tile)), None
+
+    nothing = Rounded(jnp.zeros(targets.shape, jnp.int32), jnp.zeros_like(targets))
+    return jax.lax.scan(round_tile, (targets, nothing), jnp.arange(0, targets.shape[1], TILE))[0][1]
+
+
+@functools.partial(jax.jit, static_argnames="block")
+def round_columns(
+    weight: jax.Array, order: jax.Array, lower: jax.Array, row_lower: jax.Array | None, block: int, alphabet: Alphabet
+) -> Rounded:
+    """Rounds `block` columns at a time. Errors from earlier chunks of columns reach a chunk in one large product."""
+    rows, columns = weight.shape
+
+    def round_chunk(errors: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, Rounded]:
+        start, originals, numbers, couplings = chunk
+        targets = originals - jnp.matmul(couplings, errors, precision="highest")
+        within = jax.lax.dynamic_slice_in_dim(couplings, start, CHUNK, axis=1)
+
+        def round_block(recent: jax.Array, part: tuple[jax.Array, ...]) -> tuple[jax.Array, Rounded]:
+            at, its_originals, its_numbers, aims, its_couplings = part
+            aims -= jnp.matmul(its_couplings, recent, precision="highest")
+            if row_lower is None:
+                rounded = alphabet.nearest(aims, its_numbers)
+            else:
+                rounded = _round_rows(aims, its_numbers, row_lower, alphabet)
+            return jax.lax.dynamic_update_slice_in_dim(recent, rounded.values - its_originals, at, 0), rounded
+
+        parts = (a.reshape(-1, block, *a.shape[1:]) for a in (originals, numbers, targets, within))
+        recent, rounded = jax.lax.scan(round_block, jnp.zeros((CHUNK, rows)), (jnp.arange(0, CHUNK, block), *parts))
+        return jax.lax.dynamic_update_slice_in_dim(errors, recent, start, axis=0), rounded
+
+    chunks = (a.reshape(-1, CHUNK, *a.shape[1:]) for a in (weight.T[order], order, lower))
+    _, rounded = jax.lax.scan(round_chunk, jnp.zeros((columns, rows)), (jnp.arange(0, columns, CHUNK), *chunks))
+    return jax.tree.map(lambda a: a.reshape(columns, rows)[jnp.argsort(order)].T, rounded)

@@ -1,0 +1,58 @@
+"""Operators that decide what a matrix aims at, from the calibration's statistics."""
+
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import pydantic
+
+from harness.compress.operators.base import TINY, Problem, Transform, setting
+
+_RIDGE = 1e-3
+
+
+class Shrink(Transform):
+    """Trusts the measured correlations between inputs less, the fewer tokens were seen."""
+
+    op: Literal["shrink"] = "shrink"
+    strength: float = setting(
+        0.5, [0.12, 0.25, 0.5, 1.0, 2.0, 4.0], "diagonal added, times columns / tokens", gt=0, le=100
+    )
+
+    def apply(self, problem: Problem) -> Problem:
+        amount = self.strength * len(problem.hessian) / max(problem.tokens, 1)
+        return problem._replace(hessian=_raise_diagonal(problem.hessian, amount))
+
+
+@jax.jit
+def _raise_diagonal(hessian: jax.Array, amount: float) -> jax.Array:
+    return hessian * (1 + amount * jnp.eye(len(hessian)))
+
+
+class Correct(Transform):
+    """Moves the weights so as to cancel the error of the layers before (QEP, arXiv 2504.09629).
+
+    The move is a regression, and a noisy one: the error so far is many times one matrix's own. So each direction of
+    the inputs moves only as far as two halves of the calibration text agree on it.
+    """
+
+    op: Literal["correct"] = "correct"
+    searched: ClassVar[bool] = False
+    strength: float = pydantic.Field(1.0, gt=0, le=1)
+
+    def apply(self, problem: Problem) -> Problem:
+        if problem.drift is None:
+            return problem
+        return problem._replace(weight=_corrected(problem.weight, problem.hessian, problem.drift, self.strength))
+
+
+@jax.jit
+def _corrected(weight: jax.Array, hessian: jax.Array, drift: jax.Array, strength: float) -> jax.Array:
+    energy = jnp.diag(hessian)
+    spread = jax.lax.rsqrt(energy + _RIDGE * jnp.median(energy) + TINY)
+    sizes, directions = jnp.linalg.eigh(hessian * spread * spread[:, None])
+    whitening = spread[:, None] * directions * jax.lax.rsqrt(jnp.maximum(sizes, 0) + _RIDGE)
+    one, other = jnp.matmul(drift, whitening, precision="highest")
+    trust = jnp.clip(4 * (one * other).sum(0) / (((one + other) ** 2).sum(0) + TINY), 0, 1)
+    move = jnp.matmul(strength * trust * (one + other), whitening.T, precision="highest")
+    return weight + jnp.where(jnp.isfinite(move).all(), move, 0)

@@ -1,0 +1,89 @@
+"""The trellis code. `harness_kernels.trellis` defines its values; this chooses its paths."""
+
+import dataclasses
+import functools
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import harness_kernels as kernels
+from harness.compress.operators import common
+from harness.compress.operators.base import Alphabet, Codebook, Problem, Rounded, as_stored, setting
+from harness_kernels import ANY_STATE, TILE, WIDTHS, Format, round_up
+from harness_kernels.trellis import CONSTANTS, SEGMENT, WINDOW_BITS
+
+_LOOKAHEAD = 24  # Targets further away than this hardly change the best choice.
+
+
+class Paths(NamedTuple):
+    """Its codes are whole windows. Packing keeps their low bits, from which the rest follow."""
+
+    scales: jax.Array  # [rows]
+    bits: jax.Array
+
+    def nearest(self, targets: jax.Array, columns: jax.Array) -> Rounded:
+        count, rows = targets.shape
+        size = min(SEGMENT, rows)
+        segments = jnp.pad(targets / self.scales, ((0, 0), (0, round_up(rows, size) - rows))).reshape(-1, size)
+        lengths = jnp.tile(np.minimum(rows - np.arange(0, rows, size), size), count)
+        seams = self._seams(segments, lengths)
+        windows = kernels.best_path(segments, self.bits, lengths, seams, seams).reshape(count, -1)[:, :rows]
+        return Rounded(windows, self.scales * self._values(windows))
+
+    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
+        count, rows = targets.shape
+        targets, first = targets / self.scales, start // SEGMENT * SEGMENT
+        left = jnp.full(count, jnp.minimum(first + SEGMENT, rows) - start)
+
+        def ahead(size: int) -> jax.Array:
+            return jnp.take(targets, start + jnp.arange(size), axis=1, mode="clip")
+
+        seams = jax.lax.cond(
+            start == first, lambda: self._seams(ahead(SEGMENT), left), lambda: self._state_before(codes[:, first])
+        )
+        reach = TILE + _LOOKAHEAD
+        states = jnp.where(start == first, seams, codes[:, start - 1] >> self.bits)
+        ends = jnp.where(left <= reach, seams, ANY_STATE)
+        windows = kernels.best_path(ahead(reach), self.bits, jnp.minimum(left, reach), states, ends)[:, :TILE]
+        return Rounded(windows, jax.lax.dynamic_slice_in_dim(self.scales, start, TILE) * self._values(windows))
+
+    def stored(self) -> dict[str, jax.Array]:
+        return {"scales": self.scales[:, None]}
+
+    def _seams(self, segments: jax.Array, lengths: jax.Array) -> jax.Array:
+        """A segment must end in the state in which it began. A free path across the seam says which suits it."""
+        around = jnp.take_along_axis(segments, jnp.arange(-_LOOKAHEAD, _LOOKAHEAD) % lengths[:, None], axis=1)
+        whole, free = (jnp.full(len(segments), n) for n in (2 * _LOOKAHEAD, ANY_STATE))
+        return self._state_before(kernels.best_path(around, self.bits, whole, free, free)[:, _LOOKAHEAD])
+
+    def _state_before(self, windows: jax.Array) -> jax.Array:
+        return windows & ((1 << (WINDOW_BITS - self.bits)) - 1)
+
+    def _values(self, windows: jax.Array) -> jax.Array:
+        return kernels.trellis.values()[self.bits - WIDTHS[0], windows]
+
+
+class Trellis(Codebook):
+    """Codes 256 weights together, near the limit for Gaussian ones; it needs a rotation (QTIP, arXiv 2406.11235)."""
+
+    op: Literal["trellis"] = "trellis"
+    widen: float = setting(1.0, [0.95, 1.0, 1.05, 1.1], "room beyond the weights' spread, for feedback", ge=0.5, le=2)
+
+    def shape_format(self, format: Format) -> Format:
+        return dataclasses.replace(format, code="trellis")
+
+    @property
+    def calibrated(self) -> bool:
+        return False
+
+    def fit(self, problem: Problem, bits: int) -> Alphabet:
+        sharing = TILE if problem.format.tile_scales else 1
+        return Paths(_scales(problem.weight, self.widen / CONSTANTS[bits].unit, sharing), jnp.int32(bits))
+
+
+@functools.partial(jax.jit, static_argnames="sharing")
+def _scales(weight: jax.Array, per_rms: float, sharing: int) -> jax.Array:
+    rms = common.rms(weight.reshape(len(weight) // sharing, -1))
+    return jnp.repeat(as_stored(jnp.maximum(rms * per_rms, common.SMALLEST_SCALE)), sharing)

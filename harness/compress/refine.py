@@ -1,0 +1,117 @@
+"""Corrects the solver's answer by measuring: layers' errors do not quite add, and the profile takes them to."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from harness.compress import design as designs
+from harness.compress.compressed import Compressed
+from harness.compress.design import Design
+from harness.compress.job import Job
+from harness.compress.proxy import Proxy
+from harness.compress.recipe import Recipe
+from harness.compress.sweep import sweep
+from harness.models.architecture import ATTENTION, MATRICES
+from harness.plan.cost import FLOOR_BUILDS
+from harness.plan.memory import Limits
+
+_EMPHASIS = 2.0
+_NEAR_FLOOR = (0.85, 0.93, 1.0)  # A measured KL between the outer shares of the floor will do. The middle is the aim.
+
+
+@dataclasses.dataclass(frozen=True)
+class Swap:
+    """Bits moved between groups of matrices within the same budget, and what that did to the draft."""
+
+    name: str
+    matrices: int  # How many got another option.
+    kl_change: float  # Measured on the search text, as a share of the solver's own answer's KL.
+    standard_error: float
+    kept: bool = False
+
+
+def drafts(job: Job, proxy: Proxy, wanted: Sequence[Design]) -> list[Compressed]:
+    """Stores quick versions for comparing designs: with no correction or tuning, one sweep packs them all.
+
+    Where a draft is not the final model anyway, it also makes do with less calibration text.
+    """
+    if any(design.recipe.draft() != design.recipe for design in wanted):
+        job = job.brief()
+    packed = [Compressed(job, proxy.profile, design.draft()) for design in wanted]
+    sweep(packed)
+    return packed
+
+
+def _moves(layers: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Groups of matrices, as [layers, matrices]. One matrix's effect would be lost in a measurement's noise."""
+    depth, names = (np.arange(layers)[:, None] + 0.5) / layers, np.array(MATRICES)
+    groups = {
+        "attention": np.isin(names, ATTENTION),
+        "the first half": depth < 0.5,
+        "down": names == "down",
+        "the middle half": np.abs(depth - 0.5) < 0.25,
+        "q and k": np.isin(names, ("q", "k")),
+        "the last quarter": depth > 0.75,
+        "gate": names == "gate",
+        "v": names == "v",
+    }
+    for name, members in groups.items():
+        members = np.broadcast_to(members, (layers, len(MATRICES)))
+        yield f"to {name}", np.where(members, _EMPHASIS, 1)
+        yield f"from {name}", np.where(members, 1 / _EMPHASIS, 1)
+
+
+def swap(job: Job, proxy: Proxy, recipe: Recipe, limits: Limits, trials: int) -> tuple[np.ndarray | float, list[Swap]]:
+    """The emphasis for `design` that measured best, and all trials. A gain counts if it exceeds its standard error."""
+    base = designs.design(proxy, recipe, limits)
+    if limits.kl is not None:
+        limits = dataclasses.replace(limits.of_size(base.stored_bytes, base.table_bits), moved_bytes=limits.moved_bytes)
+
+    def changed(design: Design) -> int:
+        return int(((design.bits != base.bits) | (design.variants != base.variants)).sum())
+
+    def measure(moves: dict[str, np.ndarray]) -> list[Swap]:
+        moved = [designs.design(proxy, recipe, limits, emphasis) for emphasis in moves.values()]
+        own, *others = drafts(job, proxy, [base, *moved])
+        before, swaps = own.search_kl("Scoring the solver's answer"), []
+        for name, design, one in zip(moves, moved, others, strict=True):
+            changes = (one.search_kl(f"Scoring a swap {name}") - before) / max(before.mean(), 1e-12)
+            swaps.append(
+                Swap(name, changed(design), float(changes.mean()), float(changes.std(ddof=1) / len(changes) ** 0.5))
+            )
+        return swaps
+
+    real = ((n, e) for n, e in _moves(job.arch.layers) if changed(designs.design(proxy, recipe, limits, e)))
+    moves = dict(itertools.islice(real, trials if recipe.allocation == "profile" and len(job.search) > 1 else 0))
+    swaps = measure(moves) if moves else []
+    if len(good := [s.name for s in swaps if s.kl_change < -s.standard_error]) > 1:
+        together = {" and ".join(good): np.prod([moves[name] for name in good], axis=0)}
+        moves, swaps = moves | together, swaps + measure(together)
+    best = min((s for s in swaps if s.kl_change < -s.standard_error), key=lambda s: s.kl_change, default=None)
+    if best is None:
+        return 1.0, swaps
+    emphasis = moves[best.name] * base.losses.sum() / (moves[best.name] * base.losses).sum()  # The total stays a KL.
+    return emphasis, [dataclasses.replace(s, kept=s is best) for s in swaps]
+
+
+def build(job: Job, proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | float) -> Compressed:
+    """The design within the limits. Under a floor on quality, the smallest of a few that meets it when measured."""
+
+    def designed(kl: float | None) -> Compressed:
+        return Compressed(
+            job, proxy.profile, designs.design(proxy, recipe, dataclasses.replace(limits, kl=kl), emphasis)
+        )
+
+    if (floor := limits.kl) is None:
+        return designed(None)
+    low, aim, high = (floor * share for share in _NEAR_FLOOR)
+    tried, predicted = [], aim
+    for _ in range(FLOOR_BUILDS):
+        sweep([one := designed(predicted)])
+        tried.append((one, kl := float(one.search_kl("Checking the floor on quality").mean())))
+        if low <= kl <= high:
+            break
+        predicted = one.design.predicted_kl * aim / max(kl, 1e-12)
+    return min(tried, key=lambda pair: (max(pair[1], high), pair[0].design.stored_bytes))[0]

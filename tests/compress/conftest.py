@@ -1,0 +1,41 @@
+import pytest
+
+from harness.compress import profile
+from harness.compress.compressed import Compressed
+from harness.compress.design import design
+from harness.compress.proxy import Proxy
+from harness.compress.sweep import sweep
+from harness.plan.memory import Limits
+from harness.workspace import store
+
+
+class Bench:
+    """A profiled model, ready for any recipe."""
+
+    def __init__(self, job):
+        self.job, self.proxy = job, Proxy(job.workspace, profile.build(job), 0)
+
+    def limits(self, bits, **others):
+        block_bytes = int(bits * self.job.arch.block_weights / 8)
+        return Limits(**{"block_bytes": block_bytes, "table_bits": 16, "table_widths": (16,)} | others)
+
+    def design(self, recipe, bits, **others):
+        return design(self.proxy, recipe, self.limits(bits, **others))
+
+    def pack(self, recipe, bits, **others):
+        sweep([one := Compressed(self.job, self.proxy.profile, self.design(recipe, bits, **others))])
+        return one
+
+    def kl(self, recipe, bits, **others):
+        return self.pack(recipe, bits, **others).search_kl("").mean()
+
+
+@pytest.fixture(scope="session")
+def bench(tmp_path_factory, make_job, llama):
+    with store.open_workspace(tmp_path_factory.mktemp("bench")) as workspace:
+        yield Bench(make_job(workspace, llama))
+
+
+@pytest.fixture
+def make_bench(workspace, make_job):
+    return lambda folder: Bench(make_job(workspace, folder))
