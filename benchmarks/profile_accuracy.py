@@ -9,9 +9,9 @@ model, and scored on the evaluation text.
 import argparse
 import json
 
-import bench
 import numpy as np
 import scipy.stats
+import setting
 
 from harness import progress
 from harness.compress import moments, profile, quantize
@@ -28,7 +28,7 @@ from harness_kernels import WIDTHS
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--changes", type=int, default=63)
 parser.add_argument("--bits", type=int, nargs="+", default=[2, 3, 4])
-with bench.opened(parser) as b:
+with setting.opened(parser) as b:
     job, recipe, windows = b.job, b.plan.start.draft(), b.texts.evaluation.windows
     original, rng, predictions = Original(job, False), np.random.default_rng(job.seed), b.proxy.losses(recipe)
     layers = {matrix: rng.permutation(job.arch.layers) for matrix in MATRICES}

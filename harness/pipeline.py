@@ -8,9 +8,9 @@ from pathlib import Path
 
 import harness_kernels as kernels
 from harness import preflight, progress
-from harness.compress import data_free, profile, refine, sizes
+from harness.compress import data_free, profile, refine
 from harness.compress.compressed import Compressed
-from harness.compress.design import design
+from harness.compress.design import design, fits
 from harness.compress.job import Job
 from harness.compress.proxy import Proxy
 from harness.compress.sweep import sweep
@@ -151,7 +151,7 @@ def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy) -> _Found:
     baselines = {
         name: Compressed(job, proxy.profile, design(proxy, recipe.with_tuning(effort.tuning), limits))
         for name, recipe in planned.baselines.items()
-        if sizes.totals(job.arch, recipe)[0] <= limits.block_bytes
+        if fits(job.arch, recipe, limits)
     }
     sweep([winner, *baselines.values()])
     return _Found(search, effort, number, swaps, winner, baselines)
@@ -196,8 +196,8 @@ def _missed_floors(planned: Plan, measured: Section) -> list[str]:
     timed_as_planned = planned.spec.hardware.device == "local" and planned.spec.workload.batch == 1
     if budget.decode_speed and timed_as_planned and measured["speed"]["decode_tokens_per_second"] < budget.decode_speed:
         notes.append(
-            "Decoding is slower than c.budget.decode_speed, which was met by the bytes that a token reads. "
-            "c.search.start = 'fast' takes less arithmetic."
+            "Decoding is slower than c.budget.decode_speed, which was met by the plan's assumed rates. Raise it, or "
+            "set c.hardware.bandwidth lower."
         )
     return notes
 

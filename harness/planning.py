@@ -50,7 +50,11 @@ def plan(spec: Spec) -> Plan:
     arch = architecture.from_config(source.config(spec.model.source, spec.model.revision))
     totals = sizes.totals(arch, start)
     tables = {bits: sizes.table(arch, bits) for bits in _table_widths(spec.budget)}
-    deployment = memory.deployment(spec, arch, memory.Footprint(least=totals[0], most=totals[-1], tables=tables))
+    arithmetic = [arch.layers * float(sizes.arithmetic(arch, start, variant).sum()) for variant in start.variants]
+    footprint = memory.Footprint(
+        least=totals[0], most=totals[-1], arithmetic=arithmetic[0], least_arithmetic=min(arithmetic), tables=tables
+    )
+    deployment = memory.deployment(spec, arch, footprint)
     estimate = cost.estimate(spec, deployment, _method(start), [_method(other) for other in baselines.values()])
     return Plan(spec, start, baselines, deployment, estimate)
 

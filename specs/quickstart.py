@@ -18,7 +18,9 @@ def get_config() -> ConfigDict:
     # Less than the defaults, to be quick.
     c.data.calibration_windows = 12
     c.data.search_windows = 4
-    c.search.evaluations = 24
+    c.search.start = "fast"
+    c.search.evaluations = 16
+    c.search.swaps = 0
     c.search.finalists = 1
     c.llm.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     c.evaluation.baselines = ("gptq",)

@@ -84,6 +84,34 @@ def test_each_nearest_budget_works_and_is_near(large, changes, keys):
         assert not plan(large, changes | {key: bolder})["fits"]
 
 
+def test_a_floor_on_speed_limits_the_bits_or_names_one_that_works(large):
+    free = plan(large, TWO_CARDS)
+    floor = 1.8 * free["decode_tokens_per_second"]
+    quick = plan(large, TWO_CARDS | {"budget.decode_speed": floor})
+    assert quick["fits"]
+    assert quick["decode_tokens_per_second"] >= floor
+    assert quick["bits_per_weight"] < free["bits_per_weight"]
+    (offer,) = plan(large, TWO_CARDS | {"budget.decode_speed": 10 * floor})["nearest"]
+    speed = float(offer.removeprefix("c.budget.decode_speed = "))
+    assert plan(large, TWO_CARDS | {"budget.decode_speed": speed})["fits"]
+    assert not plan(large, TWO_CARDS | {"budget.decode_speed": 1.02 * speed})["fits"]
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9, 1.1])
+def test_a_time_budget_is_shared_between_tuning_swaps_and_search(llama, share):
+    def estimate(**changes):
+        config = spec.defaults()
+        config.update_from_flattened_dict({"model.source": str(llama), "search.start": "tuned"} | changes)
+        return planning.plan(spec.check(config)).cost
+
+    least, most = estimate(**{"budget.time": "1 s"}), estimate()
+    allowed = least.seconds + share * (most.seconds - least.seconds)
+    bought = estimate(**{"budget.time": f"{allowed:f} s"})
+    assert least.effort == cost.Effort(evaluations=0, swaps=0, tuning=0)
+    assert least.seconds < bought.seconds <= allowed
+    assert (bought.effort == most.effort) == (share > 1)
+
+
 def test_devices(llama):
     assert devices.find("A100 80GB") is devices.CATALOGUE["a100-80gb"]
     own = plan(llama, {"hardware.device": "mine", "hardware.memory": "48 GiB", "hardware.bandwidth": "900 GB/s"})

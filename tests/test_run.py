@@ -67,10 +67,13 @@ def test_quality_is_what_transformers_measures_on_the_export(finished, copy, lla
     check_against_transformers(llama, copy, finished[1], spec_path)
 
 
-@pytest.mark.parametrize(("family", "embedding_bits"), [("granitemoe", 4), ("qwen3_moe", 16)])
-def test_mixtures_of_experts(tmp_path, spec_path, family, embedding_bits):
+@pytest.mark.parametrize(
+    ("family", "embedding_bits", "start"), [("granitemoe", 4, "quarot"), ("qwen3_moe", 16, "default")]
+)
+def test_mixtures_of_experts(tmp_path, spec_path, family, embedding_bits, start):
     model = tiny.save(tmp_path / "model", family, tie_word_embeddings=family == "granitemoe", attention_bias=True)
     overrides = [f"--config.model.source={model}", f"--config.budget.embedding_bits={embedding_bits}"]
+    overrides.append(f"--config.search.start={start}")
     report = run(spec_path, tmp_path, *overrides, "--config.data.calibration=self")
     check_against_transformers(model, tmp_path, report, spec_path)
     assert report["search"]["evaluations"] == 0
@@ -194,7 +197,7 @@ def test_without_the_compiled_kernel_a_run_uses_xla_and_says_so(finished, copy, 
 def test_the_page_stands_alone_and_keeps_text_as_text(finished, tmp_path_factory):
     folder, report = finished
     html = (folder / "run" / "index.html").read_text()
-    assert html.count('<img src="data:image/svg+xml') == 5
+    assert html.count('<img src="data:image/svg+xml') == 6
     assert not re.search(r'(src|href)="(?!data:)', html)
     assert str(tmp_path_factory.getbasetemp()) not in html + json.dumps(report)
 
@@ -219,3 +222,55 @@ def test_export_into_the_working_directory(finished, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli.main(["export", str(finished[0] / "run"), "."]) == 0
     assert Path("config.json").is_file()
+
+
+def test_every_shipped_recipe_can_be_compared_in_one_report(copy, spec_path):
+    names = sorted(path.stem for path in (Path(cli.__file__).parent / "compress" / "recipes").iterdir())
+    names = [name for name in names if name not in ("default", "tuned")]
+    report = run(spec_path, copy, f"--config.evaluation.baselines={','.join(names)}", "--config.search.swaps=2")
+    assert [baseline["name"] for baseline in report["baselines"]] == names
+    assert all(b["bits_per_weight"] <= 4.3 and b["kl"] > report["quality"]["kl"] for b in report["baselines"])
+    assert len(report["method"]["swaps"]) == 2
+    assert report["data"]["calibration"]["generated_tokens"] + report["data"]["search"]["generated_tokens"] == 2 * 64
+
+    options, widths, method = report["profile"]["options"], report["profile"]["widths"], report["method"]
+    assert list(options["q"]) == ["own", "grid", "table", "sparse"]
+    chosen = [
+        (options[matrix][variant], layer, widths.index(method["bits"][matrix][layer]))
+        for matrix, variants in method["variants"].items()
+        for layer, variant in enumerate(variants)
+    ]
+    predicted = sum(option["kl"][layer][at] for option, layer, at in chosen) + report["profile"]["embedding_kl"][-1]
+    assert predicted == pytest.approx(method["predicted_kl"], rel=0.01)
+
+
+def test_a_budget_in_bytes_also_compresses_the_tables(copy, spec_path, llama, tmp_path, capsys):
+    unlimited = tmp_path / "bytes.py"
+    unlimited.write_text(Path(spec_path).read_text().replace("c.budget.bits_per_weight = 4.3", ""))
+    for name in ("calibration.txt", "evaluation.txt"):
+        shutil.copy(Path(spec_path).parent / name, tmp_path)
+    cli.main(["plan", str(unlimited), "--json"])
+    plan = json.loads(capsys.readouterr().out)
+    memory = plan["device_bytes"][0] - plan["parts_bytes"]["weights"] // 2
+    report = run(str(unlimited), copy, f"--config.budget.memory={memory}B", "--config.search.start=fast")
+    assert report["method"]["embedding_bits"] < 8
+    chunks = (copy / "run" / "artifact").rglob("c.*")
+    assert sum(path.stat().st_size - 4 for path in chunks) <= plan["parts_bytes"]["weights"] / 2 + 1
+    check_against_transformers(llama, copy, report, spec_path)
+
+
+def test_an_artifact_of_format_1_still_opens(copy, spec_path, capsys):
+    run(spec_path, copy, "--config.search.start=gptq")
+    command = ["generate", str(copy / "run"), "--prompt", "it was", "--max-tokens", "6"]
+    capsys.readouterr()
+    cli.main(command)
+    expected, path = capsys.readouterr().out, copy / "run" / "artifact" / "manifest.json"
+
+    def older(format):
+        return {key: format[key] for key in ("bits", "group", "symmetric", "hadamard", "scaled")}
+
+    formats = json.loads(path.read_text())["formats"]
+    blocks = [{name: older(format) for name, format in block.items()} for block in formats["blocks"]]
+    tiny.edit_json(path, format_version=1, formats={"blocks": blocks, "tables": older(formats["tables"])})
+    assert cli.main(command) == 0
+    assert capsys.readouterr().out == expected

@@ -8,7 +8,7 @@ import numpy as np
 from harness.compress import allocate, sizes
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import Recipe, Steps
-from harness.models.architecture import MATRICES
+from harness.models.architecture import MATRICES, Architecture
 from harness.plan.memory import Limits
 from harness_kernels import WIDTHS
 
@@ -31,6 +31,8 @@ class Design:
     table_loss: float
     stored_bytes: int  # Of the blocks' matrices.
     bytes_per_token: int  # What decoding reads of them.
+    total_bytes: int  # With the tables.
+    step_bytes: int  # See `Options`; with the head.
     gap: float  # The allocation's predicted KL is at most this share above the best possible.
 
     @property
@@ -51,14 +53,27 @@ class Options(NamedTuple):
     kl: np.ndarray
     stored_bytes: np.ndarray
     moved_bytes: np.ndarray  # In a step of decoding.
+    step_bytes: np.ndarray  # That step's time, in bytes read: more than it moves, where arithmetic is what limits it.
+
+
+def _costs(arch: Architecture, recipe: Recipe, batch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The last three of `Options`, for one layer."""
+    stored = np.stack([sizes.layer(arch, recipe, variant) for variant in recipe.variants], 1)
+    arithmetic = np.stack([sizes.arithmetic(arch, recipe, variant) for variant in recipe.variants], 1)[..., None]
+    shares = np.minimum([batch * arch.active_share(matrix) for matrix in MATRICES], 1)[:, None, None]
+    return stored, (stored * shares).astype(np.int64), (np.maximum(stored, arithmetic) * shares).astype(np.int64)
 
 
 def options(proxy: Proxy, recipe: Recipe, batch: int = 1) -> Options:
-    arch = proxy.profile.arch
     kl = np.stack([proxy.losses(recipe, variant) for variant in recipe.variants], axis=2)
-    stored = np.broadcast_to(np.stack([sizes.layer(arch, recipe, variant) for variant in recipe.variants], 1), kl.shape)
-    shares = np.minimum([batch * arch.active_share(matrix) for matrix in MATRICES], 1)
-    return Options(kl, stored, np.ceil(stored * shares[:, None, None]).astype(np.int64))
+    return Options(kl, *(np.broadcast_to(cost, kl.shape) for cost in _costs(proxy.profile.arch, recipe, batch)))
+
+
+def fits(arch: Architecture, recipe: Recipe, limits: Limits) -> bool:
+    """Whether one of its variants keeps to the limits at the narrowest width."""
+    stored, _, step = (arch.layers * cost[..., 0].sum(0) for cost in _costs(arch, recipe, limits.batch))
+    allowed = np.inf if limits.step_bytes is None else limits.step_bytes - sizes.table(arch, limits.table_bits)
+    return bool(((stored <= limits.block_bytes) & (step <= allowed)).any())
 
 
 def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | float = 1.0) -> Design:
@@ -78,14 +93,14 @@ def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | 
     losses = units(table.kl * np.asarray(emphasis)[..., None, None], [table_losses[bits] for bits in widths])
     costs = [units(table.stored_bytes, len(arch.tables) * table_bytes)]
     budgets = [limits.block_bytes + len(arch.tables) * sizes.table(arch, limits.table_bits)]
-    if limits.moved_bytes is not None:
-        costs, budgets = [*costs, units(table.moved_bytes, table_bytes)], [*budgets, limits.moved_bytes]
+    if limits.step_bytes is not None:
+        costs, budgets = [*costs, units(table.step_bytes, table_bytes)], [*budgets, limits.step_bytes]
     solver = allocate.uniform if recipe.allocation == "uniform" else allocate.knapsack
     problem = (losses, np.array(costs), np.array(budgets))
     choice, gap = solver(*problem) if limits.kl is None else allocate.smallest(solver, *problem, limits.kl)
 
     table_bits, shape = widths[choice[-1]], (arch.layers, len(MATRICES))
-    kl, stored = (allocate.chosen(a.reshape(-1, count), choice[:-1]).reshape(shape) for a in table[:2])
+    kl, stored, _, step = (allocate.chosen(a.reshape(-1, count), choice[:-1]).reshape(shape) for a in table)
     variants, bits = np.divmod(choice[:-1].reshape(shape), len(WIDTHS))
     return Design(
         recipe=recipe,
@@ -96,5 +111,7 @@ def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | 
         table_loss=table_losses[table_bits],
         stored_bytes=int(stored.sum()),
         bytes_per_token=int((stored @ [arch.active_share(matrix) for matrix in MATRICES]).sum()),
+        total_bytes=int(stored.sum()) + len(arch.tables) * sizes.table(arch, table_bits),
+        step_bytes=int(step.sum()) + sizes.table(arch, table_bits),
         gap=gap,
     )

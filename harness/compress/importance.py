@@ -19,10 +19,10 @@ _FLOOR = 0.05  # Of the mean. An output that did not matter on this text may on 
 
 def treatment(steps: Steps) -> int:
     """Its place in `TREATMENTS`."""
-    if isinstance(steps.rounding, Gptq) and steps.rounding.outputs:
-        return TREATMENTS.index("fed back")
-    mixing = [step for step in steps.root if isinstance(step, RowHadamard)]
-    return TREATMENTS.index(("weighted" if mixing[0].weighted else "mixed") if mixing else "apart")
+    mixing = next((step for step in steps.root if isinstance(step, RowHadamard)), None)
+    if mixing is None or not mixing.weighted:  # The profile has not measured what feedback would add to these.
+        return TREATMENTS.index("mixed" if mixing else "apart")
+    return TREATMENTS.index("fed back" if isinstance(steps.rounding, Gptq) and steps.rounding.outputs else "weighted")
 
 
 @jax.jit

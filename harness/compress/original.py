@@ -33,14 +33,13 @@ class Fold:
         return np.asarray(kernels.hadamard(jnp.asarray(x, jnp.float32), rotation.block_size(self.arch.head_dim), axis))
 
     def weights(self, stored: Arrays) -> Arrays:
-        """A block that computes the same on the turned stream. Its matrices are float32."""
+        """A block that computes the same on the turned stream, in float32: rounding a router would change routes."""
         weights = {name: value.astype(np.float32) for name, value in stored.items()}
         weights |= {name: weights[name] * weights[norm] for name, norm in NORM_OF.items() if name in weights}
         weights |= {norm: np.ones_like(weights[norm]) for norm in set(NORM_OF.values())}
         axes = {"v": -2, "v_bias": -1, "o": -1}
         weights |= {name: self._within_heads(weights[name], axis) for name, axis in axes.items() if name in weights}
-        weights = rotation.turn_weights(weights, self.signs)
-        return weights | {name: weights[name].astype(stored[name].dtype) for name in self.arch.vectors}
+        return rotation.turn_weights(weights, self.signs)
 
     def columns(self, matrix: str, x: Array, factors: np.ndarray) -> np.ndarray:
         """Rows of a matrix in the folded basis, if `factors` is its norm's weight; its inputs, if the reciprocal."""

@@ -67,10 +67,14 @@ def swap(job: Job, proxy: Proxy, recipe: Recipe, limits: Limits, trials: int) ->
     """The emphasis for `design` that measured best, and all trials. A gain counts if it exceeds its standard error."""
     base = designs.design(proxy, recipe, limits)
     if limits.kl is not None:
-        limits = dataclasses.replace(limits.of_size(base.stored_bytes, base.table_bits), moved_bytes=limits.moved_bytes)
+        limits = dataclasses.replace(limits.of_size(base.stored_bytes, base.table_bits), step_bytes=limits.step_bytes)
 
     def changed(design: Design) -> int:
         return int(((design.bits != base.bits) | (design.variants != base.variants)).sum())
+
+    def level(emphasis: np.ndarray) -> np.ndarray:
+        """The total stays a KL, which a floor and the tables' loss are compared with."""
+        return emphasis / np.average(emphasis, weights=base.losses + 1e-30)
 
     def measure(moves: dict[str, np.ndarray]) -> list[Swap]:
         moved = [designs.design(proxy, recipe, limits, emphasis) for emphasis in moves.values()]
@@ -83,17 +87,18 @@ def swap(job: Job, proxy: Proxy, recipe: Recipe, limits: Limits, trials: int) ->
             )
         return swaps
 
-    real = ((n, e) for n, e in _moves(job.arch.layers) if changed(designs.design(proxy, recipe, limits, e)))
+    real = (
+        (n, level(e)) for n, e in _moves(job.arch.layers) if changed(designs.design(proxy, recipe, limits, level(e)))
+    )
     moves = dict(itertools.islice(real, trials if recipe.allocation == "profile" and len(job.search) > 1 else 0))
     swaps = measure(moves) if moves else []
     if len(good := [s.name for s in swaps if s.kl_change < -s.standard_error]) > 1:
-        together = {" and ".join(good): np.prod([moves[name] for name in good], axis=0)}
+        together = {" and ".join(good): level(np.prod([moves[name] for name in good], axis=0))}
         moves, swaps = moves | together, swaps + measure(together)
     best = min((s for s in swaps if s.kl_change < -s.standard_error), key=lambda s: s.kl_change, default=None)
     if best is None:
         return 1.0, swaps
-    emphasis = moves[best.name] * base.losses.sum() / (moves[best.name] * base.losses).sum()  # The total stays a KL.
-    return emphasis, [dataclasses.replace(s, kept=s is best) for s in swaps]
+    return moves[best.name], [dataclasses.replace(s, kept=s is best) for s in swaps]
 
 
 def build(job: Job, proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | float) -> Compressed:
@@ -114,4 +119,4 @@ def build(job: Job, proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.n
         if low <= kl <= high:
             break
         predicted = one.design.predicted_kl * aim / max(kl, 1e-12)
-    return min(tried, key=lambda pair: (max(pair[1], high), pair[0].design.stored_bytes))[0]
+    return min(tried, key=lambda pair: (max(pair[1], high), pair[0].design.total_bytes))[0]

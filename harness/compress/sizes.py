@@ -12,6 +12,10 @@ TABLE_STEPS = Steps.of([Shrink(strength=2), Scale(), Hadamard(block=128), Grid(g
 QUICK_STEPS = Steps.of([Hadamard(block=128), Grid(group=128, clip="none"), Nearest()])  # The same format, with no text.
 
 
+# In bytes a weight, from the CPU kernels' timings. The GPU kernels' instruction counts give about the same.
+_DECODING = {"grid": 0.33, "trellis": 0.8, "table": 1.0, "sparse": 1.0}
+
+
 def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
     """Bytes for one layer, [matrices, widths]."""
     return np.array(
@@ -22,6 +26,13 @@ def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.nd
         ],
         np.int64,
     )
+
+
+def arithmetic(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
+    """For one layer's matrices: the bytes that could be read in the time that it takes to decode them."""
+    formats = (recipe.steps(matrix).variant(variant).format(WIDTHS[0]) for matrix in arch.matrices)
+    rates = [_DECODING["sparse" if format.sparse else format.code] for format in formats]
+    return np.prod(list(arch.matrices.values()), axis=1) * rates
 
 
 def totals(arch: Architecture, recipe: Recipe) -> list[int]:

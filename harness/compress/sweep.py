@@ -123,10 +123,21 @@ def _sequential(one: Compressed) -> None:
                 matrices = tuning.tune_block(block, matrices, state["ours"], goal, weights, settings, job.seed)
                 layer.packed |= {t: matrices[t.matrix] for t in treatments}
             job.workspace.put(one.blocks[number], layer.entry(treatments))
-        ours = moments.trace(model.dense_block(number), state["ours"], ("output",), known)["output"]
+        block = model.dense_block(number)
+        if not (known or one.design.recipe.block_tuning):
+            known = _retraced(block, state["ours"])
+        ours = moments.trace(block, state["ours"], ("output",), known)["output"]
         return {"theirs": goal, "ours": ours.reshape(shape)}
 
     scan(job.workspace, "Compressing", [[key] for key in one.blocks], first, step)
+
+
+def _retraced(block: Block, x: np.ndarray) -> dict[str, np.ndarray]:
+    """The taps of a block that was stored already. They take the same programs as below, and so have the same bits."""
+    taps = moments.trace(block, x, ("o", "mlp_in"), {"mixed": moments.trace(block, x, ("mixed", "o"))["mixed"]})
+    taps |= moments.trace(block, x, ("middle", "output"), taps)
+    del taps["output"]
+    return taps
 
 
 def _pack_in_turn(

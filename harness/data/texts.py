@@ -76,7 +76,7 @@ class Library:
             "evaluation": spec.evaluation.windows,
         }
         suffixes = {role: Path(source).suffix.lower() for role, source in named.items()}
-        key = store.key("texts", 2, self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed)
+        key = store.key("texts", 3, self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed)
         chosen = self.workspace.arrays(key, lambda: self._choose(named, counts))
 
         notes = [
@@ -91,8 +91,8 @@ class Library:
             named["calibration"], digests["calibration"] = SELF, None
         origin = {role: role for role in named} | {"search": "calibration"}
         mixed_in = self._mixed_in(chosen, spec.data.mixed_in * (named["calibration"] != SELF))
-        if spec.data.generated_windows and not self.can_write:
-            notes.append("The model is too large to write text here, so c.data.generated_windows had no effect.")
+        if spec.data.mixed_in and not self.can_write:
+            notes.append("The model is too large to write text here, so none was added to the calibration text.")
         texts = {
             role: Text(Path(named[of]).name, digests[of], chosen[role], mixed_in.get(role, chosen[role][:0]))
             for role, of in origin.items()
@@ -103,8 +103,11 @@ class Library:
         """The model's own text, shared between calibration and search in proportion."""
         if not (count and self.can_write):
             return {}
-        data = self.spec.data
-        written = self._written("calibration", count)[:, : chosen["calibration"].shape[1]]
+        data, length = self.spec.data, chosen["calibration"].shape[1]
+        written = self._written("calibration", count)
+        written = written[:, : written.shape[1] // length * length].reshape(
+            -1, length
+        )  # A short text has short windows.
         for role in ("evaluation", "other"):
             written = written[~windows.overlapping(written, chosen[role])] if len(written) else written
         search = round(len(written) * data.search_windows / (data.calibration_windows + data.search_windows))
@@ -160,6 +163,6 @@ class Library:
             title = f"Writing the {role} text ({number + 1}/{batches})"
             return {"tokens": generated.write(self._writer, self.tokenizer.start_token, window, rng, title)}
 
-        keys = [store.key("written", 1, self.model, role, window, seed, number) for number in range(batches)]
+        keys = [store.key("written", 2, self.model, role, window, seed, number) for number in range(batches)]
         parts = [self.workspace.arrays(key, functools.partial(batch, n))["tokens"] for n, key in enumerate(keys)]
         return np.concatenate(parts)[:count]

@@ -35,6 +35,8 @@ class Metrics(pydantic.BaseModel):
     class_bits: dict[str, float]  # The mean width of the codes.
     stored_bytes: int
     bytes_per_token: int
+    step_bytes: int | None = None  # See `Design`.
+    size: float | None = None  # With the tables. Under a floor on quality, what meeting it exactly would take.
     allocation_gap: float
 
 

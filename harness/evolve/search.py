@@ -1,6 +1,7 @@
 """The evolutionary loop. Its whole state follows from the candidates in the graph, so it resumes from them."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -8,7 +9,6 @@ import numpy as np
 
 from harness import progress
 from harness.compress import design as designs
-from harness.compress import sizes
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve import edits, llm, proposers, selection
@@ -119,15 +119,17 @@ class Search:
         """The free checks come first, so that a candidate that fails them costs nothing."""
         if proposal.recipe in seen:
             raise ProposalError("it repeats an earlier recipe")
-        if sizes.totals(self._proxy.profile.arch, proposal.recipe)[0] > self._limits.block_bytes:
+        if not designs.fits(self._proxy.profile.arch, proposal.recipe, self._limits):
             raise ProposalError("it does not fit the budget even at 2 bits")
         if not np.isfinite(self._proxy.losses(proposal.recipe)).all():
             raise ProposalError("its error is not finite")
         return self._metrics(proposal.recipe)
 
     def _metrics(self, recipe: Recipe) -> Metrics:
-        """Of the recipe's own steps. Its alternatives would multiply the cost, and hide a change of codebook."""
-        design = designs.design(self._proxy, recipe.model_copy(update={"alternatives": ()}), self._limits)
+        """Alternatives would multiply the cost and hide a change of codebook, so only a floor on speed gets them."""
+        if self._limits.step_bytes is None:
+            recipe = recipe.model_copy(update={"alternatives": ()})
+        design = designs.design(self._proxy, recipe, self._limits)
         columns = {tensors: [MATRICES.index(matrix) for matrix in matrices] for tensors, matrices in CLASSES.items()}
         return Metrics(
             predicted_kl=design.predicted_kl,
@@ -135,8 +137,16 @@ class Search:
             class_bits={tensors: design.bits[:, its].mean() for tensors, its in columns.items()},
             stored_bytes=design.stored_bytes,
             bytes_per_token=design.bytes_per_token,
+            step_bytes=design.step_bytes,
+            size=design.total_bytes + self._bytes_between(design.predicted_kl, self._limits.kl),
             allocation_gap=design.gap,
         )
+
+    def _bytes_between(self, kl: float, wanted: float | None) -> float:
+        """Under a floor on quality, KL is worth bytes: one more bit for each weight divides it by four."""
+        if self._limits.kl is None or wanted is None:
+            return 0
+        return math.log(max(kl, 1e-30) / wanted, 4) * self._proxy.profile.arch.block_weights / 8
 
     def finalists(self) -> list[Member]:
         """The best by the proxy, and the start, which they must beat in a real measurement."""
@@ -148,10 +158,13 @@ class Search:
         for number, kl in measured_kl.items():
             self.candidates[number].search_kl = kl
             self._graph.record(self._name, self.candidates[number])
-        measured = [
-            Member(m.number, m.recipe, m.metrics.model_copy(update={"predicted_kl": measured_kl[m.number]}))
-            for m in self.finalists()
-        ]
+        measured = []
+        for member in self.finalists():
+            kl, metrics = measured_kl[member.number], member.metrics
+            size = (metrics.size or 0) + self._bytes_between(kl, metrics.predicted_kl)
+            measured.append(
+                dataclasses.replace(member, metrics=metrics.model_copy(update={"predicted_kl": kl, "size": size}))
+            )
         return selection.ranked(measured, self._spec.ranking)[0].number
 
     def front(self) -> list[int]:

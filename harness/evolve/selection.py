@@ -9,8 +9,9 @@ from harness.spec import Objective
 
 
 def costs(metrics: Metrics, objectives: Sequence[Objective]) -> tuple[float, ...]:
-    """Lower is better. Decoding is bound by memory, so its speed is judged by the bytes that a token reads."""
-    known = {"kl": metrics.predicted_kl, "decode_speed": metrics.bytes_per_token, "size": metrics.stored_bytes}
+    """Lower is better."""
+    time = metrics.step_bytes or metrics.bytes_per_token
+    known = {"kl": metrics.predicted_kl, "decode_speed": time, "size": metrics.size or metrics.stored_bytes}
     return tuple(known[objective] for objective in objectives)
 
 

@@ -44,10 +44,10 @@ def export(folder: Path, destination: Path, dtype_name: str) -> None:
             else:
                 weights, names = {**tables, "norm": norm}, tensors.ends(arch)
             shard = f"model-{layer + 1:05d}-of-{shards:05d}.safetensors"
-            floats = {name: _floats(weight, dtype) for name, weight in weights.items()}
-            values = tensors.scatter(
-                names, floats if signs is None else rotation.turn_weights(floats, signs, back=True)
-            )
+            if signs is not None:
+                exact = {name: _floats(weight, np.dtype(np.float32)) for name, weight in weights.items()}
+                weights = dict(rotation.turn_weights(exact, signs, back=True))
+            values = tensors.scatter(names, {name: _floats(weight, dtype) for name, weight in weights.items()})
             safetensors.numpy.save_file(values, partial / shard, metadata={"format": "pt"})
             shutil.copymode(folder / artifact.MANIFEST, partial / shard)  # safetensors leaves it private.
             shard_of |= dict.fromkeys(values, shard)

@@ -29,9 +29,9 @@ def turn(x: jax.Array, signs: jax.Array, axis: int = -1, back: bool = False) -> 
 
 
 def turn_weights(weights: Mapping[str, np.ndarray], signs: np.ndarray, back: bool = False) -> dict[str, np.ndarray]:
-    """A block's weights, in their own types, for the turned stream. Its norms' weights must be ones."""
+    """A block's float32 weights for the turned stream. Its norms' weights must be ones."""
 
     def turned(value: np.ndarray, axis: int) -> np.ndarray:
-        return np.asarray(turn(jnp.asarray(value, jnp.float32), jnp.asarray(signs), axis, back)).astype(value.dtype)
+        return np.asarray(turn(jnp.asarray(value), jnp.asarray(signs), axis, back))
 
     return {name: turned(value, _AXES[name]) if name in _AXES else value for name, value in weights.items()}

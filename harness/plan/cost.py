@@ -159,12 +159,13 @@ def _seconds(spec: Spec, deployment: Deployment, methods: list[Method], mixed_in
         fixed += method.sequential * (calibration * (3 * forward + moments) + factoring)
         tuning += calibration * (3 * forward * method.block_passes + (5 * forward + scoring) * method.model_passes)
     drafts = brief * (forward + moments) + rounding(start) + 2 * search * scoring
+    dearest = rounding(dataclasses.replace(start, trellis=True))  # A search may find one.
     return _Seconds(
         fixed=_START_SECONDS + fixed / rate,
         tuning=tuning / rate,
         drafts=drafts / rate,
         swap=(rounding(start) / 5 + search * scoring) / rate,
-        finalists=(drafts + spec.search.finalists * (rounding(start) + search * scoring)) / rate,
+        finalists=(drafts + spec.search.finalists * (dearest + search * scoring) + dearest - rounding(start)) / rate,
         evaluation=_PROPOSAL_SECONDS + _LLM_SECONDS * ("llm" in spec.proposers) + curve / rate,
     )
 

@@ -25,6 +25,8 @@ class Footprint:
 
     least: int  # The blocks' matrices, all at the narrowest width.
     most: int
+    arithmetic: float  # The time to decode all of them, in bytes read.
+    least_arithmetic: float  # With the quickest codebooks that the recipe allows.
     tables: Mapping[int, int]  # The embedding, or the head, at each width that it may have.
 
 
@@ -35,7 +37,7 @@ class Limits:
     block_bytes: int  # For the blocks' matrices, beside tables of `table_bits`.
     table_bits: int
     table_widths: tuple[int, ...]  # The tables may trade bytes with the blocks, to have any of these.
-    moved_bytes: int | None = None  # The weights that a step of decoding may read.
+    step_bytes: int | None = None  # The time that a step of decoding may spend on weights, in bytes read.
     batch: int = 1
     kl: float | None = None  # If set, the design is the smallest that is predicted to lose no more.
 
@@ -119,11 +121,17 @@ class Deployment:
         """The weights that a step may read under the floor on speed."""
         return None if self.speed_floor is None else int(self._delivered / self.speed_floor - self._cache_read)
 
+    def _quickest(self, table_bits: int) -> float:
+        blocks = max(self.footprint.least, self.footprint.least_arithmetic)
+        return blocks * self._read_share + self.footprint.tables[table_bits]
+
     def _speed_beside(self, table_bits: int) -> int:
         """The most that the blocks can store under the floor on speed: with all they can afford in the experts."""
         least = self.footprint.least
         if self._readable is None:
             return self.footprint.most
+        if self._readable < self._quickest(table_bits):
+            return 0
         spare = self._readable - self.footprint.tables[table_bits] - least * self._read_share
         return least + math.floor(spare / min(self.batch * self.arch.active_share("down"), 1))
 
@@ -151,14 +159,15 @@ class Deployment:
             block_bytes=self.block_bytes,
             table_bits=self.table_bits,
             table_widths=tuple(self.footprint.tables),
-            moved_bytes=self._readable,
+            step_bytes=self._readable,
             batch=self.batch,
             kl=self.kl_ceiling,
         )
 
     def tokens_per_second(self) -> float:
-        """Predicted from the bytes that a step reads, with the context half full."""
-        weights = self.block_bytes * self._read_share + self.footprint.tables[self.table_bits]
+        """Predicted from the bytes that a step reads, or its arithmetic if longer, with the context half full."""
+        weights = max(self.block_bytes, self.footprint.arithmetic) * self._read_share
+        weights += self.footprint.tables[self.table_bits]
         if self.fits and self._readable is not None:
             weights = min(weights, self._readable)
         return self._delivered / (weights + self._cache_read)
@@ -189,7 +198,7 @@ class Deployment:
         if self.fits:
             return []
         if self.speed_floor and self._speed_allows < self.footprint.least:
-            speed = _round_down(self.tokens_per_second())
+            speed = _round_down(self._delivered / (self._quickest(self.table_bits) + self._cache_read + 1))
             option, others = f"c.budget.decode_speed = {speed:g}", dataclasses.replace(self, speed_floor=None).nearest()
             return [f"{option}, with {other}" for other in others] or [option]
         needed = sum(self.parts(self.footprint.least).values())

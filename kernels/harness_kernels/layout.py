@@ -59,7 +59,7 @@ def to_strings(codes: jax.Array, bits: int) -> jax.Array:
 
 
 def from_strings(words: jax.Array, following: jax.Array, bits: int) -> jax.Array:
-    """[tiles * 16, chunks * 32]: the bits from each code's start on, at least 16, running into the `following` tiles."""
+    """[tiles * 16, chunks * 32]: the bits from each code's start on, at least 16, running into `following` tiles."""
 
     def halves(tiles: jax.Array) -> jax.Array:
         lanes = tiles.reshape(len(tiles), -1, bits, TILE).swapaxes(1, 2)

@@ -126,7 +126,7 @@ def _undo_transform(values: jax.Array, matrix: Packed, index: jax.Array | int) -
 
 @jax.jit
 def dequantize(matrix: Packed, index: jax.Array | int = 0) -> jax.Array:
-    """The plain float32 matrix [rows, columns] that one packed matrix stands for. It is differentiable in its floats."""
+    """The plain float32 matrix [rows, columns] that one packed matrix stands for."""
     values = _undo_transform(grid(matrix, index), matrix, index)
     if matrix.row_multipliers is not None:
         values = hadamard(values, matrix.format.row_hadamard_block(matrix.rows), axis=0)

@@ -41,10 +41,19 @@ def test_tables_trade_bytes_with_the_blocks(bench):
 def test_a_floor_on_speed_moves_bits_to_the_experts(make_bench, moe):
     bench, attention = make_bench(moe), np.isin(MATRICES, ATTENTION)
     free, head = bench.design(FAST, 5), sizes.table(bench.job.arch, 16)
-    quick = bench.design(FAST, 5, moved_bytes=head + int(0.9 * free.bytes_per_token))
+    quick = bench.design(FAST, 5, step_bytes=head + int(0.9 * free.bytes_per_token))
     assert quick.bytes_per_token <= 0.9 * free.bytes_per_token
     assert quick.stored_bytes <= bench.limits(5).block_bytes
     assert quick.bits[:, attention].sum() / free.bits[:, attention].sum() < quick.bits.sum() / free.bits.sum()
+
+
+def test_a_floor_on_speed_gives_the_matrices_that_matter_least_the_quicker_codebook(bench):
+    recipe = shipped("default").model_copy(update={"alternatives": ("grid",)})
+    free = bench.design(recipe, 3.5)
+    quick = bench.design(recipe, 3.5, step_bytes=int(0.85 * free.step_bytes))
+    assert (set(free.variants.flat), set(quick.variants.flat)) == ({"own"}, {"own", "grid"})
+    assert quick.step_bytes <= 0.85 * free.step_bytes
+    assert quick.stored_bytes <= bench.limits(3.5).block_bytes
 
 
 def misled(bench, factors):

@@ -156,6 +156,13 @@ def test_feedback_between_rows_avoids_the_directions_that_matter(codebook):
     assert fed < 0.4 * plain
 
 
+def test_dead_rows_do_not_spoil_a_trellis_for_their_neighbours():
+    directions = Importance(np.ones(300, np.float32), np.random.default_rng(4).normal(size=(300, 6)).astype(np.float32))
+    live = (np.arange(300) // 16 != 3)[:, None]
+    result = rounded([RowHadamard(), Trellis(), Gptq(block=4, outputs=True)], TALL * live, WHITE[:, :64], 3, directions)
+    assert ((result - TALL * live) ** 2).mean(1).max() < 0.15
+
+
 def corrected(lack, inputs):
     drift = np.stack([lack[half::2].T @ inputs[half::2] for half in range(2)])
     return rounded([Correct(), Grid(clip="none"), Nearest()], inputs=inputs, bits=8, drift=drift)

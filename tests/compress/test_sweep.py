@@ -98,8 +98,12 @@ def test_correction_lowers_the_kl(make_bench, tmp_path, family):
     assert bench.kl(correcting, 2.8) < 0.95 * bench.kl(plain, 2.8)
 
 
-def test_a_corrected_block_is_not_reused_after_another_block(bench):
+def test_a_corrected_block_is_rebuilt_alike_and_not_reused_after_another(bench):
     one = bench.pack(shipped("qep"), 3.6)
+    first = bench.job.workspace.get(one.blocks[1])
+    bench.job.workspace.drop(one.blocks[1])
+    np.testing.assert_equal(bench.job.workspace.get(bench.pack(shipped("qep"), 3.6).blocks[1]), first)
+
     other = dataclasses.replace(
         one, design=dataclasses.replace(one.design, bits=one.design.bits + np.array([[1], [0]]))
     )

@@ -26,7 +26,7 @@ def search(profiled, spec_path, tmp_path):
         spec = spec_file.load(Path(spec_path), [f"--config.{k.replace('__', '.')}={v}" for k, v in overrides.items()])
         with store.open_workspace(tmp_path / workspace) as opened:
             budget = sizes.totals(profiled.arch, shipped("rtn"))[1]
-            limits = Limits(block_bytes=budget, table_bits=8, table_widths=(8,))
+            limits = Limits(block_bytes=budget, table_bits=8, table_widths=(8,), kl=spec.budget.kl)
             result = Search(spec, opened, Proxy(opened, profiled, 0), shipped("rtn"), limits)
             result.run(evaluations)
         return result

@@ -78,3 +78,10 @@ def test_the_first_objective_ranks_and_the_rest_shape_the_front():
     assert [m.number for m in selection.survivors(members, ("kl",), 3)] == [1, 2, 3]
     assert [m.number for m in selection.survivors(members, ("kl", "decode_speed"), 3)] == [1, 3, 0]
     assert selection.ranked(members, ("decode_speed", "kl"))[0].number == 0
+
+
+def test_under_a_floor_on_quality_that_none_reaches_a_smaller_but_far_worse_candidate_loses(search):
+    found = search(20, search__proposers=("graph", "random"), budget__kl=1e-6)
+    best, least = found.finalists()[0].metrics, min(m.metrics.predicted_kl for m in found.members)
+    assert best.predicted_kl < 1.3 * least
+    assert best.stored_bytes > min(m.metrics.stored_bytes for m in found.members)

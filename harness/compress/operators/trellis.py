@@ -15,6 +15,7 @@ from harness_kernels import ANY_STATE, TILE, WIDTHS, Format, round_up
 from harness_kernels.trellis import CONSTANTS, SEGMENT, WINDOW_BITS
 
 _LOOKAHEAD = 24  # Targets further away than this hardly change the best choice.
+_FURTHEST = 2048
 
 
 class Paths(NamedTuple):
@@ -26,7 +27,7 @@ class Paths(NamedTuple):
     def nearest(self, targets: jax.Array, columns: jax.Array) -> Rounded:
         count, rows = targets.shape
         size = min(SEGMENT, rows)
-        segments = jnp.pad(targets / self.scales, ((0, 0), (0, round_up(rows, size) - rows))).reshape(-1, size)
+        segments = jnp.pad(self._in_units(targets), ((0, 0), (0, round_up(rows, size) - rows))).reshape(-1, size)
         lengths = jnp.tile(np.minimum(rows - np.arange(0, rows, size), size), count)
         seams = self._seams(segments, lengths)
         windows = kernels.best_path(segments, self.bits, lengths, seams, seams).reshape(count, -1)[:, :rows]
@@ -34,7 +35,7 @@ class Paths(NamedTuple):
 
     def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
         count, rows = targets.shape
-        targets, first = targets / self.scales, start // SEGMENT * SEGMENT
+        targets, first = self._in_units(targets), start // SEGMENT * SEGMENT
         left = jnp.full(count, jnp.minimum(first + SEGMENT, rows) - start)
 
         def ahead(size: int) -> jax.Array:
@@ -51,6 +52,10 @@ class Paths(NamedTuple):
 
     def stored(self) -> dict[str, jax.Array]:
         return {"scales": self.scales[:, None]}
+
+    def _in_units(self, targets: jax.Array) -> jax.Array:
+        """Feedback can aim a dead row far beyond its scale, and so large a cost would swamp those of its neighbours."""
+        return jnp.clip(targets / self.scales, -_FURTHEST, _FURTHEST)
 
     def _seams(self, segments: jax.Array, lengths: jax.Array) -> jax.Array:
         """A segment must end in the state in which it began. A free path across the seam says which suits it."""

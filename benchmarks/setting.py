@@ -18,7 +18,7 @@ from harness.workspace import store
 
 
 @dataclasses.dataclass(frozen=True)
-class Bench:
+class Setting:
     plan: planning.Plan
     texts: Texts
     job: Job
@@ -27,7 +27,7 @@ class Bench:
 
 
 @contextlib.contextmanager
-def opened(parser: argparse.ArgumentParser) -> Iterator[Bench]:
+def opened(parser: argparse.ArgumentParser) -> Iterator[Setting]:
     """Adds `SPEC [--workspace DIR] [--config.KEY=VALUE ...]` to a script's own arguments."""
     parser.add_argument("spec", type=Path)
     parser.add_argument("--workspace", type=Path, default=Path("harness-workspace"))
@@ -37,4 +37,4 @@ def opened(parser: argparse.ArgumentParser) -> Iterator[Bench]:
     with store.open_workspace(arguments.workspace) as workspace:
         checkpoint = Checkpoint(source.fetch(plan.spec.model.source, plan.spec.model.revision))
         texts, job = pipeline.prepare(plan, workspace, checkpoint)
-        yield Bench(plan, texts, job, Proxy(workspace, profile.build(job), job.seed), arguments)
+        yield Setting(plan, texts, job, Proxy(workspace, profile.build(job), job.seed), arguments)
