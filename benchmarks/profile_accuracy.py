@@ -2,7 +2,7 @@
 
     python benchmarks/profile_accuracy.py benchmarks/protocol_w.py [--changes 63] [--config.KEY=VALUE ...]
 
-Matrices take turns, at random layers and widths. Each is packed by the start recipe's draft, put into the original
+Matrices take turns, at random layers and widths. Each is packed as in a draft of the start recipe, put into the original
 model, and scored on the evaluation text.
 """
 
@@ -29,7 +29,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--changes", type=int, default=63)
 parser.add_argument("--bits", type=int, nargs="+", default=[2, 3, 4])
 with setting.opened(parser) as b:
-    job, recipe, windows = b.job, b.plan.start.draft(), b.texts.evaluation.windows
+    job, recipe, windows = b.job.brief(), b.plan.start.draft(), b.texts.evaluation.windows
     original, rng, predictions = Original(job, False), np.random.default_rng(job.seed), b.proxy.losses(recipe)
     layers = {matrix: rng.permutation(job.arch.layers) for matrix in MATRICES}
     changes = [

@@ -15,6 +15,5 @@ def get_config() -> ConfigDict:
     c.budget.bits_per_weight = 3.3
     c.data.calibration = "wiki.valid.raw"
     c.data.evaluation = "wiki.test.raw"
-    c.data.calibration_windows = 32
     c.search.evaluations = 0
     return c

@@ -94,7 +94,7 @@ class Data(_Section):
     calibration: Name = SELF
     evaluation: Name = SELF
     other: Name | None = None  # Text of another kind; by default the technical sample that ships with harness.
-    calibration_windows: Windows = 48
+    calibration_windows: Windows = 32
     search_windows: Windows = 8
     generated_windows: Annotated[int, Field(ge=0, le=65_536)] | None = None
 
