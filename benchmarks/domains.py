@@ -1,6 +1,6 @@
 """The start recipe against the spec's baselines, on its evaluation text and on texts of other kinds.
 
-    python benchmarks/domains.py benchmarks/protocol_w.py --texts book.txt code.py [--config.KEY=VALUE ...]
+python benchmarks/domains.py benchmarks/protocol_w.py --texts book.txt code.py [--config.KEY=VALUE ...]
 """
 
 import argparse
@@ -32,7 +32,11 @@ with setting.opened(parser) as s:
     packed |= {n: Compressed(job, s.proxy.profile, design(s.proxy, r, limits)) for n, r in s.plan.baselines.items()}
     sweep(list(packed.values()))
     for name, one in packed.items():
-        row = {"recipe": name, "bits": job.arch.bits_per_weight(one.design.stored_bytes), "predicted": one.design.predicted_kl}
+        row = {
+            "recipe": name,
+            "bits": job.arch.bits_per_weight(one.design.stored_bytes),
+            "predicted": one.design.predicted_kl,
+        }
         for text, its_windows in texts.items():
             kl = job.judge.streamed_kl(one.key, one.model(), its_windows, f"Scoring {name} on {text}")
             row[text] = [float(kl.mean()), *statistics.interval(kl)]

@@ -22,6 +22,7 @@ from harness.models import artifact, source
 from harness.models.checkpoint import Checkpoint
 from harness.models.tokenizer import Tokenizer
 from harness.plan.cost import Effort
+from harness.plan.memory import Limits
 from harness.planning import Plan, plan
 from harness.report import Section, folder, sections, summary
 from harness.spec import SELF, Spec
@@ -137,22 +138,28 @@ def _effort(planned: Plan, job: Job) -> Effort:
 
 def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy) -> _Found:
     limits, effort = planned.deployment.limits, _effort(planned, job)
+
+    def baselines_within(limits: Limits) -> dict[str, Compressed]:
+        return {
+            name: Compressed(job, proxy.profile, design(proxy, recipe.with_tuning(effort.tuning), limits))
+            for name, recipe in planned.baselines.items()
+            if fits(job.arch, recipe, limits)
+        }
+
+    baselines = baselines_within(limits) if limits.kl is None else {}  # Under a floor, they get the winner's size.
     search = Search(planned.spec, job.workspace, proxy, planned.start.with_tuning(effort.tuning), limits)
     search.run(effort.evaluations)
     finalists, number = {member.number: member.recipe for member in search.finalists()}, 0
     if len(finalists) > 1:
-        drafts = refine.drafts(job, proxy, [design(proxy, recipe, limits) for recipe in finalists.values()])
+        drafts = refine.drafts(
+            job, proxy, [design(proxy, recipe, limits) for recipe in finalists.values()], baselines.values()
+        )
         scores = {n: one.search_kl(f"Scoring finalist {n}") for n, one in zip(finalists, drafts, strict=True)}
         number = search.decide({n: float(kl.mean()) for n, kl in scores.items()})
     emphasis, swaps = refine.swap(job, proxy, finalists[number], limits, effort.swaps)
     winner = refine.build(job, proxy, finalists[number], limits, emphasis)
     if limits.kl is not None:
-        limits = limits.of_size(winner.design.stored_bytes, winner.design.table_bits)
-    baselines = {
-        name: Compressed(job, proxy.profile, design(proxy, recipe.with_tuning(effort.tuning), limits))
-        for name, recipe in planned.baselines.items()
-        if fits(job.arch, recipe, limits)
-    }
+        baselines = baselines_within(limits.of_size(winner.design.stored_bytes, winner.design.table_bits))
     sweep([winner, *baselines.values()])
     return _Found(search, effort, number, swaps, winner, baselines)
 

@@ -23,5 +23,6 @@ def get_config() -> ConfigDict:
     c.search.swaps = 0
     c.search.finalists = 1
     c.llm.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    c.evaluation.windows = 8
     c.evaluation.baselines = ("gptq",)
     return c

@@ -76,7 +76,8 @@ def test_evaluation_windows_are_evenly_spaced_and_kept_from_calibration(workspac
         assert not any(
             window[i : i + 32].tobytes() in held.tobytes() for held in chosen.evaluation.windows for i in range(33)
         )
-    assert "overlap held-out text" in chosen.notes[-1]
+    assert "overlap held-out text" in chosen.notes[-2]
+    assert "too large to write text" in chosen.notes[-1]
 
 
 def test_three_short_lines_are_packed_and_counted(workspace, llama, spec_path, tmp_path):

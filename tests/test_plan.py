@@ -58,7 +58,7 @@ def test_the_published_figures_of_a_large_model(large):
 def test_the_tighter_limit_decides(large):
     assert plan(large, TWO_CARDS | {"budget.bits_per_weight": 3.3})["bits_per_weight"] == pytest.approx(3.3)
     squeezed = plan(large, TWO_CARDS | {"budget.bits_per_weight": 8.0})
-    assert squeezed["bits_per_weight"] == plan(large, TWO_CARDS)["bits_per_weight"]
+    assert squeezed["device_bytes"] == plan(large, TWO_CARDS)["device_bytes"]
     assert "Memory allows only" in squeezed["notes"][0]
 
 

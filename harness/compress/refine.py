@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -32,15 +32,16 @@ class Swap:
     kept: bool = False
 
 
-def drafts(job: Job, proxy: Proxy, wanted: Sequence[Design]) -> list[Compressed]:
+def drafts(job: Job, proxy: Proxy, wanted: Sequence[Design], beside: Iterable[Compressed] = ()) -> list[Compressed]:
     """Stores quick versions for comparing designs: with no correction or tuning, one sweep packs them all.
 
-    Where a draft is not the final model anyway, it also makes do with less calibration text.
+    Where a draft is not the final model anyway, it also makes do with less calibration text. Those of `beside` that
+    have the same text are packed now too, to share its statistics.
     """
     if any(design.recipe.draft() != design.recipe for design in wanted):
         job = job.brief()
     packed = [Compressed(job, proxy.profile, design.draft()) for design in wanted]
-    sweep(packed)
+    sweep([*packed, *(one for one in beside if len(one.job.calibration) == len(job.calibration))])
     return packed
 
 

@@ -117,7 +117,7 @@ def data(texts: Texts) -> Section:
 
 def method(design: Design, swaps: Sequence[Swap]) -> Section:
     return {
-        "recipe": design.recipe.model_dump(mode="json"),
+        "recipe": design.recipe.model_dump(mode="json", exclude_none=True),
         "steps": {tensors: str(design.recipe.steps(tensors)) for tensors in CLASSES},
         "bits": _by_matrix(design.bits),
         "variants": _by_matrix(design.variants),

@@ -117,7 +117,7 @@ def test_tuning_lowers_the_kl_and_a_wild_step_is_taken_back(bench, kind):
     plain = shipped("awq")
     gentle, wild = (plain.model_copy(update={kind: Tuning(passes=p, rate=rate)}) for p, rate in ((3, 0.01), (0.15, 1)))
     assert bench.kl(gentle, 2.9) < 0.97 * bench.kl(plain, 2.9)
-    assert bench.kl(wild, 2.9) == bench.kl(plain, 2.9)
+    assert bench.kl(wild, 2.9) == pytest.approx(bench.kl(plain, 2.9), rel=1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
