@@ -69,7 +69,7 @@ def _gains(one: Compressed) -> list[Gains]:
         return {str(i): np.stack([leaf] * len(layers)) for i, leaf in enumerate(leaves)}
 
     def of_layer(state: Arrays, layer: int) -> tuple[Gains, object]:
-        return structure.unflatten([state[str(i)][layer] for i in range(len(leaves))])
+        return jax.tree.unflatten(structure, [state[str(i)][layer] for i in range(len(leaves))])
 
     def step(number: int, state: Arrays) -> Arrays:
         (batch, rate), state = steps[number], {name: np.array(array) for name, array in state.items()}

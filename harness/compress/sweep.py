@@ -113,15 +113,16 @@ def _sequential(one: Compressed) -> None:
     def step(number: int, state: Arrays) -> Arrays:
         layer, treatments, shape = _Layer(one, number), one.design.treatments(number), state["ours"].shape
         theirs = moments.trace(layer.block, state["theirs"], ("attention_in", "o", "mlp_in", "output"))
-        known, goal = {}, theirs["output"].reshape(shape)
+        goal = theirs["output"].reshape(shape)
+        known: dict[str, np.ndarray] = {}
         if not job.workspace.has(one.blocks[number]):
             block, known = _pack_in_turn(layer, treatments, state, theirs)
             if settings := one.design.recipe.block_tuning:
                 weights = np.mean([layer.importance("down", e).diagonal for e in range(job.arch.experts or 1)], axis=0)
                 matrices = {t.matrix: layer.packed[t] for t in treatments}
                 known.clear()
-                matrices = tuning.tune_block(block, matrices, state["ours"], goal, weights, settings, job.seed)
-                layer.packed |= {t: matrices[t.matrix] for t in treatments}
+                tuned = tuning.tune_block(block, matrices, state["ours"], goal, weights, settings, job.seed)
+                layer.packed |= {t: tuned[t.matrix] for t in treatments}
             job.workspace.put(one.blocks[number], layer.entry(treatments))
         block = model.dense_block(number)
         if not (known or one.design.recipe.block_tuning):
