@@ -2,8 +2,8 @@
 
     python benchmarks/profile_accuracy.py benchmarks/protocol_w.py [--changes 63] [--config.KEY=VALUE ...]
 
-Matrices take turns, at random layers and widths. Each is packed as in a draft of the start recipe, put into the original
-model, and scored on the evaluation text.
+Matrices take turns, at random layers and widths. Each is packed as in a draft of the start recipe, put into the
+original model, and scored on the evaluation text.
 """
 
 import argparse

@@ -26,9 +26,11 @@ def _states(bits: int) -> int:
 
 
 def _least(costs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The minimum along the first axis and its place, which is within the axis even among NaNs."""
-    least, places = costs.min(0), lax.broadcasted_iota(jnp.int32, costs.shape, 0)
-    return least, jnp.where(costs == least, places, len(costs) - 1).min(0)
+    """The minimum along the first axis and its place, which is within the axis even among NaNs.
+
+    Looking for a cost that equals the minimum would fail where a compiler computes the costs twice, and rounds apart.
+    """
+    return costs.min(0), lax.argmin(costs, 0, jnp.int32) & len(costs) - 1
 
 
 def _search(
