@@ -45,7 +45,7 @@ add("trellis", "scale and rotation", op.Trellis(), op.Gptq(block=4))
 add("output weighting", "trellis", op.RowHadamard(), op.Gptq(block=4, outputs=True))
 add("correction", "output weighting", op.Correct())
 add("block tuning", "correction", block_tuning=Tuning(passes=1, rate=0.002))
-add("distillation", "correction", distillation=Tuning(passes=1, rate=0.003))
+add("distillation", "correction", distillation=Tuning(passes=1, rate=0.0007))
 
 
 def seconds(work: Callable[[], object]) -> float:
