@@ -41,9 +41,9 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    flags = ["--xla_backend_optimization_level=0"] + ["--xla_cpu_use_fusion_emitters=false"] * (
-        jax.__version__ < "0.11"
-    )
+    flags = ["--xla_backend_optimization_level=0"]
+    if jax.__version__ < "0.11":
+        flags.append("--xla_cpu_use_fusion_emitters=false")
     if local.gpu() is None:
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
     local.start_jax()

@@ -103,9 +103,8 @@ class Deployment:
     def _read_share(self) -> float:
         """The part of the blocks' weights that a step reads."""
         sizes = {name: math.prod(shape) for name, shape in self.arch.matrices.items()}
-        return sum(n * min(self.batch * self.arch.active_share(name), 1) for name, n in sizes.items()) / sum(
-            sizes.values()
-        )
+        read = sum(n * min(self.batch * self.arch.active_share(name), 1) for name, n in sizes.items())
+        return read / sum(sizes.values())
 
     @property
     def _cache_read(self) -> float:
