@@ -54,7 +54,8 @@ class Compressed:
     def blocks(self) -> list[store.Key]:
         job, recipe, layers = self.job, self.design.recipe, range(self.job.arch.layers)
         if recipe.distillation:
-            return [store.key("block", 1, self.undistilled.key, recipe.distillation, layer) for layer in layers]
+            swept = self.undistilled.key
+            return [store.key("block", 1, swept, recipe.distillation, layer) for layer in layers]
         keys, common = [self.ends], job.key("blocks", _VERSION, self.profile.key, recipe.fold, recipe.block_tuning)
         for layer in layers:
             keys.append(

@@ -60,7 +60,7 @@ def _costs(arch: Architecture, recipe: Recipe, batch: int) -> tuple[np.ndarray, 
     """The last three of `Options`, for one layer."""
     stored = np.stack([sizes.layer(arch, recipe, variant) for variant in recipe.variants], 1)
     arithmetic = np.stack([sizes.arithmetic(arch, recipe, variant) for variant in recipe.variants], 1)[..., None]
-    shares = np.minimum([batch * arch.active_share(matrix) for matrix in MATRICES], 1)[:, None, None]
+    shares = np.array([arch.active_share(matrix, batch) for matrix in MATRICES])[:, None, None]
     return stored, (stored * shares).astype(np.int64), (np.maximum(stored, arithmetic) * shares).astype(np.int64)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import harness_kernels as kernels
 from harness.compress.job import Job
+from harness.compress.operators import common
 from harness.compress.operators.base import Array, Importance
 from harness.models import rotation, stream
 from harness.models.architecture import Architecture
@@ -27,7 +28,7 @@ class Fold:
 
     @functools.cached_property
     def signs(self) -> np.ndarray:
-        return np.random.default_rng([self.seed, 2]).choice(np.array([-1, 1], np.int8), self.arch.hidden)
+        return common.signs(self.arch.hidden, self.seed, 2).astype(np.int8)
 
     def _within_heads(self, x: Array, axis: int) -> np.ndarray:
         return np.asarray(kernels.hadamard(jnp.asarray(x, jnp.float32), rotation.block_size(self.arch.head_dim), axis))

@@ -94,9 +94,9 @@ class Architecture:
         """Those of the blocks' weights that one token reads."""
         return self.layers * sum(math.prod(shape) * self.active_share(name) for name, shape in self.matrices.items())
 
-    def active_share(self, matrix: str) -> float:
-        """The part of a block's matrix that one token reads."""
-        return self.active_experts / self.experts if self.experts and matrix in MLP else 1.0
+    def active_share(self, matrix: str, batch: int = 1) -> float:
+        """The part of a block's matrix that a step of `batch` tokens reads."""
+        return min(batch * (self.active_experts / self.experts), 1.0) if self.experts and matrix in MLP else 1.0
 
 
 class _Config(pydantic.BaseModel):

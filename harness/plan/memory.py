@@ -103,7 +103,7 @@ class Deployment:
     def _read_share(self) -> float:
         """The part of the blocks' weights that a step reads."""
         sizes = {name: math.prod(shape) for name, shape in self.arch.matrices.items()}
-        read = sum(n * min(self.batch * self.arch.active_share(name), 1) for name, n in sizes.items())
+        read = sum(n * self.arch.active_share(name, self.batch) for name, n in sizes.items())
         return read / sum(sizes.values())
 
     @property
@@ -132,7 +132,7 @@ class Deployment:
         if self._readable < self._quickest(table_bits):
             return 0
         spare = self._readable - self.footprint.tables[table_bits] - least * self._read_share
-        return least + math.floor(spare / min(self.batch * self.arch.active_share("down"), 1))
+        return least + math.floor(spare / self.arch.active_share("down", self.batch))
 
     @property
     def _speed_allows(self) -> int:

@@ -141,7 +141,7 @@ def profile(proxy: Proxy, chosen: Mapping[str, Design], limits: Limits) -> Secti
             budgets = np.linspace(budgets[0], budgets[-1], _CURVE_POINTS).astype(np.int64).tolist()
         points = [designs.design(proxy, one.recipe, limits.of_size(budget, one.table_bits)) for budget in budgets]
         curves[name] = [{"bits_per_weight": arch.bits_per_weight(d.stored_bytes), "kl": d.predicted_kl} for d in points]
-    table = designs.options(proxy, recipe)
+    table, table_losses = designs.options(proxy, recipe), proxy.table_losses()
     options = {
         matrix: {
             variant: {
@@ -159,7 +159,7 @@ def profile(proxy: Proxy, chosen: Mapping[str, Design], limits: Limits) -> Secti
         "sensitivity_with_feedback": _by_matrix(proxy.profile.sensitivity[..., 1]),
         "widths": list(WIDTHS),
         "options": options,
-        "embedding_kl": [proxy.table_losses()[bits] for bits in WIDTHS],
+        "embedding_kl": [table_losses[bits] for bits in WIDTHS],
         "predicted_curves": curves,
     }
 

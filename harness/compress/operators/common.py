@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from harness.compress.operators.base import TINY, Alphabet, Problem, Rounded
 from harness_kernels import TILE, round_up
@@ -30,3 +31,7 @@ def rms(array: jax.Array) -> jax.Array:
     """Of each row, also where its squares would underflow or overflow."""
     largest = jnp.abs(array).max(-1, keepdims=True) + SMALLEST_SCALE
     return largest[..., 0] * jnp.sqrt(jnp.mean((array / largest) ** 2, -1))
+
+
+def signs(count: int, *seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).choice(np.array([-1, 1], np.float32), count)

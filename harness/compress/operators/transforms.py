@@ -6,7 +6,6 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from harness.compress.operators import common
 from harness.compress.operators.base import TINY, Problem, Transform, as_stored, setting
@@ -19,10 +18,6 @@ _ROW_RANGE = (1 / 8, 8.0)
 
 def _relative(log_scale: jax.Array, limits: tuple[float, float]) -> jax.Array:
     return jnp.clip(jnp.exp(log_scale - jnp.median(log_scale)), *limits)
-
-
-def _signs(count: int, *seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).choice(np.array([-1, 1], np.float32), count)
 
 
 class Scale(Transform):
@@ -76,7 +71,9 @@ class Hadamard(Transform):
 
     def apply(self, problem: Problem) -> Problem:
         block = problem.format.hadamard_block(problem.shape[1])
-        problem = _rescale(problem, _evening(problem.column_rms, _signs(len(problem.hessian), problem.seed), block))
+        problem = _rescale(
+            problem, _evening(problem.column_rms, common.signs(len(problem.hessian), problem.seed), block)
+        )
         weight, hessian = _rotate(problem.weight, problem.hessian, block)
         return problem._replace(weight=weight, hessian=hessian)
 
@@ -107,7 +104,7 @@ class RowHadamard(Transform):
         return self.weighted
 
     def apply(self, problem: Problem) -> Problem:
-        multipliers = jnp.asarray(_signs(len(problem.weight), problem.seed, 1))
+        multipliers = jnp.asarray(common.signs(len(problem.weight), problem.seed, 1))
         if self.weighted and problem.importance:
             multipliers *= row_multipliers(problem.weight, *problem.importance)
         weight = _rotate_rows(problem.weight, multipliers, problem.format.row_hadamard_block(problem.shape[0]))
