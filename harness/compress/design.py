@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.compress import allocate, sizes
+from harness.compress import allocate, prior, sizes
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import Recipe, Steps
 from harness.models.architecture import MATRICES, Architecture
@@ -76,10 +76,16 @@ def fits(arch: Architecture, recipe: Recipe, limits: Limits) -> bool:
     return bool(((stored <= limits.block_bytes) & (step <= allowed)).any())
 
 
+def _sensitivity(proxy: Proxy, recipe: Recipe) -> np.ndarray:
+    """[layers, matrices], under each one's rounding."""
+    kinds = [int(recipe.steps(matrix).rounding.feedback) for matrix in MATRICES]
+    return proxy.profile.sensitivity[:, np.arange(len(MATRICES)), kinds]
+
+
 def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | float = 1.0) -> Design:
     """The recipe's best options within the limits. `emphasis` [layers, matrices] multiplies the losses for the solver.
 
-    The embedding and the head are one more unit, with as many options as the limits allow them widths.
+    So does the recipe's prior. The embedding and the head are one more unit, with an option for each allowed width.
     """
     arch, table, table_losses = proxy.profile.arch, options(proxy, recipe, limits.batch), proxy.table_losses()
     count = len(recipe.variants) * len(WIDTHS)
@@ -97,7 +103,18 @@ def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | 
         costs, budgets = [*costs, units(table.step_bytes, table_bytes)], [*budgets, limits.step_bytes]
     solver = allocate.uniform if recipe.allocation == "uniform" else allocate.knapsack
     problem = (losses, np.array(costs), np.array(budgets))
-    choice, gap = solver(*problem) if limits.kl is None else allocate.smallest(solver, *problem, limits.kl)
+
+    def solve(solver: allocate.Solver) -> tuple[np.ndarray, float]:
+        return solver(*problem) if limits.kl is None else allocate.smallest(solver, *problem, limits.kl)
+
+    choice, gap = solve(solver)
+    if recipe.prior and recipe.allocation == "profile":
+        factors = np.tile(prior.factors(recipe.prior, arch, _sensitivity(proxy, recipe)), len(recipe.variants))
+        # The blocks' total stays a KL, which the tables' loss is compared with. A floor is held against plain losses.
+        plain = allocate.chosen(losses, choice)[:-1] + 1e-30
+        factors /= np.average(allocate.chosen(factors.reshape(-1, count), choice[:-1]), weights=plain)
+        weights = units(factors, np.ones(count))
+        choice, gap = solve(lambda losses, costs, budgets: solver(losses * weights, costs, budgets))
 
     table_bits, shape = widths[choice[-1]], (arch.layers, len(MATRICES))
     kl, stored, _, step = (allocate.chosen(a.reshape(-1, count), choice[:-1]).reshape(shape) for a in table)

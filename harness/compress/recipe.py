@@ -8,8 +8,9 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from harness.compress.operators import OPERATORS, AnyOperator, Correct, Grid, Hadamard, RowHadamard, Sparse
+from harness.compress.operators import OPERATORS, AnyOperator, Clip, Correct, Grid, Hadamard, RowHadamard, Sparse
 from harness.compress.operators.base import Codebook, Operator, Repair, Rounding, Transform
+from harness.compress.prior import PRIOR
 from harness.errors import InputError, choices
 from harness_kernels import Format
 
@@ -73,12 +74,12 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
         return [step for step in self.root if not isinstance(step, kinds)]
 
     def variant(self, name: Variant) -> "Steps":
-        """The same steps with another codebook, or made 2:4 sparse."""
+        """The same steps with another codebook, or made 2:4 sparse. A rule for clipping goes with its codebook."""
         if name == "own":
             return self
         if name == "sparse":  # A rotation would spread out the small weights that pruning lives on.
-            return Steps.of([*self.without(Codebook, Sparse, Hadamard, RowHadamard), Sparse(), Grid(group=128)])
-        return Steps.of([*self.without(Codebook, Sparse), OPERATORS[name]()])
+            return Steps.of([*self.without(Codebook, Clip, Sparse, Hadamard, RowHadamard), Sparse(), Grid(group=128)])
+        return Steps.of([*self.without(Codebook, Clip, Sparse), OPERATORS[name]()])
 
     @property
     def calibrated(self) -> bool:
@@ -113,9 +114,15 @@ class Recipe(pydantic.BaseModel):
     gate_up: Steps
     down: Steps
     alternatives: tuple[Alternative, ...] = ()  # What the profile may give a matrix in place of its class's codebook.
+    prior: str | None = None  # A formula in `PRIOR`, for factors on the losses that the profile's allocation weighs.
     fold: bool = False  # Whether rotations are folded into the model first.
     block_tuning: Tuning | None = None
     distillation: Tuning | None = None
+
+    @pydantic.field_validator("prior")
+    @classmethod
+    def _canonical(cls, prior: str | None) -> str | None:
+        return None if prior is None else PRIOR.check(prior)
 
     def steps(self, tensors: str) -> Steps:
         """The operators for a class of tensor, or for one matrix by its name."""

@@ -11,11 +11,12 @@ from harness.compress.operators.statistics import Correct, Shrink
 from harness.compress.operators.table import Table
 from harness.compress.operators.transforms import Hadamard, RowHadamard, Scale
 from harness.compress.operators.trellis import Trellis
+from harness.compress.operators.written import Clip, Levels, Saliency, Written
 
 # In the order in which they apply.
 AnyOperator = (
-    Shrink | Correct | Outliers | Scale | Hadamard | RowHadamard | Sparse
-    | Grid | Table | Trellis
+    Shrink | Correct | Outliers | Scale | Saliency | Hadamard | RowHadamard | Sparse | Clip
+    | Grid | Table | Levels | Trellis
     | Nearest | Gptq
     | LowRank
 )  # fmt: skip
@@ -24,3 +25,4 @@ OPERATORS: dict[str, type[Operator]] = {
     operator.model_fields["op"].default: operator for operator in typing.get_args(AnyOperator)
 }
 SEARCHED = {name: operator for name, operator in OPERATORS.items() if operator.searched}
+WRITTEN = {name: operator for name, operator in OPERATORS.items() if issubclass(operator, Written)}

@@ -37,6 +37,7 @@ class Problem(NamedTuple):
     importance: Importance | None  # In the original basis.
     counted: Array = np.ones((1, 1), np.float32)  # 0 for weights that will probably be pruned.
     residuals: Mapping[str, jax.Array] = {}  # By their field in `Packed`.
+    clipping: Callable[[int], jax.Array] | None = None  # For a width, factors on the scales: [groups, rows].
 
 
 class Rounded(NamedTuple):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness.compress.operators.base import TINY, Alphabet, Problem, Rounded
+from harness.compress.operators.base import TINY, Alphabet, Problem, Rounded, as_stored
 from harness_kernels import TILE, round_up
 
 SMALLEST_SCALE = 1e-36  # Still a normal bfloat16.
@@ -19,6 +19,16 @@ def grouped(array: jax.Array, size: int) -> jax.Array:
     """[rows, columns] -> [rows, groups, size]"""
     rows, columns = array.shape
     return jnp.pad(array, ((0, 0), (0, round_up(columns, size) - columns))).reshape(rows, -1, size)
+
+
+def clipped(scales: jax.Array, problem: Problem, bits: int) -> jax.Array:
+    """A codebook's scales, [groups, rows] or [rows], after any rule for clipping."""
+    return scales if problem.clipping is None else _times(scales, problem.clipping(bits))
+
+
+@jax.jit
+def _times(scales: jax.Array, factors: jax.Array) -> jax.Array:
+    return as_stored(jnp.maximum(scales * factors.reshape(scales.shape), SMALLEST_SCALE))
 
 
 def error_weights(problem: Problem, by_inputs: bool) -> jax.Array:

@@ -17,7 +17,7 @@ _ROBUST_POWER = 0.7
 _ROBUST_ROUNDS = 20
 
 
-class Levels(NamedTuple):
+class Ladder(NamedTuple):
     """Evenly spaced values for each group: `scale * (code - zero)`, for codes from 0 to `top`."""
 
     scales: jax.Array  # [groups, rows]
@@ -60,13 +60,14 @@ class Grid(Codebook):
         tries, size = 1 if self.clip == "none" else len(_CLIP_RATIOS), problem.format.group_size(problem.shape[1])
         counts = common.error_weights(problem, self.calibrated)
         levels = _fit(problem.weight, counts, bits, tries, self.widen, size, self.symmetric)
+        levels = levels._replace(scales=common.clipped(levels.scales, problem, bits))
         return _move_zeros(problem.weight, levels, size) if self.robust and not self.symmetric else levels
 
 
 @functools.partial(jax.jit, static_argnames=("size", "symmetric"))
 def _fit(
     weight: jax.Array, counts: jax.Array, bits: jax.Array, tries: int, widen: float, size: int, symmetric: bool
-) -> Levels:
+) -> Ladder:
     groups, counts = common.grouped(weight, size), common.grouped(counts, size)
     top = ((1 << bits) - 1).astype(jnp.float32)
     low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
@@ -83,11 +84,11 @@ def _fit(
 
     ratios, _ = jax.lax.fori_loop(0, tries, try_ratio, (jnp.ones_like(span), jnp.full_like(span, jnp.inf)))
     scales = as_stored(full_scale * jnp.minimum(ratios * widen, 1))
-    return Levels(scales.T, zeros.T, top, jnp.arange(weight.shape[1]) // size)
+    return Ladder(scales.T, zeros.T, top, jnp.arange(weight.shape[1]) // size)
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def _move_zeros(weight: jax.Array, levels: Levels, size: int) -> Levels:
+def _move_zeros(weight: jax.Array, levels: Ladder, size: int) -> Ladder:
     """Lowers the sum of `|error| ^ 0.7` by half-quadratic splitting, as HQQ does. Each group keeps its best zero."""
     steps = common.grouped(weight, size) / levels.scales.T[..., None]
     real, fraction = common.grouped(jnp.ones_like(weight[:1]), size), (levels.top + 1) / 256

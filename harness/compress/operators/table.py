@@ -13,7 +13,7 @@ from harness_kernels import LARGEST_LEVEL, WIDTHS, Format
 
 _BINS_PER_LEVEL = 4
 _LLOYD_ROUNDS = 30
-_UNUSED = 1e9
+UNUSED = 1e9  # Pads the levels.
 
 
 class Entries(NamedTuple):
@@ -32,7 +32,7 @@ class Entries(NamedTuple):
         return common.extend(self, targets, columns, codes, start)
 
     def stored(self) -> dict[str, jax.Array]:
-        return {"scales": self.scales.T, "levels": self.levels[self.levels < _UNUSED]}
+        return {"scales": self.scales.T, "levels": self.levels[self.levels < UNUSED]}
 
 
 def _cells(levels: jax.Array, values: jax.Array) -> jax.Array:
@@ -55,7 +55,8 @@ class Table(Codebook):
 
     def fit(self, problem: Problem, bits: int) -> Alphabet:
         size = problem.format.group_size(problem.shape[1])
-        return _fit(problem.weight, common.error_weights(problem, self.weighted), bits, size)
+        entries = _fit(problem.weight, common.error_weights(problem, self.weighted), bits, size)
+        return entries._replace(scales=common.clipped(entries.scales, problem, bits))
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -70,7 +71,7 @@ def _fit(weight: jax.Array, counts: jax.Array, bits: jax.Array, size: int) -> En
 
     number = jnp.arange(1 << WIDTHS[-1])
     used, crowding = number < 1 << bits, jnp.cumsum(jnp.cbrt(mass + TINY))  # The best density, if levels are many.
-    levels = jnp.where(used, jnp.interp((number + 0.5) / (1 << bits), crowding / crowding[-1], centres), _UNUSED)
+    levels = jnp.where(used, jnp.interp((number + 0.5) / (1 << bits), crowding / crowding[-1], centres), UNUSED)
 
     def recentre(_: jax.Array, levels: jax.Array) -> jax.Array:
         members = mass * (_cells(levels, centres) == number[:, None])

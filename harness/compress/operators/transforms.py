@@ -12,7 +12,7 @@ from harness.compress.operators.base import TINY, Problem, Transform, as_stored,
 from harness_kernels import Format, hadamard
 
 # A channel that calibration found quiet may be loud on other text, so it is never scaled far down.
-_SCALE_RANGE = (0.25, 32.0)
+SCALE_RANGE = (0.25, 32.0)
 _ROW_RANGE = (1 / 8, 8.0)
 
 
@@ -31,16 +31,17 @@ class Scale(Transform):
         return dataclasses.replace(format, scaled=True)
 
     def apply(self, problem: Problem) -> Problem:
-        return _rescale(problem, _multipliers(problem.hessian, problem.column_rms, self.activation, self.weight))
+        return rescale(problem, _multipliers(problem.hessian, problem.column_rms, self.activation, self.weight))
 
 
 @jax.jit
 def _multipliers(hessian: jax.Array, column_rms: jax.Array, activation: float, weight: float) -> jax.Array:
     log_scale = activation / 2 * jnp.log(jnp.diag(hessian) + TINY) - weight * jnp.log(column_rms + TINY)
-    return 1 / _relative(log_scale, _SCALE_RANGE)
+    return 1 / _relative(log_scale, SCALE_RANGE)
 
 
-def _rescale(problem: Problem, by: jax.Array) -> Problem:
+def rescale(problem: Problem, by: jax.Array) -> Problem:
+    """Divides the columns by `by`, which the kernel then multiplies the inputs by."""
     weight, hessian, rms, total = _multiply(
         problem.weight, problem.hessian, problem.column_rms, problem.multipliers, by
     )
@@ -71,7 +72,7 @@ class Hadamard(Transform):
 
     def apply(self, problem: Problem) -> Problem:
         block = problem.format.hadamard_block(problem.shape[1])
-        problem = _rescale(
+        problem = rescale(
             problem, _evening(problem.column_rms, common.signs(len(problem.hessian), problem.seed), block)
         )
         weight, hessian = _rotate(problem.weight, problem.hessian, block)

@@ -85,7 +85,8 @@ class Trellis(Codebook):
 
     def fit(self, problem: Problem, bits: int) -> Alphabet:
         sharing = TILE if problem.format.tile_scales else 1
-        return Paths(_scales(problem.weight, self.widen / CONSTANTS[bits].unit, sharing), jnp.int32(bits))
+        scales = _scales(problem.weight, self.widen / CONSTANTS[bits].unit, sharing)
+        return Paths(common.clipped(scales, problem, bits), jnp.int32(bits))
 
 
 @functools.partial(jax.jit, static_argnames="sharing")

@@ -1,0 +1,54 @@
+"""A recipe's prior: a formula for how far the allocator should trust each predicted loss."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.compress.formula import Language, bounded
+from harness.models.architecture import ATTENTION, MATRICES, Architecture
+from harness_kernels import WIDTHS
+
+_RANGE = (1 / 8, 8.0)
+
+
+def _inputs(sensitivity: np.ndarray, sizes: np.ndarray) -> dict[str, np.ndarray]:
+    """From [layers, matrices] and [matrices], to [widths, layers * matrices]: reductions run over all matrices."""
+    per_weight = sensitivity / sizes + 1e-30
+    by_matrix = {
+        "depth": np.linspace(0, 1, len(sensitivity))[:, None],
+        "sensitivity": per_weight / np.median(per_weight),
+        "size": sizes / np.median(sizes),
+        "attention": np.isin(MATRICES, ATTENTION),
+        "writes": np.isin(MATRICES, ("o", "down")),
+    }
+    flat = {name: np.broadcast_to(value, sensitivity.shape).reshape(-1) for name, value in by_matrix.items()}
+    arrays = np.broadcast_arrays(*flat.values(), np.array(WIDTHS)[:, None])
+    return dict(zip([*flat, "bits"], arrays, strict=True))
+
+
+def _probes() -> Iterator[dict[str, np.ndarray]]:
+    sizes = np.array([2, 0.5, 0.5, 2, 6, 6, 6])
+    yield _inputs(sizes * np.random.default_rng(0).lognormal(size=(9, len(MATRICES))), sizes)
+
+
+PRIOR = Language(
+    purpose="The result is a positive factor, kept within 1/8 to 8, on each matrix's predicted loss when bits are "
+    "allocated: a matrix with a larger factor gets more bits.",
+    inputs={
+        "depth": "0 in the first layer, 1 in the last",
+        "sensitivity": "what noise in the matrix costs for each weight, over the median matrix's",
+        "size": "its number of weights, over the median matrix's",
+        "attention": "1 for q, k, v and o, else 0",
+        "writes": "1 for o and down, which write to the residual stream, else 0",
+        "bits": "the width whose loss is predicted, 2 to 8",
+    },
+    like="depth",
+    probes=_probes,
+)
+
+
+def factors(formula: str, arch: Architecture, sensitivity: np.ndarray) -> np.ndarray:
+    """[layers, matrices, widths], from the sensitivities of [layers, matrices]."""
+    sizes = np.array([np.prod(arch.matrices[matrix]) for matrix in MATRICES])
+    found = bounded(PRIOR.run(formula, **_inputs(sensitivity, sizes)), *_RANGE)
+    return found.T.reshape(*sensitivity.shape, -1).astype(np.float64)
