@@ -140,6 +140,7 @@ class Spec(_Section):
     hardware: Hardware
     workload: Workload
     budget: Budget
+    goal: Annotated[str, Field(max_length=2000)] | None = None  # In plain language.
     objectives: Annotated[tuple[Objective, ...], Field(min_length=1), BeforeValidator(_names)] = ("kl",)
     data: Data
     evaluation: Evaluation

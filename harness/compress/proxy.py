@@ -4,85 +4,83 @@ The recipe runs for real on the profile's sampled rows. What it costs there, per
 distortion curve; the profile carries that curve to every other layer.
 """
 
-import dataclasses
+import collections
+from collections.abc import Iterable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from harness.compress import importance, quantize, sizes
-from harness.compress.original import Fold
-from harness.compress.profile import Profile, Sample
+from harness.compress import importance, sizes
+from harness.compress.meter import Batch, Measure, Meter, Sampling
+from harness.compress.profile import Profile
 from harness.compress.recipe import Recipe, Steps, Variant
 from harness.models.architecture import MATRICES
 from harness.workspace import store
 from harness_kernels import WIDTHS
 
-_VERSION = 2
-_TRIED = (2, 3, 4, 6, 8)  # The other widths are interpolated.
-_IDEAL_CURVE = 4.0 ** -np.array(_TRIED)  # For a matrix whose samples are all dead.
+_VERSION = 3
+
+_Wanted = tuple[str, bool, Steps]  # A matrix, whether it is folded, and its operators.
 
 
 class Proxy:
     """Recipes that share a class's steps share the work for it."""
 
-    def __init__(self, workspace: store.Workspace, profile: Profile, seed: int) -> None:
+    def __init__(
+        self, workspace: store.Workspace, profile: Profile, seed: int, sampling: Sampling | None = None
+    ) -> None:
         self.profile = profile
+        self.meter = Meter(profile, sampling or Sampling(), seed)
         self._workspace = workspace
-        self._seed = seed
+        self._curves: dict[_Wanted, np.ndarray] = {}
+
+    def sampled(self, sampling: Sampling) -> "Proxy":
+        return Proxy(self._workspace, self.profile, self.meter.seed, sampling)
+
+    def prepare(self, recipes: Iterable[Recipe], measure: Measure | None = None) -> None:
+        """Measures all that a population's predictions will need, in one batch for each matrix."""
+        self._fetch((one for r in recipes for variant in r.variants for one in _wanted(r, variant)), measure)
 
     def losses(self, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
         """Predicted KL, [layers, matrices, widths]."""
-        by_matrix, draft = [], recipe.draft()
-        for i, matrix in enumerate(MATRICES):
-            steps = draft.steps(matrix).variant(variant)
+        by_matrix, wanted = [], _wanted(recipe, variant)
+        for i, ((_, _, steps), curve) in enumerate(zip(wanted, self._fetch(wanted), strict=True)):
             sensitivity = self.profile.sensitivity[:, i, int(steps.rounding.feedback)]
             row_gains = self.profile.row_gains[:, i, importance.treatment(steps)]
-            by_matrix.append(np.outer(sensitivity * row_gains, self._curve(matrix, steps, recipe.fold)))
+            by_matrix.append(np.outer(sensitivity * row_gains, curve))
         return np.stack(by_matrix, axis=1)
 
     def table_losses(self) -> dict[int, float]:
         """Predicted KL of the embedding and the head together, by width."""
-        losses = sum(
-            self.profile.samples[table][0].sensitivity[1] * self._curve(table, sizes.TABLE_STEPS, False)
-            for table in self.profile.arch.tables
-        )
-        return dict(zip(WIDTHS, np.asarray(losses).tolist(), strict=True)) | {16: 0.0}
+        tables, whole = self.profile.arch.tables, self
+        if self.meter.sampling != Sampling():  # Their widths are far from the blocks'.
+            whole = self.sampled(Sampling())
+        curves = whole._fetch((table, False, sizes.TABLE_STEPS) for table in tables)
+        losses = np.array([self.profile.samples[table][0].sensitivity[1] for table in tables]) @ np.array(curves)
+        return dict(zip(WIDTHS, losses.tolist(), strict=True)) | {16: 0.0}
 
-    def _curve(self, matrix: str, steps: Steps, folded: bool) -> np.ndarray:
-        def measure() -> list[float]:
-            samples, kind = [s for s in self.profile.samples[matrix] if s.is_live], int(steps.rounding.feedback)
-            if folded:
-                samples = [_folded(sample, matrix, Fold(self.profile.arch, self._seed)) for sample in samples]
-            ratios = [_sample_losses(steps, s, self._seed) / s.sensitivity[kind] for s in samples]
-            return np.log(np.mean(ratios or [_IDEAL_CURVE], axis=0) + 1e-30).tolist()
+    def _key(self, wanted: _Wanted) -> store.Key:
+        return store.key("curve", _VERSION, self.profile.key, self.meter.sampling, wanted)
 
-        key = store.key("curve", _VERSION, self.profile.key, matrix, steps, folded)
-        return np.exp(np.interp(WIDTHS, _TRIED, self._workspace.fact(key, measure)))
+    def _fetch(self, all_wanted: Iterable[_Wanted], measure: Measure | None = None) -> list[np.ndarray]:
+        all_wanted, missing = list(all_wanted), collections.defaultdict(list)
+        new = [wanted for wanted in dict.fromkeys(all_wanted) if wanted not in self._curves]
+        for wanted in new:
+            if self._workspace.recall(self._key(wanted)) is None:
+                missing[wanted[:2]].append(wanted[2])
+        batches = [Batch(matrix, folded, tuple(steps)) for (matrix, folded), steps in missing.items()]
+        for batch, curves in (measure or self.meter)(batches) if batches else ():
+            keys = (self._key((batch.matrix, batch.folded, steps)) for steps in batch.steps)
+            self._workspace.remember(dict(zip(keys, curves, strict=True)))
+        for wanted in new:
+            self._curves[wanted] = self._at_all_widths(self._workspace.recall(self._key(wanted)))
+        return [self._curves[wanted] for wanted in all_wanted]
 
-
-def _folded(sample: Sample, matrix: str, fold: Fold) -> Sample:
-    undo = np.divide(1, sample.norm, out=np.zeros_like(sample.norm), where=np.abs(sample.norm) > 1e-12)
-
-    def both_sides(moment: quantize.Array) -> np.ndarray:
-        return fold.columns(matrix, fold.columns(matrix, moment, undo).T, undo)
-
-    rows = fold.columns(matrix, sample.rows, sample.norm)
-    return dataclasses.replace(
-        sample,
-        rows=rows,
-        column_rms=np.asarray(quantize.column_rms(rows)),
-        moment=sample.moment._replace(hessian=both_sides(sample.moment.hessian)),
-        curvature=both_sides(sample.curvature),
-    )
+    def _at_all_widths(self, logs: list[float]) -> np.ndarray:
+        """Beyond the widths that were tried, each bit divides the cost by four."""
+        tried = self.meter.sampling.widths
+        return np.exp(np.interp(WIDTHS, tried, logs)) * 4.0 ** (np.clip(WIDTHS, tried[0], tried[-1]) - WIDTHS)
 
 
-def _sample_losses(steps: Steps, sample: Sample, seed: int) -> np.ndarray:
-    """The KL that the sampled matrix would cost at each tried width, if all its rows were alike."""
-    solutions = quantize.solve(steps, sample.rows, sample.column_rms, sample.moment, _TRIED, seed)
-    return np.array([_cost(quantize.error(solution), sample.curvature) for solution in solutions], np.float64)
-
-
-@jax.jit
-def _cost(errors: jax.Array, curvature: jax.Array) -> jax.Array:
-    return (jnp.matmul(errors, curvature, precision="highest") * errors).sum(1).mean()
+def _wanted(recipe: Recipe, variant: Variant) -> list[_Wanted]:
+    draft = recipe.draft()
+    return [(matrix, recipe.fold, draft.steps(matrix).variant(variant)) for matrix in MATRICES]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
+from harness.compress import batching
 from harness.compress.operators import common
-from harness.compress.operators.base import Alphabet, Array, Importance, Problem, Rounded
+from harness.compress.operators.base import Alphabet, Array, Importance, Operator, Problem, Rounded
 from harness.compress.operators.sparsity import Pruning
 from harness.compress.recipe import Steps
 
@@ -55,16 +56,8 @@ def _padded(weight: jax.Array, hessian: jax.Array, rms: jax.Array, drift: jax.Ar
     return weight, jnp.pad(hessian, right), jnp.pad(rms, right), *ones, *drifts
 
 
-def solve(
-    steps: Steps,
-    weight: Array,
-    rms: Array,
-    moment: Moment,
-    widths: Iterable[int],
-    seed: int,
-    importance: Importance | None = None,
-) -> Iterator[Solution]:
-    """Codes for some rows of a matrix, at each width. `rms` is `column_rms` of the whole matrix."""
+def pose(weight: Array, rms: Array, moment: Moment, seed: int, importance: Importance | None = None) -> Problem:
+    """Some rows of a matrix, before any operator. `rms` is `column_rms` of the whole matrix."""
     rows, columns = weight.shape
     padded, hessian, padded_rms, multipliers, row_multipliers, *drift = _padded(
         weight, moment.hessian, rms, moment.drift
@@ -72,27 +65,63 @@ def solve(
     if importance:
         below = (0, len(padded) - rows)
         importance = Importance(np.pad(importance.diagonal, below, "edge"), np.pad(importance.factors, (below, (0, 0))))
-    problem = Problem(
+    return Problem(
         weight=padded,
         hessian=hessian,
         column_rms=padded_rms,
         multipliers=multipliers,
         row_multipliers=row_multipliers,
         shape=(rows, columns),
-        format=steps.format(kernels.WIDTHS[0]),
+        format=kernels.Format(kernels.WIDTHS[0]),
         tokens=moment.tokens,
         seed=seed,
         drift=drift[0] if drift else None,
         importance=importance,
     )
-    for transform in steps.transforms:
-        problem = transform.apply(problem)
-    round_to, note = steps.rounding.prepare(problem)
-    for bits in widths:
-        alphabet = steps.codebook.fit(problem, bits)
-        if problem.format.sparse:
-            alphabet = Pruning.of(alphabet, problem)
-        yield Solution(problem, bits, alphabet, round_to(alphabet), note)
+
+
+def solve_all(posed: Problem, many: Sequence[Steps], widths: Sequence[int], lanes: int = 1) -> list[list[Solution]]:
+    """Codes for each list of operators, at each width.
+
+    Lists that have the same transforms share them, and their factored Hessian. `lanes` roundings of one shape run as
+    one program.
+    """
+    transformed: dict[tuple[Operator, ...], Problem] = {}
+    prepared: dict[tuple[Operator, ...], tuple[Callable[[Alphabet], Rounded], str | None]] = {}
+    unrounded, calls = [], []
+    for steps in many:
+        format, transforms = steps.format(kernels.WIDTHS[0]), tuple(steps.transforms)
+        if transforms not in transformed:
+            start = posed._replace(format=format)
+            transformed[transforms] = functools.reduce(lambda problem, step: step.apply(problem), transforms, start)
+        problem = transformed[transforms]._replace(format=format)
+        if (key := (*transforms, steps.rounding)) not in prepared:
+            prepared[key] = steps.rounding.prepare(problem)
+        round_to, note = prepared[key]
+        for bits in widths:
+            alphabet = steps.codebook.fit(problem, bits)
+            if format.sparse:
+                alphabet = Pruning.of(alphabet, problem)
+            unrounded.append((problem, bits, alphabet, note))
+            calls.append(functools.partial(round_to, alphabet))
+    solutions = [
+        Solution(problem, bits, alphabet, rounded, note)
+        for (problem, bits, alphabet, note), rounded in zip(unrounded, batching.run(calls, lanes), strict=True)
+    ]
+    return [solutions[i * len(widths) : (i + 1) * len(widths)] for i in range(len(many))]
+
+
+def solve(
+    steps: Steps,
+    weight: Array,
+    rms: Array,
+    moment: Moment,
+    widths: Sequence[int],
+    seed: int,
+    importance: Importance | None = None,
+) -> list[Solution]:
+    """`solve_all` for one list of operators."""
+    return solve_all(pose(weight, rms, moment, seed, importance), [steps], widths)[0]
 
 
 def error(solution: Solution) -> jax.Array:

@@ -19,12 +19,30 @@ MIGRATIONS = (
     );
     CREATE INDEX edges_by_target ON edges (target, relation);
     """,
+    """
+    CREATE TABLE IF NOT EXISTS tasks (
+        project TEXT NOT NULL,
+        name TEXT NOT NULL,
+        role TEXT NOT NULL,
+        parent TEXT,
+        after TEXT NOT NULL,
+        payload TEXT NOT NULL,
+        worker TEXT,
+        expires REAL NOT NULL DEFAULT 0,
+        claims INTEGER NOT NULL DEFAULT 0,
+        seconds REAL NOT NULL DEFAULT 0,
+        result TEXT,
+        PRIMARY KEY (project, name)
+    );
+    CREATE INDEX IF NOT EXISTS open_tasks ON tasks (project) WHERE result IS NULL;
+    """,
 )
+_BUSY_SECONDS = 60
 
 
 def connect(path: Path) -> sqlite3.Connection:
     """Opens the database, creating it or bringing it up to date."""
-    database = sqlite3.connect(path)
+    database = sqlite3.connect(path, timeout=_BUSY_SECONDS)
     try:
         (version,) = database.execute("PRAGMA user_version").fetchone()
     except sqlite3.DatabaseError as error:
@@ -37,6 +55,6 @@ def connect(path: Path) -> sqlite3.Connection:
             f"{len(MIGRATIONS)}. Upgrade harness, or name another --workspace."
         )
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+        database.executescript(f"BEGIN IMMEDIATE; {script} PRAGMA user_version = {number}; COMMIT;")
     database.execute("PRAGMA foreign_keys = ON")
     return database

@@ -42,14 +42,28 @@ class Workspace:
         self.database = database
         self._used: set[Path] = set()
 
+    def recall(self, key: Key) -> Any:
+        """A stored fact, or None."""
+        row = self.database.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchone()
+        return row and json.loads(row[0])
+
+    def remember(self, facts: Mapping[Key, Any]) -> None:
+        """A fact that is stored already stays as it is."""
+        with self.database:
+            rows = ((key, json.dumps(value)) for key, value in facts.items())
+            self.database.executemany("INSERT OR IGNORE INTO facts VALUES (?, ?)", rows)
+
     def fact(self, key: Key, compute: Callable[[], T]) -> T:
         """The stored value, computed first if need be. Either way it has been through JSON."""
-        row = self.database.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchone()
-        if row is None:
-            row = (json.dumps(compute()),)
-            with self.database:
-                self.database.execute("INSERT INTO facts VALUES (?, ?)", (key, *row))
-        return json.loads(row[0])
+        if self.recall(key) is None:
+            self.remember({key: compute()})
+        return self.recall(key)
+
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator["Workspace"]:
+        """The same workspace for another thread, which needs a connection of its own."""
+        with contextlib.closing(schema.connect(self.root / _DATABASE)) as database:
+            yield Workspace(self.root, database)
 
     def path(self, key: Key) -> Path:
         """Where an entry lies, if it exists. Asking counts as a use."""
@@ -123,6 +137,15 @@ def open_workspace(root: Path) -> Iterator[Workspace]:
             yield Workspace(root, database)
     finally:
         lock.release()
+
+
+@contextlib.contextmanager
+def inspect(root: Path) -> Iterator[Workspace]:
+    """Opens a workspace to look into it, even while a run is using it."""
+    if not (root / _DATABASE).is_file():
+        raise InputError(f"There is no workspace at {root}. Name the folder that a run used in --workspace.")
+    with contextlib.closing(schema.connect(root / _DATABASE)) as database:
+        yield Workspace(root, database)
 
 
 def _is_workspace(root: Path) -> bool:
