@@ -1,0 +1,83 @@
+"""The published part of the knowledge graph, which a user's file can extend. docs/graph.md has the format."""
+
+import collections
+import functools
+import importlib.resources
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import pydantic
+
+# The kinds of node that each relation can lead to.
+RELATIONS = {
+    "builds-on": "method",
+    "uses": "operator",
+    "fixes": "fault",
+    "needs": "operator",
+    "conflicts-with": "operator",
+    "limited-by": "limit",
+}
+KINDS = ("method", "operator", "fault", "limit")
+
+
+class Node(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+    text: str = ""
+    year: int | None = None
+    arxiv: str | None = None
+    op: str | None = None  # For a named formula: the operator that runs it, or "prior".
+    formula: str | None = None
+    builds_on: tuple[str, ...] = ()
+    uses: tuple[str, ...] = ()
+    fixes: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
+    conflicts_with: tuple[str, ...] = ()
+    limited_by: tuple[str, ...] = ()
+
+    def targets(self, relation: str) -> tuple[str, ...]:
+        return getattr(self, relation.replace("-", "_"))
+
+
+class Edge(NamedTuple):
+    """Its ends are named `kind:name`."""
+
+    source: str
+    relation: str
+    target: str
+
+
+class Knowledge(pydantic.BaseModel):
+    """An operator is one of a recipe's (`gptq`), a setting of one (`gptq.damping`), a field, or a named formula."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+    format_version: Literal[1] = 1
+    methods: dict[str, Node] = {}
+    operators: dict[str, Node] = {}
+    faults: dict[str, Node] = {}
+    limits: dict[str, Node] = {}
+
+    def nodes(self) -> dict[str, Node]:
+        return {f"{kind}:{name}": node for kind in KINDS for name, node in getattr(self, f"{kind}s").items()}
+
+    def edges(self) -> Iterator[Edge]:
+        for source, node in self.nodes().items():
+            for relation, kind in RELATIONS.items():
+                yield from (Edge(source, relation, f"{kind}:{target}") for target in node.targets(relation))
+
+    def extended(self, more: "Knowledge") -> "Knowledge":
+        """A node of both gets the edges of both, and whatever else `more` says of it."""
+        tables: dict[str, dict[str, Node]] = collections.defaultdict(dict)
+        for source in (self, more):
+            for kind in KINDS:
+                for name, node in getattr(source, f"{kind}s").items():
+                    old, said = tables[f"{kind}s"].get(name, Node()), node.model_dump(exclude_defaults=True)
+                    joined = {k: tuple(dict.fromkeys(getattr(old, k) + v)) for k, v in said.items() if type(v) is tuple}
+                    tables[f"{kind}s"][name] = old.model_copy(update=said | joined)
+        return Knowledge.model_validate(tables)
+
+
+@functools.cache
+def shipped() -> Knowledge:
+    return Knowledge.model_validate_json((importlib.resources.files(__package__) / "knowledge.json").read_bytes())
