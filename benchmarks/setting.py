@@ -11,6 +11,8 @@ from harness.compress import profile
 from harness.compress.job import Job
 from harness.compress.proxy import Proxy
 from harness.data.texts import Texts
+from harness.evolve.knowledge import Knowledge
+from harness.evolve.search import Search
 from harness.models import source
 from harness.models.checkpoint import Checkpoint
 from harness.plan import local
@@ -24,6 +26,18 @@ class Setting:
     job: Job
     proxy: Proxy
     arguments: argparse.Namespace
+
+    @contextlib.contextmanager
+    def search(self, name: str, known: Knowledge, seed: int, **changes: object) -> Iterator[Search]:
+        """One with a graph of its own, kept under a name. Its seed changes its draws, not the texts or the profile."""
+        spec = self.plan.spec
+        spec = spec.model_copy(update={"seed": seed, "search": spec.search.model_copy(update=changes)})
+        with store.open_workspace(self.graphs / name) as own:
+            yield Search(spec, own, self.proxy, self.plan.start, self.plan.deployment.limits, known)
+
+    @property
+    def graphs(self) -> Path:
+        return self.job.workspace.root / "benchmarks"
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from harness import progress, spec_file
 from harness.errors import InputError
 
 _OVERRIDES = "Any key of the spec can be overridden: --config.budget.bits_per_weight=3.3"
+_WORKSPACE = Path("harness-workspace")
 
 Number = TypeVar("Number", int, float)
 
@@ -75,6 +76,19 @@ def _export(arguments: argparse.Namespace) -> None:
     print(f"Wrote {arguments.destination}")
 
 
+def _status(arguments: argparse.Namespace) -> None:
+    from harness.evolve import status
+
+    found = status.of(arguments.workspace or _WORKSPACE, arguments.search)
+    print(json.dumps(found, indent=2) if arguments.json else status.text(found))
+
+
+def _graph(arguments: argparse.Namespace) -> None:
+    from harness.evolve import queries
+
+    print(queries.answer(arguments.workspace, arguments.knowledge, arguments.question, arguments.graphml))
+
+
 def _at_least(kind: Callable[[str], Number], least: int) -> Callable[[str], Number]:
     def number(text: str) -> Number:
         if not least <= kind(text) < math.inf:
@@ -95,14 +109,17 @@ def _parser() -> argparse.ArgumentParser:
     def command(action: Callable[[argparse.Namespace], None], help: str, first: str) -> argparse.ArgumentParser:
         epilog = _OVERRIDES if first == "spec" else None
         sub = commands.add_parser(action.__name__[1:], help=help, description=help, epilog=epilog, allow_abbrev=False)
-        what = "a Python file that defines get_config()" if first == "spec" else "the folder of a finished run"
-        sub.add_argument(first, type=_path, metavar=first.upper(), help=what)
+        if first == "--workspace":
+            sub.add_argument(first, type=_path, metavar="DIR", help=f"default: {_WORKSPACE}")
+        else:
+            what = "a Python file that defines get_config()" if first == "spec" else "the folder of a finished run"
+            sub.add_argument(first, type=_path, metavar=first.upper(), help=what)
         sub.set_defaults(action=action)
         return sub
 
     run = command(_run, "Compress, measure and report. It resumes by itself.", "spec")
     run.add_argument("--out", type=_path, metavar="RUN", help="default: runs/<the spec's name>")
-    run.add_argument("--workspace", type=_path, default="harness-workspace", metavar="DIR", help="default: %(default)s")
+    run.add_argument("--workspace", type=_path, default=_WORKSPACE, metavar="DIR", help="default: %(default)s")
 
     plan = command(_plan, "Say what fits, how fast it would be and what a run costs. It reads no weights.", "spec")
     plan.add_argument("--json", action="store_true", help="print the plan as JSON")
@@ -122,6 +139,15 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default: %(default)s"
     )
+
+    status = command(_status, "Show a search's tasks, spend and bottleneck, even while it runs.", "--workspace")
+    status.add_argument("search", nargs="?", metavar="SEARCH", help="the start of its name; default: the latest")
+    status.add_argument("--json", action="store_true", help="print the status as JSON")
+
+    graph = command(_graph, "Query the knowledge graph, or export it.", "--workspace")
+    graph.add_argument("question", nargs="*", metavar="QUESTION", help="lineage X, fixes FAULT or show X")
+    graph.add_argument("--knowledge", type=_path, metavar="FILE", help="your own additions to the graph")
+    graph.add_argument("--graphml", type=_path, metavar="FILE", help="write the graph, or the answer's part of it")
     return parser
 
 

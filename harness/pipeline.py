@@ -17,6 +17,8 @@ from harness.compress.sweep import sweep
 from harness.data.texts import Library, Texts
 from harness.errors import InputError
 from harness.evaluate.judge import Judge
+from harness.evolve import cluster, knowledge_file
+from harness.evolve.finals import Finals
 from harness.evolve.search import Search
 from harness.models import artifact, source
 from harness.models.checkpoint import Checkpoint
@@ -25,6 +27,7 @@ from harness.plan.cost import Effort
 from harness.plan.memory import Limits
 from harness.planning import Plan, plan
 from harness.report import Section, folder, sections, summary
+from harness.report.search import section as search_section
 from harness.spec import SELF, Spec
 from harness.workspace import files, store
 from harness.workspace.arrays import DamagedError
@@ -44,12 +47,13 @@ class _Found:
 
 def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
     """Writes the run into `out`, and returns its report."""
-    planned = plan(spec)
+    planned = plan(spec, workspace_root)
+    spec = planned.spec
     if not planned.deployment.fits:
         raise InputError(summary.refusal(planned.section))
     folder.check(out, planned=bool(planned.cost.missing))
     if planned.cost.missing:
-        folder.write(out, report := sections.planned(spec, planned.section, planned.cost))
+        folder.write(out, report := sections.planned(spec, planned.section, planned.cost) | planned.goal_section)
         return report
     preflight.check_inputs(planned, out, workspace_root)
     folder.claim(out)
@@ -115,10 +119,11 @@ def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, o
         "size": size,
         **measured,
         "plan": planned.section,
+        **planned.goal_section,
         "data": sections.data(texts),
         "method": sections.method(found.winner.design, found.swaps),
         "profile": sections.profile(proxy, chosen, planned.deployment.limits),
-        "search": sections.search(found.search, found.number),
+        "search": search_section(found.search, found.number),
         "notes": [
             *sections.upsets(measured["baselines"], size["bits_per_weight"]),
             *_missed_floors(planned, measured),
@@ -147,21 +152,19 @@ def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy) -> _Found:
         }
 
     baselines = baselines_within(limits) if limits.kl is None else {}  # Under a floor, they get the winner's size.
-    search = Search(planned.spec, job.workspace, proxy, planned.start.with_tuning(effort.tuning), limits)
-    search.run(effort.evaluations)
-    finalists, number = {member.number: member.recipe for member in search.finalists()}, 0
-    if len(finalists) > 1:
-        drafts = refine.drafts(
-            job, proxy, [design(proxy, recipe, limits) for recipe in finalists.values()], baselines.values()
-        )
-        scores = {n: one.search_kl(f"Scoring finalist {n}") for n, one in zip(finalists, drafts, strict=True)}
-        number = search.decide({n: float(kl.mean()) for n, kl in scores.items()})
-    emphasis, swaps = refine.swap(job, proxy, finalists[number], limits, effort.swaps)
-    winner = refine.build(job, proxy, finalists[number], limits, emphasis)
+    settings, start = planned.spec.search, planned.start.with_tuning(effort.tuning)
+    search = Search(planned.spec, job.workspace, proxy, start, limits, knowledge_file.load(settings.knowledge))
+    trials = min(settings.trials, effort.evaluations)
+    with cluster.at(settings.cluster, search.proxy.meter) as measure:
+        search.run(effort.evaluations - trials, measure)
+    best = Finals(search, job, proxy).winner(trials, list(baselines.values()))
+    assert best.recipe is not None
+    emphasis, swaps = refine.swap(job, proxy, best.recipe, limits, effort.swaps)
+    winner = refine.build(job, proxy, best.recipe, limits, emphasis)
     if limits.kl is not None:
         baselines = baselines_within(limits.of_size(winner.design.stored_bytes, winner.design.table_bits))
     sweep([winner, *baselines.values()])
-    return _Found(search, effort, number, swaps, winner, baselines)
+    return _Found(search, effort, best.number, swaps, winner, baselines)
 
 
 def _store_artifact(winner: Compressed, original_digests: dict[str, str], out: Path) -> str:
@@ -211,7 +214,7 @@ def _missed_floors(planned: Plan, measured: Section) -> list[str]:
 
 def _notes(planned: Plan, texts: Texts, found: _Found) -> list[str]:
     bought, asked = found.effort.evaluations, planned.spec.search.evaluations
-    notes = [*planned.deployment.notes(), *texts.notes, *found.search.notes(bought), *found.winner.notes()]
+    notes = [*planned.section["notes"], *texts.notes, *found.search.notes(bought), *found.winner.notes()]
     if bought < asked:
         outcome = f"only {bought} of the {asked} evaluations" if bought else "no evaluation, so there was no search"
         notes.append(f"c.budget.time is predicted to buy {outcome}.")

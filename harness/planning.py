@@ -1,9 +1,11 @@
 """The first stage. It stands apart from the pipeline so that `harness plan` imports little and answers quickly."""
 
 import dataclasses
+from pathlib import Path
 
 from harness.compress import recipe, sizes
 from harness.compress.recipe import CLASSES, Recipe
+from harness.evolve import analyst, goal
 from harness.models import architecture, source
 from harness.plan import cost, memory
 from harness.report import Section
@@ -18,10 +20,19 @@ class Plan:
     baselines: dict[str, Recipe]
     deployment: memory.Deployment
     cost: cost.Cost
+    goal: goal.Reading
+
+    @property
+    def goal_section(self) -> Section:
+        constraints = {key: dataclasses.asdict(constraint) for key, constraint in self.goal.constraints.items()}
+        return {"goal": {"constraints": constraints}} if self.spec.goal else {}
 
     @property
     def section(self) -> Section:
         deployment, cost = self.deployment, self.cost
+        understood = (
+            f"The goal's {c.phrase!r} sets c.{key} = {c.value!r}." for key, c in self.goal.constraints.items()
+        )
         parts = deployment.parts(deployment.block_bytes)
         return {
             "fits": deployment.fits,
@@ -40,12 +51,14 @@ class Plan:
             "seconds": cost.seconds,
             "missing": list(cost.missing),
             "nearest": deployment.nearest(),
-            "notes": deployment.notes(),
+            "notes": [*self.goal.notes, *understood, *deployment.notes()],
         }
 
 
-def plan(spec: Spec) -> Plan:
-    """Reads the model's config, and no weights."""
+def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
+    """Reads the model's config, and no weights. The plan's spec has the goal's constraints in it."""
+    reading = analyst.read(spec, workspace_root)
+    spec = reading.spec
     start, baselines = recipe.shipped(spec.search.start), {n: recipe.shipped(n) for n in spec.evaluation.baselines}
     arch = architecture.from_config(source.config(spec.model.source, spec.model.revision))
     totals = sizes.totals(arch, start)
@@ -56,7 +69,7 @@ def plan(spec: Spec) -> Plan:
     )
     deployment = memory.deployment(spec, arch, footprint)
     estimate = cost.estimate(spec, deployment, _method(start), [_method(other) for other in baselines.values()])
-    return Plan(spec, start, baselines, deployment, estimate)
+    return Plan(spec, start, baselines, deployment, estimate, reading)
 
 
 def _table_widths(budget: Budget) -> list[int]:

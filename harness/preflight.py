@@ -6,6 +6,7 @@ import huggingface_hub.constants
 
 from harness.data import texts
 from harness.errors import InputError
+from harness.evolve import cluster, knowledge_file, llm
 from harness.models import source
 from harness.plan import cost, local
 from harness.planning import Plan
@@ -18,6 +19,10 @@ def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
     if out.resolve().is_relative_to(workspace_root.resolve()) or workspace_root.resolve().is_relative_to(out.resolve()):
         raise InputError("--out and --workspace must be separate folders, with neither inside the other.")
     texts.check(spec)
+    knowledge_file.load(spec.search.knowledge)
+    llm.connect(spec.llm)
+    if spec.search.cluster:
+        cluster.check()
     if SELF in texts.sources(spec).values() and not costs.can_write_text:
         raise InputError(
             "The model is too large to write its own text here. Set c.data.calibration and c.data.evaluation."

@@ -127,12 +127,20 @@ class Search(_Section):
     population: Annotated[int, Field(ge=1, le=1024)] = 6
     finalists: Annotated[int, Field(ge=1, le=64)] = 2
     swaps: Annotated[int, Field(ge=0, le=16)] = 4
+    trials: Annotated[int, Field(ge=0, le=16)] = 0  # The last evaluations, for edits that the proxy cannot judge.
+    batch: Annotated[int, Field(ge=1, le=256)] = 4
+    thorough: bool = False
+    time: Duration | None = None
+    llm_tokens: Annotated[int, Field(ge=0)] | None = None
+    knowledge: Name | None = None
+    cluster: Name | None = None
 
 
 class Llm(_Section):
     model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     base_url: Url | None = None
     timeout: Duration = Field(default=typing.cast(float, "2 min"))
+    replay: Name | None = None
 
 
 class Spec(_Section):
@@ -162,7 +170,9 @@ class Spec(_Section):
 
     @property
     def proposers(self) -> tuple[ProposerName, ...]:
-        return tuple(name for name in self.search.proposers if name != "llm" or self.llm.model != NO_LLM)
+        return tuple(
+            name for name in self.search.proposers if name != "llm" or self.llm.model != NO_LLM or self.llm.replay
+        )
 
 
 def _type_as_written(annotation: Any) -> type:

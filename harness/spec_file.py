@@ -52,6 +52,9 @@ def _anchor_paths(config: config_dict.ConfigDict, folder: Path) -> None:
     for key in _TEXT_KEYS:
         if config.data[key] not in (None, "", spec.SELF):
             config.data[key] = str(folder / os.path.expanduser(config.data[key]))
+    for section, key in ((config.search, "knowledge"), (config.llm, "replay")):
+        if section[key]:
+            section[key] = str(folder / os.path.expanduser(section[key]))
     for section, key in ((config.model, "source"), (config.llm, "model")):
         if section[key] and (folder / section[key]).is_dir():
             section[key] = str(folder / section[key])

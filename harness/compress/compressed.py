@@ -13,7 +13,8 @@ from harness.compress.design import Design
 from harness.compress.job import Job
 from harness.compress.original import Original
 from harness.compress.profile import Profile
-from harness.models import artifact
+from harness.data import windows
+from harness.models import artifact, stream
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
@@ -87,9 +88,26 @@ class Compressed:
         blocks = ({t.matrix: t.steps.format(t.bits) for t in self.design.treatments(i)} for i in range(job.arch.layers))
         return artifact.PackedModel(job.arch, artifact.Formats(tuple(blocks), sizes.table_format(bits)), block, ends)
 
-    def search_kl(self, title: str) -> np.ndarray:
-        """Measured on each window of the search text."""
-        return self.job.judge.streamed_kl(self.key, self.model(), self.job.search, title)
+    def search_kl(self, title: str, count: int | None = None) -> np.ndarray:
+        """Measured on each window of the search text, or on `count` of them."""
+        search = self.job.search
+        return self.job.judge.streamed_kl(
+            self.key, self.model(), search[windows.spaced(len(search), count or len(search))], title
+        )
+
+    def errors_by_depth(self) -> np.ndarray:
+        """After each layer, the median token's squared error in the residual stream, over its square. On one window."""
+
+        def measure() -> list[float]:
+            model, window, errors = self.model(), self.job.search[:1], []
+            theirs, ours = self.original.embed(window), stream.embed(model.bound_ends(), window)
+            for layer in range(self.job.arch.layers):
+                theirs = stream.advance(self.original.block(layer), theirs)
+                ours = stream.advance(model.dense_block(layer), ours)
+                errors.append(float(np.median(((ours - theirs) ** 2).sum(-1) / ((theirs**2).sum(-1) + 1e-30))))
+            return errors
+
+        return np.array(self.job.workspace.fact(store.key("errors by depth", 1, self.key, self.job.search), measure))
 
     def notes(self) -> list[str]:
         """What the sweep had to work around."""

@@ -45,6 +45,23 @@ def drafts(job: Job, proxy: Proxy, wanted: Sequence[Design], beside: Iterable[Co
     return packed
 
 
+def compared(job: Job, proxy: Proxy, recipes: Sequence[Recipe], limits: Limits) -> list[np.ndarray]:
+    """Each recipe's KL on each window of the search text: of its draft, unless the drafts would be the same."""
+    wanted = [designs.design(proxy, recipe, limits) for recipe in recipes]
+    if len({recipe.draft() for recipe in recipes}) > 1:
+        packed = drafts(job, proxy, wanted)
+    else:
+        sweep(packed := [Compressed(job, proxy.profile, design) for design in wanted])
+    return [one.search_kl("Scoring a trial") for one in packed]
+
+
+def at_own_size(design: Design, limits: Limits) -> Limits:
+    """Under a floor on quality, other designs are compared with this one at its size."""
+    if limits.kl is None:
+        return limits
+    return dataclasses.replace(limits.of_size(design.stored_bytes, design.table_bits), step_bytes=limits.step_bytes)
+
+
 def _moves(layers: int) -> Iterator[tuple[str, np.ndarray]]:
     """Groups of matrices, as [layers, matrices]. One matrix's effect would be lost in a measurement's noise."""
     depth, names = (np.arange(layers)[:, None] + 0.5) / layers, np.array(MATRICES)
@@ -67,8 +84,7 @@ def _moves(layers: int) -> Iterator[tuple[str, np.ndarray]]:
 def swap(job: Job, proxy: Proxy, recipe: Recipe, limits: Limits, trials: int) -> tuple[np.ndarray | float, list[Swap]]:
     """The emphasis for `design` that measured best, and all trials. A gain counts if it exceeds its standard error."""
     base = designs.design(proxy, recipe, limits)
-    if limits.kl is not None:
-        limits = dataclasses.replace(limits.of_size(base.stored_bytes, base.table_bits), step_bytes=limits.step_bytes)
+    limits = at_own_size(base, limits)
 
     def changed(design: Design) -> int:
         return int(((design.bits != base.bits) | (design.variants != base.variants)).sum())

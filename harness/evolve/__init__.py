@@ -1,1 +1,1 @@
-"""The search over recipes: a knowledge graph, proposers and selection."""
+"""The search over recipes: a knowledge graph, and agents that reason over it. docs/search.md describes both."""

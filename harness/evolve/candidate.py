@@ -5,26 +5,11 @@ import dataclasses
 import pydantic
 
 from harness.compress.recipe import Recipe
+from harness.evolve.llm import Exchange
 
 
 class ProposalError(Exception):
     """A proposer had nothing usable. It costs that proposal, never the run."""
-
-    def __init__(self, reason: str, transcript: dict[str, str] | None = None) -> None:
-        super().__init__(reason)
-        self.transcript = transcript
-
-
-class UnreachableError(ProposalError):
-    """The LLM was never heard, for a reason that the user can mend."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Proposal:
-    recipe: Recipe
-    parents: tuple[int, ...]
-    reason: str
-    transcript: dict[str, str] | None = None
 
 
 class Metrics(pydantic.BaseModel):
@@ -33,27 +18,56 @@ class Metrics(pydantic.BaseModel):
     predicted_kl: float
     class_kl: dict[str, float]
     class_bits: dict[str, float]  # The mean width of the codes.
+    # The log of each class's KL over an ideal code's, both at the budget's mean size. No other class affects it.
+    class_excess: dict[str, float]
     stored_bytes: int
     bytes_per_token: int
-    step_bytes: int | None = None  # See `Design`.
-    size: float | None = None  # With the tables. Under a floor on quality, what meeting it exactly would take.
+    step_bytes: int  # See `Design`.
+    size: float  # With the tables. Under a floor on quality, what meeting it exactly would take.
     allocation_gap: float
 
 
+class Link(pydantic.BaseModel):
+    """The chain of thought behind one edit, and what came of it. A gain is a fall in the log of the subgoal's KL."""
+
+    subgoal: str
+    base: int  # The candidate whose steps were edited.
+    beside: tuple[str, ...]  # The operators that were there, apart from the edited one.
+    fault: str | None
+    severity: float  # What the operators that were there are taken to have left of it.
+    precedents: tuple[str, ...]  # Published methods that fixed the fault by this operator.
+    operator: str  # Its node in the graph.
+    edit: str
+    direction: int = 0  # Of a setting that is a number: 1 for up, -1 for down.
+    published: float  # The gain that the published edges alone suggest,
+    spread: float  # and its standard deviation.
+    trials: int  # Earlier ones of this edit.
+    predicted: float  # With those trials,
+    doubt: float  # and its standard deviation.
+    measured: float | None = None  # Edits that were made together share the surprise by their `credit`.
+    credit: float | None = None
+
+
 class Candidate(pydantic.BaseModel):
-    """Has `metrics` or a `failure`. Number 0 is the recipe that the search starts from."""
+    """Number 0 is the recipe that the search starts from. Once archived, it has `metrics` or a `failure`."""
 
     number: int
     proposer: str
+    subgoal: str = "model"
     parents: tuple[int, ...] = ()
+    mates: dict[str, int] = {}  # The classes whose steps came from another candidate than the first parent.
     reason: str = ""
     recipe: Recipe | None = None
     changes: tuple[str, ...] = ()  # From its first parent.
+    chain: tuple[Link, ...] = ()
     metrics: Metrics | None = None
     failure: str | None = None
-    unreachable: bool | None = None  # Whether the failure was an `UnreachableError`.
-    search_kl: float | None = None  # Measured on the search text, for finalists.
-    transcript: dict[str, str] | None = None
+    advanced: bool = False  # Whether it beat all earlier rounds, as a whole or in one class.
+    named: tuple[str, ...] = ()  # The operators that its formulas became.
+    exchanges: tuple[Exchange, ...] = ()
+    search_kl: float | None = None  # Measured on the search text, for finalists and trials,
+    search_windows: int | None = None  # on this many windows.
+    trial: bool = False  # Whether only a real measurement could judge it.
 
 
 @dataclasses.dataclass(frozen=True)

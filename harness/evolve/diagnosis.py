@@ -1,44 +1,77 @@
-"""How strongly each known fault shows in a candidate, from 0 to 1. `knowledge.json` names the faults."""
+"""How strongly each fault shows in a candidate: roughly, the fall in log KL that curing it wholly would bring.
+
+`knowledge.json` names the faults.
+"""
+
+import math
 
 import numpy as np
 
+from harness.compress import sizes
 from harness.compress.profile import Profile, Sample
-from harness.compress.recipe import CLASSES
+from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve.candidate import Member
-from harness.models.architecture import MATRICES
+from harness.models.architecture import MATRICES, MLP
 
-
-def _saturating(value: float, half: float) -> float:
-    return max(value, 0.0) / (max(value, 0.0) + half)
+_LEAST_ROOM = 0.3  # The ideal code that a class is held against is itself an estimate.
 
 
 def _in_sample(sample: Sample) -> dict[str, float]:
-    energy = np.diag(sample.moment.hessian).astype(np.float64) + 1e-30
+    energy = np.diag(sample.curvature).astype(np.float64) + 1e-30
     squares = sample.rows.astype(np.float64) ** 2 + 1e-60
-    kurtosis = ((squares**2).mean(1) / squares.mean(1) ** 2).mean()
+    unevenness = math.log(energy.mean()) - np.log(energy).mean()
     return {
-        "activation-outliers": 1 - np.exp(np.log(energy).mean()) / energy.mean(),
-        "weight-outliers": _saturating(kurtosis - 3, 2),
-        "correlated-inputs": 1 - sample.sensitivity[1] / sample.sensitivity[0],
-        "thin-statistics": _saturating(len(energy) / max(sample.moment.tokens, 1), 0.1),
+        "activation-outliers": unevenness,
+        "weight-outliers": math.log(((squares**2).mean(1) / squares.mean(1) ** 2).mean() / 3),
+        "correlated-inputs": math.log((sample.sensitivity[0] + 1e-30) / (sample.sensitivity[1] + 1e-30)) - unevenness,
+        "thin-statistics": math.log1p(2 * len(energy) / max(sample.moment.tokens, 1)),
     }
 
 
 class Doctor:
     def __init__(self, profile: Profile) -> None:
-        self._arch = profile.arch
+        self._arch = arch = profile.arch
         self._in_model = {}
         for tensors, matrices in CLASSES.items():
             found = [_in_sample(sample) for matrix in matrices for sample in profile.samples[matrix]]
-            self._in_model[tensors] = {fault: float(np.mean([one[fault] for one in found])) for fault in found[0]}
+            faults = {fault: float(np.mean([one[fault] for one in found])) for fault in found[0]}
             gains = profile.row_gains[:, [MATRICES.index(matrix) for matrix in matrices]]
-            self._in_model[tensors]["uneven-outputs"] = float(1 - gains.min(-1).mean())
+            faults["uneven-outputs"] = -math.log(gains.min(-1).mean())
+            if arch.experts and matrices[0] in MLP:  # The samples are the busiest experts'; this is the mean expert.
+                tokens = profile.samples["q"][0].moment.tokens * arch.active_experts / arch.experts
+                faults["starved-experts"] = math.log1p(2 * arch.matrices[matrices[0]][2] / max(tokens, 1))
+            self._in_model[tensors] = faults
 
     def faults(self, member: Member, tensors: str) -> dict[str, float]:
+        """Those that cost one class KL. None can cost more than all that the class is measured to lose."""
         _, rows, columns = self._arch.matrices[CLASSES[tensors][0]]
         overhead = 8 * member.recipe.steps(tensors).format(4).nbytes(rows, columns) / (rows * columns) - 4
-        return self._in_model[tensors] | {
-            "metadata-overhead": _saturating(overhead, 0.1),
-            "coarse-grid": min(2 / member.metrics.class_bits[tensors], 1),
-            "uneven-sensitivity": _saturating(member.metrics.allocation_gap, 0.1),
-        }
+        room = max(member.metrics.class_excess[tensors], _LEAST_ROOM)
+        found = self._in_model[tensors] | {"metadata-overhead": math.log(4) * overhead, "coarse-grid": min(room, 1)}
+        return {fault: float(np.clip(severity, 0, room)) for fault, severity in found.items()}
+
+    @staticmethod
+    def of_allocation(member: Member) -> dict[str, float]:
+        return {"uneven-sensitivity": math.log1p(member.metrics.allocation_gap)}
+
+    def pace(self, recipe: Recipe, tensors: str, bits: float) -> float:
+        """The time that decoding spends on a class, over the time that reading its codes takes."""
+        matrices = CLASSES[tensors]
+        arithmetic = sizes.arithmetic(self._arch, recipe)[[MATRICES.index(matrix) for matrix in matrices]].sum()
+        return max(float(arithmetic) / sum(math.prod(self._arch.matrices[m]) * bits / 8 for m in matrices), 1.0)
+
+    def of_speed(self, member: Member, tensors: str) -> dict[str, float]:
+        """What decoding waits for in one class. Severities here are falls in log time."""
+        pace = self.pace(member.recipe, tensors, member.metrics.class_bits[tensors])
+        overhead = self.faults(member, tensors)["metadata-overhead"] / math.log(4) / member.metrics.class_bits[tensors]
+        return {"arithmetic-bound": math.log(pace)} if pace > 1 else {"bandwidth-bound": math.log1p(overhead)}
+
+
+def of_packed(errors: np.ndarray, measured_kl: float, predicted_kl: float) -> dict[str, float]:
+    """What only a packed model shows. `errors` has the residual stream's relative squared error after each layer."""
+    half = max(len(errors) // 2, 1)
+    growth = math.log((errors[-half:].mean() + 1e-30) / (errors[:half].mean() + 1e-30))
+    return {
+        "error-growth": float(np.clip(growth / 4, 0, 0.3)),
+        "unmodelled-loss": min(abs(math.log((measured_kl + 1e-30) / (predicted_kl + 1e-30))), 0.3),
+    }

@@ -2,38 +2,69 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from harness.compress.operators import OPERATORS, SEARCHED
-from harness.compress.operators.base import Codebook, Operator, Rounding, Transform
+from harness.compress.operators import OPERATORS, SEARCHED, WRITTEN
+from harness.compress.operators.base import Codebook, Operator, Rounding
 from harness.compress.recipe import CLASSES, EXCLUSIVE, Recipe, Steps
 
 ALLOCATION = "allocation"
 EVERY_CLASS = tuple(CLASSES)
+SLOTS: Mapping[str, type[Operator]] = {"codebook": Codebook, "rounding": Rounding}  # Each has exactly one operator.
+FIELDS = (ALLOCATION, "prior", "fold", "block_tuning", "distillation")  # Of the whole recipe.
 
 
 @dataclasses.dataclass(frozen=True)
 class Edit:
-    """A knob, such as `scale` or `scale.weight`, turned from one value to another. An operator is on or off."""
+    """A knob turned from one value to another.
+
+    The knob is an operator, which is off, on or has a formula; a slot, which holds an operator's name; an operator's
+    setting, such as `scale.weight`; or a field of the recipe.
+    """
 
     knob: str
     before: Any
     after: Any
 
     @property
+    def node(self) -> str:
+        """The operator node in the graph that it brings in or turns."""
+        return self.after if self.knob in SLOTS else self.knob
+
+    @property
     def operator(self) -> str:
-        return self.knob.partition(".")[0]
+        return self.node.partition(".")[0]
+
+    @property
+    def direction(self) -> int:
+        if isinstance(self.after, str | bool):
+            return 0
+        before, after = (v or math.inf if self.knob.endswith(".group") else v for v in (self.before, self.after))
+        return 1 if after > before else -1
+
+    def reversed(self) -> "Edit":
+        return Edit(self.knob, self.after, self.before)
 
     def __str__(self) -> str:
         if self.knob in OPERATORS:
-            return f"{'add' if self.after else 'remove'} {self.knob}"
-        return f"{self.knob} {json.dumps(self.before)} -> {json.dumps(self.after)}"
+            formula = "" if (value := self.after or self.before) is True else f": {value}"
+            return f"{'add' if self.after else 'remove'} {self.knob}{formula}"
+        before, after = (v if isinstance(v, str) else json.dumps(v) for v in (self.before, self.after))
+        return f"{self.knob}: {before} -> {after}"
+
+
+Move = tuple[Edit, ...]  # One edit; or a written codebook brought in, and the formula that it gets.
 
 
 def settings(operator: type[Operator]) -> dict[str, list[Any]]:
     """The values that proposers may give each of an operator's fields."""
     return {name: list(field.examples or ()) for name, field in operator.model_fields.items() if name != "op"}
+
+
+def slot(name: str) -> str | None:
+    return next((slot for slot, kind in SLOTS.items() if issubclass(OPERATORS[name], kind)), None)
 
 
 def _neighbours(value: Any, values: list[Any]) -> list[Any]:
@@ -50,54 +81,80 @@ def unsearched(steps: Steps) -> list[Operator]:
     return [step for step in steps.root if not step.searched]
 
 
-def possible(steps: Steps) -> Iterator[Edit]:
-    """Every single step away from these operators."""
+def _on(step: Operator) -> Any:
+    return dict(step).get("formula", True)
+
+
+def _bringing_in(steps: Steps, step: Operator) -> Edit:
+    kind = slot(step.op)
+    return Edit(kind, getattr(steps, kind).op, step.op) if kind else Edit(step.op, False, _on(step))
+
+
+def with_formula(steps: Steps, name: str, formula: str) -> Move:
+    """What gives the steps a written operator with this formula. It is empty if they have it."""
+    present = next((step for step in steps.root if step.op == name), None)
+    return _towards(steps, present, (present or WRITTEN[name]()).model_copy(update={"formula": formula}))
+
+
+def _towards(steps: Steps, present: Operator | None, wanted: Operator) -> Move:
+    move = () if present else (_bringing_in(steps, wanted),)
+    before = dict(present or next(step for step in edited(steps.root, move[0]) if step.op == wanted.op))
+    return (*move, *(Edit(f"{wanted.op}.{k}", before[k], value) for k, value in wanted if before[k] != value))
+
+
+def possible(steps: Steps, formulas: Mapping[str, Sequence[str]]) -> Iterator[Move]:
+    """Every single step away from these operators. `formulas` adds to the choices of written operators."""
     present = {step.op: step for step in steps.root}
     for name, operator in SEARCHED.items():
-        if name not in present:
-            if not EXCLUSIVE.issubset([name, *present]):
-                yield Edit(name, False, True)
-            continue
-        if issubclass(operator, Transform):
-            yield Edit(name, True, False)
-        for field, values in settings(operator).items():
-            value = getattr(present[name], field)
-            yield from (Edit(f"{name}.{field}", value, other) for other in _neighbours(value, values))
+        choices = settings(operator)
+        if name in WRITTEN:
+            known = dict.fromkeys([*choices.pop("formula"), *formulas.get(name, ())])
+            yield from filter(None, (with_formula(steps, name, formula) for formula in known))
+        elif name not in present and not EXCLUSIVE.issubset([name, *present]):
+            yield (_bringing_in(steps, operator()),)
+        if name in present:
+            if not slot(name):
+                yield (Edit(name, _on(present[name]), False),)
+            for field, values in choices.items():
+                value = getattr(present[name], field)
+                yield from ((Edit(f"{name}.{field}", value, other),) for other in _neighbours(value, values))
 
 
-def _edited(steps: Steps, edit: Edit) -> Steps:
-    name, _, field = edit.knob.partition(".")
+def edited(operators: Iterable[Operator], edit: Edit) -> list[Operator]:
+    """In no order, and not yet checked."""
+    name, _, field = edit.node.partition(".")
     if field:
-        return Steps.of(step.model_copy(update={field: edit.after}) if step.op == name else step for step in steps.root)
-    operator = OPERATORS[name]
-    displaced = next((kind for kind in (Codebook, Rounding) if issubclass(operator, kind)), operator)
-    return Steps.of([step for step in steps.root if not isinstance(step, displaced)] + [operator()] * edit.after)
+        return [step.model_copy(update={field: edit.after}) if step.op == name else step for step in operators]
+    kept = [step for step in operators if not isinstance(step, SLOTS.get(edit.knob) or OPERATORS[name])]
+    formula = {"formula": edit.after} if edit.knob in WRITTEN else {}
+    return [*kept, OPERATORS[name]().model_copy(update=formula)] if edit.after else kept
 
 
-def apply(recipe: Recipe, classes: tuple[str, ...], edit: Edit) -> Recipe:
-    if edit.knob == ALLOCATION:
-        return recipe.model_copy(update={ALLOCATION: edit.after})
-    return recipe.model_copy(update={name: _edited(recipe.steps(name), edit) for name in classes})
+def apply(steps: Steps, move: Iterable[Edit]) -> Steps:
+    operators: list[Operator] = list(steps.root)
+    for edit in move:
+        operators = edited(operators, edit)
+    return Steps.of(operators)
 
 
-def between(parent: Recipe, child: Recipe) -> dict[Edit, tuple[str, ...]]:
+def between(parent: Steps, child: Steps) -> list[Edit]:
+    old, new = ({step.op: step for step in steps.root} for steps in (parent, child))
+    removed = [Edit(name, _on(step), False) for name, step in old.items() if name not in new and not slot(name)]
+    return removed + [edit for name, step in new.items() for edit in _towards(parent, old.get(name), step)]
+
+
+def of_fields(parent: Recipe, child: Recipe) -> list[Edit]:
+    """Tuning counts as on or off."""
+    values = ([getattr(recipe, field) for recipe in (parent, child)] for field in FIELDS)
+    plain = ([value if isinstance(value, str) else bool(value) for value in pair] for pair in values)
+    return [Edit(field, old, new) for field, (old, new) in zip(FIELDS, plain, strict=True) if old != new]
+
+
+def describe(parent: Recipe, child: Recipe) -> tuple[str, ...]:
     """What was changed, and in which classes of tensor."""
-    found: dict[Edit, tuple[str, ...]] = {}
-    if parent.allocation != child.allocation:
-        found[Edit(ALLOCATION, parent.allocation, child.allocation)] = EVERY_CLASS
+    found: dict[Edit, list[str]] = {}
     for tensors in CLASSES:
-        old, new = ({step.op: step.model_dump() for step in recipe.steps(tensors).root} for recipe in (parent, child))
-        changes = [Edit(name, False, True) for name in new if name not in old]
-        changes += [
-            Edit(name, True, False) for name in old if name not in new and issubclass(OPERATORS[name], Transform)
-        ]
-        for name, values in new.items():
-            before = old.get(name) or OPERATORS[name]().model_dump()
-            changes += [Edit(f"{name}.{k}", before[k], value) for k, value in values.items() if before[k] != value]
-        for edit in changes:
-            found[edit] = (*found.get(edit, ()), tensors)
-    return found
-
-
-def describe(edit: Edit, classes: tuple[str, ...]) -> str:
-    return f"{'all' if classes == EVERY_CLASS else ', '.join(classes)}: {edit}"
+        for edit in between(parent.steps(tensors), child.steps(tensors)):
+            found.setdefault(edit, []).append(tensors)
+    where = {edit: "all classes" if len(its) == len(CLASSES) else ", ".join(its) for edit, its in found.items()}
+    return (*map(str, of_fields(parent, child)), *(f"{edit} in {classes}" for edit, classes in where.items()))

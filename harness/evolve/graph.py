@@ -1,114 +1,109 @@
-"""The knowledge graph, in the workspace's database: published methods, faults, and every candidate ever tried.
+"""The learned part of the knowledge graph, in the workspace's database: every candidate ever tried.
 
-method -builds-on-> method      method -uses-> operator      knob -part-of-> operator
-knob -fixes-> fault             edit -turns-> knob
-candidate -in-> search          candidate -child-of-> candidate
-candidate -applies-> edit       (with the classes of tensor, and the gain that followed)
+candidate -in-> search             candidate -child-of-> candidate
+candidate -tried-> edit            with the chain's links: the prediction, and the measured effect
+edit -turns-> operator             operator -written-in-> candidate, for a formula that won
 """
 
-import dataclasses
-import importlib.resources
+import collections
 import json
 import sqlite3
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from harness.evolve.candidate import Candidate
-from harness.evolve.edits import Edit
+from harness.evolve.brief import Brief, Context
+from harness.evolve.candidate import Candidate, Link
+from harness.evolve.knowledge import Node
 
 
-@dataclasses.dataclass(frozen=True)
-class Effect:
-    """What followed when a candidate applied an edit."""
-
-    search: str
-    classes: tuple[str, ...]
-    gain: float  # The fall in log KL, per share of the KL that those classes caused.
-    credit: float  # 1 if it was the candidate's only edit.
+class Effect(NamedTuple):
+    link: Link
+    context: Context | None  # None in the search that is asking.
 
 
 class Graph:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-        known = json.loads((importlib.resources.files(__package__) / "knowledge.json").read_text())
-        with database:
-            for fault, text in known["faults"].items():
-                self._node("fault", fault, {"text": text})
-            for knob, faults in known["knobs"].items():
-                self._edge(self._node("knob", knob), "part-of", self._node("operator", knob.partition(".")[0]))
-                for fault in faults:
-                    self._edge(f"knob:{knob}", "fixes", f"fault:{fault}")
-            for name, method in known["methods"].items():
-                self._node("method", name, {"arxiv": method.get("arxiv")})
-                for operator in method["uses"]:
-                    self._edge(f"method:{name}", "uses", self._node("operator", operator))
-                for earlier in method["builds_on"]:
-                    self._edge(f"method:{name}", "builds-on", self._node("method", earlier))
+    """What one search reads and writes.
 
-    def _node(self, kind: str, name: str, data: Mapping[str, Any] | None = None) -> str:
+    It sees the searches from before it began. Later ones stay hidden, so that running one in between does not change
+    how this one resumes.
+    """
+
+    def __init__(self, database: sqlite3.Connection, search: str) -> None:
+        self._database, self._search = database, search
+
+    def _node(self, node: str, data: Mapping[str, Any] | None = None) -> str:
         """Adds a node. One that exists keeps its data, unless new data is given."""
         conflict = "NOTHING" if data is None else "UPDATE SET data = excluded.data"
         statement = f"INSERT INTO nodes VALUES (?, ?, ?) ON CONFLICT (id) DO {conflict}"
-        self._database.execute(statement, (f"{kind}:{name}", kind, json.dumps(data or {})))
-        return f"{kind}:{name}"
+        self._database.execute(statement, (node, node.partition(":")[0], json.dumps(data or {})))
+        return node
 
     def _edge(self, source: str, relation: str, target: str, data: Mapping[str, Any] | None = None) -> None:
         values = (source, relation, target, json.dumps(data or {}))
         self._database.execute("INSERT OR IGNORE INTO edges VALUES (?, ?, ?, ?)", values)
 
-    def _sources(self, relation: str, target: str) -> list[str]:
-        query = "SELECT source FROM edges WHERE target = ? AND relation = ? ORDER BY rowid"
-        return [source.partition(":")[2] for (source,) in self._database.execute(query, (target, relation))]
-
     def _data(self, node: str) -> Any:
         row = self._database.execute("SELECT data FROM nodes WHERE id = ?", (node,)).fetchone()
         return row and json.loads(row[0])
 
-    def fault_text(self, fault: str) -> str:
-        return self._data(f"fault:{fault}")["text"]
-
-    def remedies(self, fault: str) -> list[str]:
-        """The knobs that are known to act on a fault."""
-        return self._sources("fixes", f"fault:{fault}")
-
-    def precedents(self, operator: str) -> list[str]:
-        """The published methods that use an operator."""
-        return self._sources("uses", f"operator:{operator}")
-
-    def begin(self, search: str, context: Mapping[str, Any]) -> list[Candidate]:
-        """Registers a search, and returns what it has recorded so far."""
-        if self._data(f"search:{search}") is None:
-            (horizon,) = self._database.execute("SELECT max(rowid) FROM edges").fetchone()
+    def begin(self, brief: Brief) -> None:
+        if self._data(f"search:{self._search}") is None:
+            (horizon,) = self._database.execute("SELECT coalesce(max(rowid), 0) FROM edges").fetchone()
             with self._database:
-                self._node("search", search, {**context, "horizon": horizon})
-        return [
-            Candidate.model_validate(self._data(f"candidate:{name}"))
-            for name in self._sources("in", f"search:{search}")
-        ]
+                self._node(f"search:{self._search}", {"brief": brief.model_dump(mode="json"), "horizon": horizon})
 
-    def record(self, search: str, candidate: Candidate, effects: Mapping[Edit, Effect] | None = None) -> None:
+    def brief(self) -> Brief:
+        return Brief.model_validate(self._data(f"search:{self._search}")["brief"])
+
+    def _id(self, number: int, trials_from: int | None = None) -> str:
+        """A longer search will reuse the numbers that trials have, so theirs also say where this one ended."""
+        late = trials_from is not None and number >= trials_from
+        return f"candidate:{self._search}{f'+{trials_from}' if late else ''}#{number}"
+
+    def candidate(self, number: int) -> Candidate | None:
+        data = self._data(self._id(number))
+        return data and Candidate.model_validate(data)
+
+    def record(
+        self, candidate: Candidate, named: Mapping[str, Node] | None = None, trials_from: int | None = None
+    ) -> None:
         """Stores a candidate with its edges, all or nothing. Recording it again updates its data."""
+        by_edit = collections.defaultdict(list)
+        for link in candidate.chain if candidate.metrics else ():
+            by_edit[link.edit].append(link)
         with self._database:
-            node = self._node("candidate", f"{search}#{candidate.number}", candidate.model_dump(mode="json"))
-            self._edge(node, "in", f"search:{search}")
+            node = self._node(self._id(candidate.number, trials_from), candidate.model_dump(mode="json"))
+            self._edge(node, "in", f"search:{self._search}")
             for parent in candidate.parents:
-                self._edge(node, "child-of", f"candidate:{search}#{parent}")
-            for edit, effect in (effects or {}).items():
-                self._edge(self._node("edit", str(edit)), "turns", self._node("knob", edit.knob))
-                self._edge(node, "applies", f"edit:{edit}", dataclasses.asdict(effect))
+                self._edge(node, "child-of", self._id(parent, trials_from))
+            for edit, links in by_edit.items():
+                self._edge(self._node(f"edit:{edit}"), "turns", self._node(f"operator:{links[0].operator}"))
+                data = {"search": self._search, "links": [link.model_dump(mode="json") for link in links]}
+                self._edge(node, "tried", f"edit:{edit}", data)
+            for name, operator in (named or {}).items():
+                data = operator.model_dump(mode="json", exclude_defaults=True)
+                self._edge(self._node(f"operator:{name}", data), "written-in", node, data)
 
-    def inherited(self, search: str) -> int:
+    def _earlier(self, relation: str) -> Iterator[tuple[str, Any]]:
+        query = "SELECT source, data FROM edges WHERE relation = ? AND rowid <= ? ORDER BY rowid"
+        rows = self._database.execute(query, (relation, self._data(f"search:{self._search}")["horizon"])).fetchall()
+        return ((source, json.loads(data)) for source, data in rows)
+
+    def inherited(self) -> int:
         """How many candidates of earlier searches this one can learn from."""
-        query = "SELECT count(DISTINCT source) FROM edges WHERE relation = 'applies' AND rowid <= ?"
-        return self._database.execute(query, (self._data(f"search:{search}")["horizon"],)).fetchone()[0]
+        return len({source for source, _ in self._earlier("tried")})
 
-    def effects(self, search: str, edit: Edit) -> list[Effect]:
-        """What this search knows of an edit: its own trials, and those from before it began.
+    def inherited_effects(self) -> list[Effect]:
+        tried = [data for _, data in self._earlier("tried")]
+        briefs = {name: self._data(f"search:{name}")["brief"] for name in {data["search"] for data in tried}}
+        contexts = {name: Context.model_validate(brief["context"]) for name, brief in briefs.items()}
+        return [Effect(Link.model_validate(link), contexts[data["search"]]) for data in tried for link in data["links"]]
 
-        Later searches stay hidden, so that running one in between does not change how this one resumes.
-        """
-        horizon = self._data(f"search:{search}")["horizon"]
-        query = "SELECT rowid, data FROM edges WHERE target = ? AND relation = 'applies' ORDER BY rowid"
-        rows = ((rowid, json.loads(data)) for rowid, data in self._database.execute(query, (f"edit:{edit}",)))
-        known = (data for rowid, data in rows if rowid <= horizon or data["search"] == search)
-        return [Effect(**data | {"classes": tuple(data["classes"])}) for data in known]
+    def inherited_operators(self) -> dict[str, Node]:
+        return {source.partition(":")[2]: Node.model_validate(data) for source, data in self._earlier("written-in")}
+
+    def operators(self, candidate: Candidate, trials_from: int | None = None) -> dict[str, Node]:
+        """Those that a candidate's formulas became."""
+        query = "SELECT source, data FROM edges WHERE target = ? AND relation = 'written-in' ORDER BY rowid"
+        rows = self._database.execute(query, (self._id(candidate.number, trials_from),))
+        return {source.partition(":")[2]: Node.model_validate_json(data) for source, data in rows}

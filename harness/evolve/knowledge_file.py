@@ -3,6 +3,7 @@
 import difflib
 import graphlib
 import json
+import os
 import re
 import reprlib
 from collections.abc import Collection
@@ -35,9 +36,9 @@ _brief.maxstring, _brief.maxlevel = MAX_NAME + 2, 1
 _shown = _brief.repr  # Short and escaped, whatever the file holds.
 
 
-def load(path: Path | None) -> Knowledge:
+def load(path: Path | str | None) -> Knowledge:
     """The shipped knowledge, extended by a user's file."""
-    return shipped().extended(read(path)) if path else shipped()
+    return shipped().extended(read(Path(os.path.expanduser(path)))) if path else shipped()
 
 
 def read(path: Path) -> Knowledge:

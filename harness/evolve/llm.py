@@ -1,80 +1,78 @@
-"""Language models that answer in JSON: one in this process, or any OpenAI-compatible server."""
+"""Language models that answer in JSON: one in this process, any OpenAI-compatible server, or a recording."""
 
 import asyncio
 import dataclasses
-import functools
+import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
+import pydantic
 
-from harness import progress, spec
-from harness.compress import data_free
+from harness import spec
 from harness.errors import InputError
-from harness.evolve.candidate import ProposalError, UnreachableError
-from harness.models import generation, source
-from harness.models.checkpoint import Checkpoint
-from harness.models.tokenizer import Tokenizer
+from harness.quantities import MIB, format_size
 
-Messages = Sequence[Mapping[str, str]]
-
-_LOCAL_REPLY_TOKENS = 640
-_LOCAL_CONTEXT = 4096
 _SERVER_REPLY_TOKENS = 4096  # A thinking model spends most of them before it answers.
+_LONGEST_REPLY = 4000
+_LARGEST_RECORDING = 256 * MIB
+
+
+class Request(NamedTuple):
+    messages: Sequence[Mapping[str, str]]
+    schema: dict[str, Any]
+    seed: int
+    place: tuple[int, int] = (0, 0)  # The candidate's number, and the turn within its proposal.
+    reply_tokens: int | None = None  # At most.
+
+    @property
+    def prompt_tokens(self) -> int:
+        """A high estimate, for when the model gives no count."""
+        return sum(len(message["content"]) // 2 + 8 for message in self.messages)
+
+
+class Exchange(pydantic.BaseModel):
+    """A request and what came of it: a reply, or a failure."""
+
+    model: str
+    request: str  # Its last message. The earlier ones are those of the exchanges before it.
+    reply: str | None = None
+    failure: str | None = None
+    unreachable: bool = False  # Whether the model was never heard, for a reason that the user can mend.
+    tokens: int = 0
+
+    @classmethod
+    def of(cls, model: str, request: Request, reply: object, cut_off: bool, tokens: int) -> "Exchange":
+        text = reply.encode(errors="replace").decode() if isinstance(reply, str) else ""
+        failure = None if text.strip() else "the reply was empty"
+        if cut_off or len(text) > _LONGEST_REPLY:
+            failure = "the reply was cut off"
+        asked = request.messages[-1]["content"]
+        return cls(model=model, request=asked, reply=text[:_LONGEST_REPLY], failure=failure, tokens=tokens)
+
+    @classmethod
+    def unheard(cls, model: str, request: Request, failure: str) -> "Exchange":
+        return cls(model=model, request=request.messages[-1]["content"], failure=failure, unreachable=True)
 
 
 class LanguageModel(Protocol):
-    def __call__(self, messages: Messages, schema: dict[str, Any], rng: np.random.Generator) -> str:
-        """The reply, or a `ProposalError`."""
+    @property
+    def name(self) -> str | None:
+        """As its exchanges give it. None for a recording, which stands in for any model."""
+
+    def __call__(self, request: Request) -> Exchange:
+        """It never raises for the model's sake."""
 
 
 def connect(settings: spec.Llm) -> LanguageModel:
-    return (
-        Server(settings.model, settings.base_url, settings.timeout) if settings.base_url else InProcess(settings.model)
-    )
+    if settings.replay:
+        return Recording.read(Path(os.path.expanduser(settings.replay)))
+    if settings.base_url:
+        return Server(settings.model, settings.base_url, settings.timeout)
+    from harness.evolve.local_llm import InProcess  # It imports JAX, which reading a goal has no use for.
 
-
-@dataclasses.dataclass
-class InProcess:
-    """An 8-bit copy on our own decoder. llguidance masks every token that would break the schema."""
-
-    model: str
-
-    @functools.cached_property
-    def _loaded(self) -> tuple[Tokenizer, generation.Generator, Any]:
-        import llguidance.hf
-
-        checkpoint = Checkpoint(source.fetch(self.model))
-        tokenizer = Tokenizer(checkpoint.folder)
-        generator = generation.Generator(data_free.eight_bit_decoder(checkpoint, "Loading the LLM"), _LOCAL_CONTEXT)
-        return tokenizer, generator, llguidance.hf.from_tokenizer(tokenizer.backend, n_vocab=checkpoint.arch.vocabulary)
-
-    def __call__(self, messages: Messages, schema: dict[str, Any], rng: np.random.Generator) -> str:
-        import llguidance
-
-        try:
-            tokenizer, generator, vocabulary = self._loaded
-            prompt = tokenizer.encode_chat(messages)
-        except (InputError, OSError) as error:
-            progress.say(f"The LLM did not load. {error}")  # It can name the user's folders, which reports do not.
-            raise UnreachableError("the LLM did not load") from None
-        if len(prompt) + _LOCAL_REPLY_TOKENS > _LOCAL_CONTEXT:
-            raise ProposalError("the prompt is too long for the LLM")
-        spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=spacing)
-        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
-        logits, reply = generator.start(np.array([prompt])), []
-        for _ in range(_LOCAL_REPLY_TOKENS):
-            allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: logits.shape[1]] > 0
-            token = generation.sample(np.where(allowed, logits, -np.inf), rng)
-            reply.append(int(token[0]))
-            if not matcher.consume_token(reply[-1]):
-                raise ProposalError("the LLM's tokenizer cannot spell the schema")
-            if matcher.is_stopped():
-                return vocabulary.decode_str(reply)
-            logits = generator.step(token)
-        raise ProposalError("the reply was cut off")
+    return InProcess(settings.model)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,18 +81,22 @@ class Server:
     base_url: str
     timeout: float
 
-    def __call__(self, messages: Messages, schema: dict[str, Any], rng: np.random.Generator) -> str:
+    @property
+    def name(self) -> str:
+        return Path(self.model).name  # A server may know a model by its path, which a report must not hold.
+
+    def __call__(self, request: Request) -> Exchange:
         import openai
 
         key = os.environ.get("OPENAI_API_KEY") or "none"  # The client insists on one; local servers ignore it.
-        request: dict[str, Any] = {
+        body: dict[str, Any] = {
             "model": self.model,
-            "messages": messages,
-            "seed": int(rng.integers(2**31)),
-            "max_completion_tokens": _SERVER_REPLY_TOKENS,
+            "messages": request.messages,
+            "seed": request.seed,
+            "max_completion_tokens": min(request.reply_tokens or _SERVER_REPLY_TOKENS, _SERVER_REPLY_TOKENS),
             "response_format": {
                 "type": "json_schema",
-                "json_schema": {"name": "edit", "strict": True, "schema": schema},
+                "json_schema": {"name": "answer", "strict": True, "schema": request.schema},
             },
         }
 
@@ -102,20 +104,50 @@ class Server:
             # The client's own time-out is for each read, so a server that trickles would never meet it.
             client = openai.AsyncOpenAI(base_url=self.base_url, api_key=key, timeout=None, max_retries=0)
             async with client, asyncio.timeout(self.timeout):
-                return await client.chat.completions.create(**request)
+                return await client.chat.completions.create(**body)
 
-        # A server's own words are never kept: they can quote the key.
+        # The words of a server's error are never kept: they can quote the key.
         try:
-            choice = asyncio.run(ask()).choices[0]
-            reply, cut_off = choice.message.content, choice.finish_reason == "length"
+            completion = asyncio.run(ask())
+            reply, cut_off = completion.choices[0].message.content, completion.choices[0].finish_reason == "length"
+            counted = int(getattr(completion.usage, "total_tokens", None) or 0)
+            tokens = counted if counted > 0 else request.prompt_tokens + len(str(reply)) // 2
+            return Exchange.of(self.name, request, reply, cut_off, tokens)
         except TimeoutError:
-            raise UnreachableError(f"the server did not answer within {self.timeout:g} s") from None
+            failure = f"the server did not answer within {self.timeout:g} s"
         except openai.APIStatusError as error:
-            raise UnreachableError(f"the server answered with status {error.status_code}") from None
+            failure = f"the server answered with status {error.status_code}"
         except openai.APIConnectionError:
-            raise UnreachableError("the server could not be reached") from None
-        except (AttributeError, LookupError, TypeError, ValueError):
-            raise UnreachableError("the server's answer was not a chat completion") from None
-        if cut_off or not isinstance(reply, str) or not reply.strip():
-            raise ProposalError("the reply was cut off" if cut_off else "the reply was empty")
-        return reply
+            failure = "the server could not be reached"
+        except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
+            failure = "the server's answer was not a chat completion"
+        return Exchange.unheard(self.name, request, failure)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """The exchanges in a report. They are found by their place: on another machine, a prompt's figures can differ."""
+
+    exchanges: Mapping[tuple[int, int], Exchange]
+    name = None
+
+    @classmethod
+    def read(cls, path: Path) -> "Recording":
+        path = path / "report.json" if path.is_dir() else path
+        try:
+            if path.stat().st_size > _LARGEST_RECORDING:
+                raise ValueError(f"it is over {format_size(_LARGEST_RECORDING)}")
+            found = {
+                (candidate["number"], turn): Exchange.model_validate(exchange)
+                for candidate in json.loads(path.read_bytes())["search"]["candidates"]
+                for turn, exchange in enumerate(candidate.get("exchanges", ()))
+            }
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
+            raise InputError(
+                f"c.llm.replay: {path} cannot be read as a report ({cause}). Name the report.json of a measured run."
+            ) from None
+        return cls(found)
+
+    def __call__(self, request: Request) -> Exchange:
+        return self.exchanges.get(request.place) or Exchange.unheard("", request, "the recording has no such reply")

@@ -1,189 +1,160 @@
-"""The evolutionary loop. Its whole state follows from the candidates in the graph, so it resumes from them."""
+"""Runs the agents until a budget is spent. The whole state is in the workspace, so a search resumes from it."""
 
 import collections
-import dataclasses
-import math
-from collections.abc import Mapping
-
-import numpy as np
+import concurrent.futures
+import threading
+from collections.abc import Sequence
 
 from harness import progress
-from harness.compress import design as designs
+from harness.compress.meter import Measure
 from harness.compress.proxy import Proxy
-from harness.compress.recipe import CLASSES, Recipe
-from harness.evolve import edits, llm, proposers, selection
-from harness.evolve.candidate import Candidate, Member, Metrics, Proposal, ProposalError, UnreachableError
-from harness.evolve.diagnosis import Doctor
-from harness.evolve.graph import Effect, Graph
-from harness.evolve.llm_proposer import LlmProposer
-from harness.models import source
-from harness.models.architecture import MATRICES
+from harness.compress.recipe import Recipe
+from harness.errors import InputError
+from harness.evolve import agents, conversation, llm, planner, selection
+from harness.evolve.agents import GOAL, LLM_ROLE, ROLES, Worker
+from harness.evolve.brief import Brief
+from harness.evolve.candidate import Candidate, Member
+from harness.evolve.desk import Desk
+from harness.evolve.history import History
+from harness.evolve.knowledge import Knowledge
 from harness.plan.memory import Limits
+from harness.quantities import format_duration
 from harness.spec import ProposerName, Spec
 from harness.workspace import store
 
-_VERSION = 2
-# Turns in each round, and the failures in a row after which a proposer is left out. An LLM's are slow.
-_TURNS: Mapping[ProposerName, int] = {"graph": 4, "llm": 1, "random": 1}
-_PATIENCE: Mapping[ProposerName, int] = {"graph": 50, "llm": 5, "random": 200}
-
 
 class Search:
-    """A longer search continues a shorter one: the number of evaluations is not part of its identity."""
+    """A longer search continues a shorter one, and a shorter one is the beginning of a longer one."""
 
-    def __init__(self, spec: Spec, workspace: store.Workspace, proxy: Proxy, start: Recipe, limits: Limits) -> None:
-        self._spec, self._proxy, self._start, self._limits = spec, proxy, start, limits
-        model = source.canonical(spec.llm.model) if "llm" in spec.proposers else None
-        settings = (spec.ranking, spec.proposers, spec.search.population, model)
-        self._name = store.key("search", _VERSION, proxy.profile.key, start, limits, *settings).partition("/")[2]
-        self._graph = Graph(workspace.database)
-        self.candidates: list[Candidate] = []
-        self.members: list[Member] = []
+    def __init__(
+        self, spec: Spec, workspace: store.Workspace, proxy: Proxy, start: Recipe, limits: Limits, knowledge: Knowledge
+    ) -> None:
+        self.spec, self._workspace = spec, workspace
+        self.brief = Brief.of(spec, proxy.profile, start, limits, knowledge)
+        self.proxy = proxy.sampled(self.brief.sampling)
+        self.desk = Desk(workspace, self.brief.name, proxy.profile)
+        self.llm = llm.connect(spec.llm) if "llm" in spec.proposers else None
+        self.history = History(self.brief)
+        self.trials: list[Candidate] = []  # They come after the history.
         self.reused = 0
-        self.inherited = 0
-        self._population: list[Member] = []
-        self._failures_in_a_row: collections.Counter[str] = collections.Counter()
+        self._found_here = 0  # The number of the first candidate that this run proposed.
+        self._ending: str | None = None
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [*self.history.candidates, *self.trials]
 
     @property
     def evaluations(self) -> int:
-        return len(self.members) - 1  # The start is given, not found.
+        return self.history.evaluations + sum(trial.metrics is not None for trial in self.trials)
 
-    def run(self, evaluations: int) -> None:
-        arch, doctor = self._proxy.profile.arch, Doctor(self._proxy.profile)
-        context = {
-            "family": arch.family,
-            "parameters": arch.parameters,
-            "bits": arch.bits_per_weight(self._limits.block_bytes),
-        }
-        stored = self._graph.begin(self._name, context)
-        self.inherited = self._graph.inherited(self._name)
-        available: dict[str, proposers.Proposer] = {
-            "graph": proposers.GraphWalk(self._graph, self._name, doctor),
-            "llm": LlmProposer(llm.connect(self._spec.llm), self._graph, doctor),
-            "random": proposers.blind,
-        }
-        if not stored:
-            stored = [Candidate(number=0, proposer="start", recipe=self._start, metrics=self._metrics(self._start))]
-            self._graph.record(self._name, stored[0])
-        for candidate in stored:
-            if self.evaluations < evaluations:
-                self._admit(candidate)
-        self.reused = self.evaluations
-        asked = [candidate for candidate in self.candidates if candidate.proposer == "llm"]
-        if self.evaluations < evaluations and asked and asked[-1].unreachable:
-            del self._failures_in_a_row["llm"]  # The user may have mended that since.
-        for target in progress.track(range(self.evaluations + 1, evaluations + 1), "Searching"):
-            while self.evaluations < target and (name := self._whose_turn()):
-                self._admit(self._try(name, available[name]))
+    @property
+    def llm_tokens(self) -> int:
+        return sum(exchange.tokens for candidate in self.candidates for exchange in candidate.exchanges)
 
-    def _admit(self, candidate: Candidate) -> None:
-        self.candidates.append(candidate)
-        self._failures_in_a_row[candidate.proposer] += 1
-        if candidate.recipe and candidate.metrics:
-            self._failures_in_a_row[candidate.proposer] = 0
-            self.members.append(Member(candidate.number, candidate.recipe, candidate.metrics))
-            contenders = [*self._population, self.members[-1]]
-            self._population = selection.survivors(contenders, self._spec.ranking, self._spec.search.population)
+    def run(self, evaluations: int, measure: Measure | None = None) -> None:
+        board, history, worker = self.desk.board, self.history, Worker(self.desk, self.proxy, measure)
+        board.post("analyst", GOAL, None, self.brief.model_dump(mode="json"))
+        self._read(evaluations)
+        self.reused = history.evaluations
+        if not history.candidates or history.evaluations < evaluations:
+            self._work(worker)  # The start, or what a run that died has left.
+            self._read(evaluations)
+        if 0 not in history.members:
+            raise InputError("The starting recipe's error is not finite. Check the model, or change c.search.start.")
+        self._found_here = len(history.candidates)
+        for target in progress.track(range(history.evaluations + 1, evaluations + 1), "Searching"):
+            while history.evaluations < target and self._can_go_on():
+                first = len(history.candidates)
+                wanted = {"evaluations": evaluations - history.evaluations, "llm_tokens": self.tokens_left()}
+                board.post(
+                    "planner", f"round from {first}", GOAL, {"first": first, "proposers": self.active()} | wanted
+                )
+                self._work(worker)
+                self._read(evaluations)
 
-    def _retired(self, name: ProposerName) -> bool:
-        return self._failures_in_a_row[name] >= _PATIENCE[name]
+    def _read(self, evaluations: int) -> None:
+        history = self.history
+        while not history.candidates or history.evaluations < evaluations:
+            if (candidate := self.desk.graph.candidate(len(history.candidates))) is None:
+                return
+            history.admit(candidate)
 
-    def _whose_turn(self) -> ProposerName | None:
-        turns = collections.Counter(candidate.proposer for candidate in self.candidates)
-        active = [name for name in self._spec.proposers if not self._retired(name)]
-        return min(active, key=lambda name: turns[name] / _TURNS[name], default=None)
+    def _work(self, worker: Worker) -> None:
+        """Finishes the open tasks. A second worker waits for the LLM, so that the first can go on scoring."""
+        stop, thinking = threading.Event(), concurrent.futures.Future[None]()
 
-    def _try(self, name: str, proposer: proposers.Proposer) -> Candidate:
-        number, turn = len(self.candidates), sum(candidate.proposer == name for candidate in self.candidates)
-        rng = np.random.default_rng(
-            [self._spec.seed, turn, *name.encode()]
-        )  # One's failures leave another's draws alone.
-        parent, seen = selection.parent(self._population, rng), {c.recipe for c in self.candidates if c.recipe}
-        candidate, effects = Candidate(number=number, proposer=name, parents=(parent.number,)), {}
+        def think() -> None:
+            try:
+                with self._workspace.reopened() as own:
+                    desk = Desk(own, self.brief.name, self.proxy.profile)
+                    Worker(desk, llm=self.llm).work([LLM_ROLE], stop.is_set)
+            except BaseException as error:
+                thinking.set_exception(error)
+
         try:
-            proposal = proposer(parent, self._population, seen, rng)
-            changes = edits.between(parent.recipe, proposal.recipe)
-            described = tuple(edits.describe(*change) for change in changes.items())
-            candidate = candidate.model_copy(update=vars(proposal) | {"changes": described})
-            candidate.metrics = self._review(proposal, seen)
-            gain = math.log(parent.metrics.predicted_kl / candidate.metrics.predicted_kl)
-            for edit, classes in changes.items():
-                effects[edit] = Effect(self._name, classes, gain / max(parent.share(classes), 0.01), 1 / len(changes))
-        except ProposalError as error:
-            candidate.failure, candidate.transcript = str(error), candidate.transcript or error.transcript
-            candidate.unreachable = isinstance(error, UnreachableError)
-        self._graph.record(self._name, candidate, effects)
-        return candidate
+            worker.work(agents.ROLES[:2], stop.is_set)
+            if LLM_ROLE in self.desk.board.open_roles():
+                threading.Thread(target=think, daemon=True).start()  # An interrupt must not wait for a reply.
+            worker.work(ROLES, thinking.done)
+        finally:
+            stop.set()
+        if thinking.done():
+            thinking.result()
 
-    def _review(self, proposal: Proposal, seen: set[Recipe]) -> Metrics:
-        """The free checks come first, so that a candidate that fails them costs nothing."""
-        if proposal.recipe in seen:
-            raise ProposalError("it repeats an earlier recipe")
-        if not designs.fits(self._proxy.profile.arch, proposal.recipe, self._limits):
-            raise ProposalError("it does not fit the budget even at 2 bits")
-        if not np.isfinite(self._proxy.losses(proposal.recipe)).all():
-            raise ProposalError("its error is not finite")
-        return self._metrics(proposal.recipe)
+    def tokens_left(self) -> int | None:
+        budget = self.spec.search.llm_tokens
+        return None if budget is None else budget - self.llm_tokens
 
-    def _metrics(self, recipe: Recipe) -> Metrics:
-        """Alternatives would multiply the cost and hide a change of codebook, so only a floor on speed gets them."""
-        if self._limits.step_bytes is None:
-            recipe = recipe.model_copy(update={"alternatives": ()})
-        design = designs.design(self._proxy, recipe, self._limits)
-        columns = {tensors: [MATRICES.index(matrix) for matrix in matrices] for tensors, matrices in CLASSES.items()}
-        return Metrics(
-            predicted_kl=design.predicted_kl,
-            class_kl={tensors: design.losses[:, its].sum() for tensors, its in columns.items()},
-            class_bits={tensors: design.bits[:, its].mean() for tensors, its in columns.items()},
-            stored_bytes=design.stored_bytes,
-            bytes_per_token=design.bytes_per_token,
-            step_bytes=design.step_bytes,
-            size=design.total_bytes + self._bytes_between(design.predicted_kl, self._limits.kl),
-            allocation_gap=design.gap,
+    def _counted(self, name: str) -> Sequence[Candidate]:
+        """An LLM is not blamed for another's failures, nor for an earlier run's that the user may have mended."""
+
+        def excused(c: Candidate) -> bool:
+            last, model = c.exchanges[-1], self.llm and self.llm.name
+            return model not in (None, last.model) or (last.unreachable and c.number < self._found_here)
+
+        return [c for c in self.candidates if c.proposer == name and not (c.exchanges and excused(c))]
+
+    def active(self) -> list[ProposerName]:
+        """The proposers that have not been left out."""
+        left = self.tokens_left()
+        affordable = (
+            n for n in self.brief.proposers if n != "llm" or left is None or left >= conversation.LEAST_TOKENS
         )
+        return [name for name in affordable if not planner.is_spent(name, self._counted(name))]
 
-    def _bytes_between(self, kl: float, wanted: float | None) -> float:
-        """Under a floor on quality, KL is worth bytes: one more bit for each weight divides it by four."""
-        if self._limits.kl is None or wanted is None:
-            return 0
-        return math.log(max(kl, 1e-30) / wanted, 4) * self._proxy.profile.arch.block_weights / 8
+    def _can_go_on(self) -> bool:
+        """The clock is read between rounds, from the tasks' stored times, so a finished search stays finished."""
+        allowed, spent = self.spec.search.time, self.desk.board.seconds()
+        if allowed is not None and sum(spent.get(role, 0) for role in (*ROLES, LLM_ROLE)) >= allowed:
+            self._ending = f"c.search.time, {format_duration(allowed)}, was spent"
+        elif not self.active():
+            self._ending = "no proposer was left"
+        return self._ending is None
 
     def finalists(self) -> list[Member]:
         """The best by the proxy, and the start, which they must beat in a real measurement."""
-        best = selection.ranked(self.members, self._spec.ranking)[: self._spec.search.finalists]
-        return best if self.members[0] in best else [*best, self.members[0]]
-
-    def decide(self, measured_kl: Mapping[int, float]) -> int:
-        """Records the finalists' KL on the search text, and returns the winner's number."""
-        for number, kl in measured_kl.items():
-            self.candidates[number].search_kl = kl
-            self._graph.record(self._name, self.candidates[number])
-        measured = []
-        for member in self.finalists():
-            kl, metrics = measured_kl[member.number], member.metrics
-            size = (metrics.size or 0) + self._bytes_between(kl, metrics.predicted_kl)
-            measured.append(
-                dataclasses.replace(member, metrics=metrics.model_copy(update={"predicted_kl": kl, "size": size}))
-            )
-        return selection.ranked(measured, self._spec.ranking)[0].number
+        members = self.history.members
+        best = selection.ranked(list(members.values()), self.brief.objectives)[: self.spec.search.finalists]
+        return best if members[0] in best else [*best, members[0]]
 
     def front(self) -> list[int]:
-        counts = selection.dominators(self.members, self._spec.ranking)
-        return [member.number for member, count in zip(self.members, counts, strict=True) if not count]
+        counts = selection.dominators(list(self.history.members.values()), self.brief.objectives)
+        return [number for number, count in zip(self.history.members, counts, strict=True) if not count]
 
     def notes(self, evaluations: int) -> list[str]:
         notes = []
-        for name in self._spec.proposers:
+        for name in self.brief.proposers:
             own = [candidate for candidate in self.candidates if candidate.proposer == name]
             failures = collections.Counter(candidate.failure for candidate in own if candidate.failure)
-            if own and (self._retired(name) or failures.total() == len(own)):
-                outcome = "was left out" if self._retired(name) else "gave nothing usable"
+            spent = planner.is_spent(name, own)
+            if own and (spent or failures.total() == len(own)):
                 notes.append(
-                    f"The {name} proposer {outcome}: {failures.total()} of its {len(own)} proposals failed, "
-                    f"most often because {failures.most_common(1)[0][0].rstrip('.')}."
+                    f"The {name} proposer {'was left out' if spent else 'gave nothing usable'}: {failures.total()} of "
+                    f"its {len(own)} proposals failed, most often because {failures.most_common(1)[0][0]}."
                 )
-        if self.evaluations < evaluations:
-            notes.append(
-                f"The search ended after {self.evaluations} of {evaluations} evaluations: no proposer was left."
-            )
+        if self.llm and evaluations and (left := self.tokens_left()) is not None and left < conversation.LEAST_TOKENS:
+            notes.append(f"c.search.llm_tokens has {left:,} tokens left, too few to ask the LLM again.")
+        if self._ending:
+            notes.append(f"The search ended after {self.evaluations} of {evaluations} evaluations: {self._ending}.")
         return notes

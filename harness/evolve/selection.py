@@ -1,17 +1,17 @@
-"""Which candidates live on. Only stored figures count, never a clock, so a search repeats exactly."""
+"""Which candidates live on and breed. Only stored figures count, never a clock, so a search repeats exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve.candidate import Member, Metrics
 from harness.spec import Objective
 
 
 def costs(metrics: Metrics, objectives: Sequence[Objective]) -> tuple[float, ...]:
     """Lower is better."""
-    time = metrics.step_bytes or metrics.bytes_per_token
-    known = {"kl": metrics.predicted_kl, "decode_speed": time, "size": metrics.size or metrics.stored_bytes}
+    known = {"kl": metrics.predicted_kl, "decode_speed": metrics.step_bytes, "size": metrics.size}
     return tuple(known[objective] for objective in objectives)
 
 
@@ -31,7 +31,14 @@ def survivors(members: Sequence[Member], objectives: Sequence[Objective], size: 
     return [members[i] for i in np.argsort(dominators(members, objectives), kind="stable")[:size]]
 
 
-def parent(population: Sequence[Member], rng: np.random.Generator) -> Member:
-    """Each place in the population is a third as likely as the one before."""
-    weights = 3.0 ** -np.arange(len(population))
-    return population[rng.choice(len(population), p=weights / weights.sum())]
+def niche(recipe: Recipe) -> Hashable:
+    """A recipe's cell in the diversity archive: its codebooks, and whether it rotates and feeds errors back."""
+    every = [recipe.steps(tensors) for tensors in CLASSES]
+    rotates, feeds_back = any(s.format(4).hadamard > 1 for s in every), any(s.rounding.feedback for s in every)
+    return frozenset(steps.codebook.op for steps in every), rotates, feeds_back
+
+
+def draw(best_first: Sequence[Member], rng: np.random.Generator) -> Member:
+    """Each place is a third as likely as the one before."""
+    weights = 3.0 ** -np.arange(len(best_first))
+    return best_first[rng.choice(len(best_first), p=weights / weights.sum())]

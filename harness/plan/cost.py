@@ -21,7 +21,7 @@ _FLOPS_PER_ENTRY = 3e3  # To round a weight, or to transform and factor an entry
 _FLOPS_TO_ENCODE = 2.5e4  # A weight in a trellis.
 _EXPERT_PADDING = 3  # Part-filled tiles and gathering make a mixture this much slower than its operations say.
 _START_SECONDS = 40.0  # Imports and compilation.
-_PROPOSAL_SECONDS = 1.0
+_PROPOSAL_SECONDS = 0.3
 _LLM_SECONDS = 2.0  # For each evaluation, about one in five of which is the LLM's.
 _TUNING_SHARES = 16
 _WORKING_BYTES = 3 * GIB // 2
@@ -113,7 +113,9 @@ def estimate(spec: Spec, deployment: Deployment, start: Method, baselines: Seque
             missing.append(f"about {format_duration(seconds.fixed)}; c.budget.time allows {format_duration(allowed)}")
 
     designs = sum(1 + bool(method.model_passes) for method in (start, *baselines)) + _rebuilds(spec)
-    designs += (spec.search.finalists + 1) * (effort.evaluations > 0) + (effort.swaps and effort.swaps + 2)
+    designs += (spec.search.finalists + 1 + 2 * spec.search.trials) * (effort.evaluations > 0) + (
+        effort.swaps and effort.swaps + 2
+    )
     spilled = 4 * arch.layers * (spec.data.search_windows + mixed_in // 4) * spec.evaluation.window * arch.hidden
     return Cost(
         artifact_bytes=artifact,
@@ -160,13 +162,18 @@ def _seconds(spec: Spec, deployment: Deployment, methods: list[Method], mixed_in
         tuning += calibration * (3 * forward * method.block_passes + (5 * forward + scoring) * method.model_passes)
     drafts = brief * (forward + moments) + rounding(start) + 2 * search * scoring
     dearest = rounding(dataclasses.replace(start, trellis=True))  # A search may find one.
+    if trials := min(spec.search.trials, spec.search.evaluations):  # At worst each is a tuned model, after a plain one.
+        whole = dearest + factoring + calibration * (3 * forward + moments) + search * scoring
+        fixed += drafts + whole + trials * (whole + 3 * forward * calibration)
     return _Seconds(
         fixed=_START_SECONDS + fixed / rate,
         tuning=tuning / rate,
         drafts=drafts / rate,
         swap=(rounding(start) / 5 + search * scoring) / rate,
         finalists=(drafts + spec.search.finalists * (dearest + search * scoring) + dearest - rounding(start)) / rate,
-        evaluation=_PROPOSAL_SECONDS + _LLM_SECONDS * ("llm" in spec.proposers) + curve / rate,
+        evaluation=_PROPOSAL_SECONDS
+        + _LLM_SECONDS * ("llm" in spec.proposers)
+        + curve * (1 + 2 * spec.search.thorough) / rate,
     )
 
 

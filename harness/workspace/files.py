@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,7 +44,13 @@ def _files(folder: Path) -> list[Path]:
 
 
 def folder_size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in _files(folder))
+    """A run may be removing parts of it meanwhile."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                size += (Path(parent) / name).stat().st_size
+    return size
 
 
 def file_digest(path: Path) -> str:

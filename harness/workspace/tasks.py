@@ -5,7 +5,7 @@ import dataclasses
 import json
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from harness.workspace import store
@@ -81,10 +81,20 @@ class Board:
 
     def finish(self, task: Task, result: dict[str, Any], seconds: float) -> bool:
         """False, with nothing stored, if another worker has taken the task over."""
+        return self._store(task.name, task.claims, result, seconds)
+
+    def _store(self, name: str, claims: int, result: dict[str, Any], seconds: float) -> bool:
         statement = "UPDATE tasks SET result = ?, seconds = ? WHERE project = ? AND name = ? AND claims = ?"
         with self.workspace.database as database:
-            values = (json.dumps(result), seconds, self.project, task.name, task.claims)
+            values = (json.dumps(result), seconds, self.project, name, claims)
             return bool(database.execute(statement, values).rowcount)
+
+    def once(self, role: str, name: str, parent: str, compute: Callable[[], dict[str, Any]]) -> Any:
+        """The result of a task that only the caller can do, which is done now unless it was before."""
+        if self.result(self.post(role, name, parent)) is None:
+            started, result = time.monotonic(), compute()
+            self._store(name, 0, result, time.monotonic() - started)
+        return self.result(name)
 
     @contextlib.contextmanager
     def renewing(self, worker: str) -> Iterator[None]:

@@ -1,11 +1,14 @@
+import contextlib
 from pathlib import Path
 
 import pytest
+import stand_in
 
 from harness import spec_file
 from harness.compress import profile, sizes
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import shipped
+from harness.evolve import knowledge_file
 from harness.evolve.search import Search
 from harness.plan.memory import Limits
 from harness.workspace import store
@@ -19,16 +22,28 @@ def profiled(tmp_path_factory, make_job, llama):
 
 
 @pytest.fixture
-def search(profiled, spec_path, tmp_path):
-    """Runs a search from `rtn`. Calls that name the same workspace share it."""
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", stand_in.KEY)
+    with stand_in.serving() as running:
+        yield running
 
-    def run(evaluations, *, workspace="workspace", **overrides):
+
+@pytest.fixture
+def search(profiled, spec_path, tmp_path):
+    """Runs a search from `rtn`. Calls that name the same workspace share it, and it stays open."""
+    opened = {}
+
+    def run(evaluations, *, workspace="workspace", start="rtn", measure=None, **overrides):
         spec = spec_file.load(Path(spec_path), [f"--config.{k.replace('__', '.')}={v}" for k, v in overrides.items()])
-        with store.open_workspace(tmp_path / workspace) as opened:
-            budget = sizes.totals(profiled.arch, shipped("rtn"))[1]
-            limits = Limits(block_bytes=budget, table_bits=8, table_widths=(8,), kl=spec.budget.kl)
-            result = Search(spec, opened, Proxy(opened, profiled, 0), shipped("rtn"), limits)
-            result.run(evaluations)
+        if workspace not in opened:
+            opened[workspace] = closing.enter_context(store.open_workspace(tmp_path / workspace))
+        budget = sizes.totals(profiled.arch, shipped("rtn"))[1]
+        limits = Limits(block_bytes=budget, table_bits=8, table_widths=(8,), kl=spec.budget.kl)
+        knowledge = knowledge_file.load(spec.search.knowledge)
+        proxy = Proxy(opened[workspace], profiled, 0)
+        result = Search(spec, opened[workspace], proxy, shipped(start), limits, knowledge)
+        result.run(evaluations, measure and measure(result.proxy.meter))
         return result
 
-    return run
+    with contextlib.ExitStack() as closing:
+        yield run

@@ -1,80 +1,43 @@
-"""The LLM proposer, in process and against a stand-in server on loopback."""
+"""The LLM proposer: in process, against a stand-in server, and against a real one."""
 
-import contextlib
-import http.server
 import json
-import threading
+import os
 
 import pytest
+from stand_in import KEY, TOKENS, answer, completion, sensible
 
-from harness.compress.operators import Gptq
-from harness.compress.recipe import CLASSES, shipped
-from harness.evolve import llm_proposer
+from harness import spec_file
+from harness.errors import InputError
+from harness.evolve import analyst, questions
 
-KEY = "sk-never-stored"
-
-
-def completion(content, finish_reason="stop"):
-    choice = {"index": 0, "finish_reason": finish_reason, "message": {"role": "assistant", "content": content}}
-    return 200, json.dumps({"choices": [choice]})
-
-
-def answer(recipe, **changes):
-    return completion(json.dumps({"reason": "because"} | llm_proposer.as_reply(shipped(recipe), "down") | changes))
+ALONE = {"search__proposers": "llm"}
 
 
 @pytest.fixture
-def server(monkeypatch):
-    """Gives each request the `reply` set on it; for None, only a trickle of spaces."""
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    done = threading.Event()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            running.requests.append((self.path, self.headers["Authorization"], body))
-            if running.reply is None:
-                self.send_response(200)
-                self.end_headers()
-                with contextlib.suppress(ConnectionError):
-                    for _ in range(500):
-                        self.wfile.write(b"" if done.wait(0.02) else b" ")
-                return
-            self.send_response(running.reply[0])
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(running.reply[1].encode())
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.requests = []
-        running.options = {"llm__model": "m", "llm__base_url": f"http://127.0.0.1:{running.server_port}/v1"}
-        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
-        yield running
-        done.set()
-        running.shutdown()
+def formulas_only(monkeypatch):
+    monkeypatch.setattr(questions, "_FORMULA_SHARE", 1)
 
 
-def test_a_server_is_asked_for_the_schema_and_only_once(search, server):
-    server.reply = answer("gptq")
+def test_a_server_is_asked_for_the_schema_and_only_once(search, server, monkeypatch):
+    monkeypatch.setattr(questions, "_FORMULA_SHARE", 0)
+    server.reply = answer(edits=["rounding: nearest -> gptq"])
     for _ in range(2):
-        child = search(1, search__proposers="llm", **server.options).candidates[1]
+        child = search(1, **ALONE, **server.options).candidates[1]
     ((path, authorization, body),) = server.requests
     assert (path, authorization, body["model"]) == ("/v1/chat/completions", f"Bearer {KEY}", "m")
-    assert body["response_format"]["json_schema"] == {"name": "edit", "strict": True, "schema": llm_proposer.schema()}
-    assert [child.recipe.steps(name).rounding for name in CLASSES].count(Gptq()) == 1
-    assert (child.reason, child.transcript["request"]) == ("because", body["messages"][0]["content"])
+    assert body["response_format"]["json_schema"]["schema"]["required"] == ["reason", "edits"]
+    assert {link.edit for link in child.chain} == {"rounding: nearest -> gptq"}
+    assert all(child.recipe.steps(link.subgoal).rounding.op == "gptq" for link in child.chain)
+    assert (child.reason, child.exchanges[0].request) == ("because", body["messages"][0]["content"])
 
 
 @pytest.mark.parametrize(
     ("reply", "failure"),
     [
-        (completion("Have you tried more bits?"), "not a valid recipe"),
-        (completion("[]"), "not a valid recipe"),
-        (answer("rtn", hadamard={"block": 7}), "not a valid recipe"),
-        (answer("rtn"), "repeats an earlier recipe"),
+        (completion("Have you tried more bits?"), "was invalid"),
+        (completion("[]"), "was invalid"),
+        (answer(edits=["use more bits"], formula="__import__('os').system('true')"), "was invalid"),
+        (answer(edits=[["a"]], formula=7, predicted_kl=0), "was invalid"),
         (completion('{"reason": "be', "length"), "cut off"),
         (completion(None), "empty"),
         ((200, "{}"), "not a chat completion"),
@@ -87,7 +50,7 @@ def test_a_server_is_asked_for_the_schema_and_only_once(search, server):
 def test_a_useless_llm_costs_only_its_proposals(search, server, tmp_path, reply, failure):
     server.reply = reply
     timeout = "0.2s" if reply is None else "30s"
-    found = search(2, search__proposers=("llm", "graph"), llm__timeout=timeout, **server.options)
+    found = search(2, search__proposers=("llm", "graph"), search__batch=2, llm__timeout=timeout, **server.options)
     assert found.evaluations == 2
     (note,) = found.notes(2)
     assert "llm proposer gave nothing usable" in note
@@ -95,21 +58,87 @@ def test_a_useless_llm_costs_only_its_proposals(search, server, tmp_path, reply,
     assert KEY.encode() not in (tmp_path / "workspace" / "workspace.sqlite").read_bytes()
 
 
+def test_an_error_goes_back_to_the_llm_for_repair(search, server, formulas_only):
+    server.reply = lambda body: sensible(body) if len(body["messages"]) > 1 else answer(formula="sqrt(importance)")
+    child = search(1, **ALONE, **server.options).candidates[1]
+    roles, contents = zip(*((m["role"], m["content"]) for m in server.requests[1][2]["messages"]), strict=True)
+    assert roles == ("user", "assistant", "user")
+    assert "importance" in contents[2]
+    assert child.metrics
+    assert [exchange.request for exchange in child.exchanges] == [contents[0], contents[2]]
+
+
+def test_a_formula_that_wins_gets_a_name_and_later_searches_use_it(search, server, formulas_only):
+    found = search(6, **ALONE, **server.options)
+    winners = [c for c in found.candidates if c.named]
+    assert winners
+    assert all(c.metrics.predicted_kl < found.candidates[c.parents[0]].metrics.predicted_kl for c in winners)
+    later = search(16, search__proposers="graph")
+    assert {link.operator for c in later.candidates for link in c.chain} & {name for c in winners for name in c.named}
+
+
+def test_a_search_replays_from_its_report_without_the_llm(search, server, tmp_path):
+    both = {"search__proposers": ("graph", "llm"), "search__batch": 2}
+    server.reply = lambda body: sensible(body) if body["seed"] % 3 else completion("no")
+    found = search(8, **both, **server.options)
+    asked, report = len(server.requests), tmp_path / "report.json"
+    report.write_text(json.dumps({"search": {"candidates": [c.model_dump(mode="json") for c in found.candidates]}}))
+    assert search(8, workspace="new", llm__replay=report, **both).candidates == found.candidates
+    assert len(server.requests) == asked > 0
+    report.write_text("[]")
+    with pytest.raises(InputError, match="cannot be read as a report"):
+        search(8, llm__replay=report, **both)
+
+
+def test_the_llm_keeps_to_its_budget_of_tokens(search, server):
+    found = search(30, search__llm_tokens=5000, search__batch=1, **ALONE, **server.options)
+    assert 3000 < found.llm_tokens == TOKENS * len(server.requests) <= 5000
+    assert all(body["max_completion_tokens"] < 5000 - TOKENS * i for i, (*_, body) in enumerate(server.requests))
+    assert "too few to ask the LLM again" in found.notes(30)[-2]
+
+
 def test_a_search_with_no_working_proposer_says_so(search, server):
     server.reply = (500, "{}")
-    assert "ended after 0 of 9 evaluations" in search(9, search__proposers="llm", **server.options).notes(9)[-1]
-    server.reply = answer("gptq")
-    assert search(1, search__proposers="llm", **server.options).evaluations == 1  # Once mended, it is asked again.
+    assert "ended after 0 of 9 evaluations" in search(9, **ALONE, **server.options).notes(9)[-1]
+    server.reply = sensible
+    assert search(1, **ALONE, **server.options).evaluations == 1  # Once mended, it is asked again.
 
 
-def test_the_grammar_makes_even_a_random_model_write_a_valid_recipe(search, llama):
-    found = search(1, search__proposers="llm", llm__model=llama)
-    assert found.evaluations == 1
-    assert list(json.loads(found.candidates[-1].transcript["reply"])) == llm_proposer.schema()["required"]
-
-
-def test_an_llm_that_answered_badly_stays_left_out(search, server):
+def test_an_llm_that_answered_badly_stays_left_out_and_another_gets_its_turn(search, server):
     server.reply = completion("{", "length")
     for _ in range(2):
-        search(1, search__proposers="llm", **server.options)
+        search(1, **ALONE, **server.options)
     assert len(server.requests) == 5
+    server.reply = sensible
+    assert search(1, **ALONE, **server.options | {"llm__model": "other"}).evaluations == 1
+
+
+def test_the_grammar_makes_even_a_random_model_choose_valid_edits(search, llama, monkeypatch):
+    monkeypatch.setattr(questions, "_FORMULA_SHARE", 0)
+    found = search(1, **ALONE, llm__model=llama)
+    assert found.evaluations == 1
+    assert list(json.loads(found.candidates[-1].exchanges[-1].reply)) == ["reason", "edits"]
+
+
+def test_the_analyst_asks_a_server_once_about_what_patterns_cannot_read(server, spec_path, tmp_path):
+    options = server.options | {"goal": "serve 12 people at once"}
+    spec = spec_file.load(spec_path, [f"--config.{k.replace('__', '.')}={v}" for k, v in options.items()])
+    server.reply = completion("")
+    with pytest.raises(InputError, match="could not be read"):
+        analyst.read(spec, tmp_path / "workspace")
+    server.reply = completion(json.dumps({"phrase_1": "12 people", "key_1": "workload.batch", "value_1": "12"}))
+    assert [analyst.read(spec, tmp_path / "workspace").spec.workload.batch for _ in range(2)] == [12, 12]
+    assert len(server.requests) == 2
+
+
+@pytest.mark.skipif("HARNESS_TEST_LLM" not in os.environ, reason="no LLM server: run this under scripts/llm-server")
+@pytest.mark.parametrize(("share", "key"), [(0, "edits"), (1, "formula")])
+def test_a_real_server_keeps_to_the_schema(search, monkeypatch, share, key):
+    monkeypatch.setattr(questions, "_FORMULA_SHARE", share)
+    real = {"llm__model": "local", "llm__base_url": os.environ["HARNESS_TEST_LLM"], "llm__timeout": "5min"}
+    found = search(2, search__proposers=("graph", "llm"), search__batch=2, search__llm_tokens=2600, **real)
+    asked = found.candidates[2]
+    assert found.evaluations == 2
+    assert list(json.loads(asked.exchanges[0].reply)) == ["reason", key]
+    assert 200 < asked.exchanges[0].tokens <= found.llm_tokens <= 2600
+    assert asked.metrics or key == "formula"  # A model this small seldom writes a valid one.

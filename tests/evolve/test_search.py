@@ -1,87 +1,162 @@
-import contextlib
+"""The engine as a whole, on the tiny model's real proxy."""
+
+import collections
 import json
-import sqlite3
+import math
 
 import numpy as np
 import pytest
 
-from harness.compress.operators import SEARCHED
-from harness.compress.recipe import shipped
-from harness.evolve import edits, proposers, selection
-from harness.evolve.candidate import Candidate, Member, Metrics
-from harness.evolve.diagnosis import Doctor
-from harness.evolve.graph import Effect, Graph
+from harness.compress import design
+from harness.evolve import scoring, status
+from harness.workspace import tasks
+
+BOTH = {"search__proposers": ("graph", "random")}
 
 
-def member(number, kl, moved=0, recipe="fast"):
-    shares = dict.fromkeys(edits.EVERY_CLASS, kl / 4)
-    sizes = {"stored_bytes": 0, "bytes_per_token": moved, "class_bits": dict.fromkeys(shares, 3)}
-    return Member(number, shipped(recipe), Metrics(predicted_kl=kl, class_kl=shares, allocation_gap=0, **sizes))
+def least(found):
+    return min(member.metrics.predicted_kl for member in found.history.members.values())
 
 
-def test_a_search_improves_on_its_start_and_records_every_candidate(search, tmp_path):
-    found = search(20, search__proposers=("graph", "random"))
-    assert found.evaluations == 20
-    assert found.finalists()[0].metrics.predicted_kl < 0.8 * found.members[0].metrics.predicted_kl
-    assert found.members[0] in found.finalists()
-    assert len({m.recipe for m in found.members}) == 21
-    assert all(m.metrics.stored_bytes <= found.members[0].metrics.stored_bytes for m in found.members)
-    with contextlib.closing(sqlite3.connect(tmp_path / "workspace" / "workspace.sqlite")) as database:
-        stored = database.execute("SELECT data FROM nodes WHERE kind = 'candidate' ORDER BY rowid").fetchall()
-        links = database.execute("SELECT source, target FROM edges WHERE relation = 'child-of'").fetchall()
-    assert [Candidate.model_validate_json(data) for (data,) in stored] == found.candidates
+def test_a_search_improves_on_its_start_and_records_every_candidate(search):
+    found = search(12, **BOTH)
+    members, database = found.history.members, found.desk.board.workspace.database
+    assert found.evaluations == len({m.recipe for m in members.values()}) - 1 == 12
+    assert least(found) < 0.5 * members[0].metrics.predicted_kl
+    assert members[0] in found.finalists()
+    assert all(m.metrics.stored_bytes <= found.brief.limits.block_bytes for m in members.values())
+    links = database.execute("SELECT source, target FROM edges WHERE relation = 'child-of'").fetchall()
     parents = {(c.number, parent) for c in found.candidates for parent in c.parents}
     assert {tuple(int(node.partition("#")[2]) for node in link) for link in links} == parents
+    assert {c.proposer for c in found.candidates} == {"start", "graph", "random"}
+    assert any(c.mates for c in found.candidates)
+    assert len(found.history.archive) > 1
+
+
+def test_each_chain_runs_from_a_fault_to_the_effect_that_was_measured(search):
+    found = search(12, **BOTH)
+    first = {link.edit: link for link in found.candidates[1].chain if link.subgoal == "down"}
+    link = first["rounding: nearest -> gptq"]
+    assert (link.fault, link.trials) == ("correlated-inputs", 0)
+    assert "GPTQ" in link.precedents
+    assert link.predicted > 0
+    for candidate in (c for c in found.candidates if c.metrics):
+        gains = collections.Counter()
+        for link in candidate.chain:
+            gains[link.subgoal, link.base] += link.measured
+        for (tensors, base), gain in gains.items():
+            if tensors != "allocation":
+                before, after = (c.metrics.class_excess[tensors] for c in (found.candidates[base], candidate))
+                assert gain == pytest.approx(before - after)
+
+
+def test_a_class_is_scored_apart_from_the_others(search):
+    found = search(4, **BOTH)
+    start, child = (found.history.members[n] for n in (0, 1))
+    mixed = scoring.metrics(found.proxy, start.recipe.model_copy(update={"down": child.recipe.down}), found.brief)
+    assert mixed.class_excess == start.metrics.class_excess | {"down": child.metrics.class_excess["down"]}
+    assert child.metrics.predicted_kl == design.design(found.proxy, child.recipe, found.brief.limits).predicted_kl
 
 
 def test_a_search_resumes_as_if_nothing_had_come_between(search):
-    search(4)
+    search(3)
     search(6, search__population=2)
     resumed, straight = search(10), search(10, workspace="fresh")
     assert resumed.candidates == straight.candidates
-    assert (resumed.reused, straight.reused, search(3).evaluations) == (4, 0, 3)
-    assert (resumed.inherited, search(1, search__population=2).inherited) == (0, 4)
+    assert (resumed.reused, straight.reused, search(2).evaluations) == (3, 0, 2)
+    assert (resumed.desk.graph.inherited(), search(1, search__population=2).desk.graph.inherited()) == (0, 3)
 
 
-def test_the_walk_learns_from_earlier_searches(workspace, profiled):
-    graph, parent, edit = Graph(workspace.database), member(0, 1.0), edits.Edit("grid.group", 0, 256)
+def test_a_later_search_predicts_from_what_an_earlier_one_measured(search):
+    def misses(found):
+        links = found.candidates[1].chain
+        return sum(abs(link.measured - link.predicted) for link in links), min(link.trials for link in links)
 
-    def times_proposed(name):
-        graph.begin(name, {})
-        walk = proposers.GraphWalk(graph, name, Doctor(profiled))
-        children = [walk(parent, [parent], [], np.random.default_rng(seed)).recipe for seed in range(60)]
-        return sum(edit in edits.between(parent.recipe, child) for child in children)
-
-    before = times_proposed("first")
-    graph.record("first", Candidate(number=1, proposer="graph"), {edit: Effect("first", edits.EVERY_CLASS, 0.2, 1.0)})
-    assert times_proposed("second") > before + 5
+    (cold, none), (warm, some) = misses(search(8)), misses(search(1, seed=1))
+    assert warm < cold / 2
+    assert none == 0 < some
 
 
-@pytest.mark.parametrize("name", ["rtn", "sparsegpt", "default"])
-def test_an_edit_is_read_back_from_its_result(name):
-    recipe = shipped(name)
-    for edit in edits.possible(recipe.down):
-        assert edits.between(recipe, edits.apply(recipe, ("o", "down"), edit)) == {edit: ("o", "down")}
+def test_the_walk_follows_the_users_edges(search, tmp_path):
+    mine = {"op": "saliency", "formula": "overlap ** 0.1", "fixes": ["activation-outliers", "coarse-grid"]}
+    methods = {f"M{i}": {"uses": ["mine"], "fixes": mine["fixes"]} for i in range(3)}
+    (path := tmp_path / "mine.json").write_text(json.dumps({"operators": {"mine": mine}, "methods": methods}))
+    links = [link for link in search(1, search__knowledge=path).candidates[1].chain if link.operator == "mine"]
+    assert {link.precedents for link in links} == {("M0", "M1", "M2")}
 
 
-def test_every_setting_is_valid_and_can_be_reached_from_a_fault(workspace, profiled):
-    graph = Graph(workspace.database)
-    knobs = {knob for fault in Doctor(profiled).faults(member(0, 1.0), "down") for knob in graph.remedies(fault)}
-    for name, operator in SEARCHED.items():
-        for field, values in edits.settings(operator).items():
-            assert f"{name}.{field}" in knobs
-            assert [json.dumps(getattr(operator(**{field: v}), field)) for v in values] == list(map(json.dumps, values))
-
-
-def test_the_first_objective_ranks_and_the_rest_shape_the_front():
-    members = [member(0, 0.3, 10), member(1, 0.1, 30), member(2, 0.2, 30), member(3, 0.25, 20)]
-    assert [m.number for m in selection.survivors(members, ("kl",), 3)] == [1, 2, 3]
-    assert [m.number for m in selection.survivors(members, ("kl", "decode_speed"), 3)] == [1, 3, 0]
-    assert selection.ranked(members, ("decode_speed", "kl"))[0].number == 0
+def test_with_speed_as_an_objective_the_front_has_both_ends(search):
+    found = search(16, start="qtip", objectives=("kl", "decode_speed"), search__proposers="graph")
+    front = [found.history.members[n].metrics for n in found.front()]
+    assert any(c.subgoal == "kernel" and "arithmetic-bound" in c.reason for c in found.candidates)
+    assert min(m.step_bytes for m in front) < 0.9 * min(front, key=lambda m: m.predicted_kl).step_bytes
 
 
 def test_under_a_floor_on_quality_that_none_reaches_a_smaller_but_far_worse_candidate_loses(search):
-    found = search(20, search__proposers=("graph", "random"), budget__kl=1e-6)
-    best, least = found.finalists()[0].metrics, min(m.metrics.predicted_kl for m in found.members)
-    assert best.predicted_kl < 1.3 * least
-    assert best.stored_bytes > min(m.metrics.stored_bytes for m in found.members)
+    found = search(8, budget__kl=1e-6, **BOTH)
+    assert found.finalists()[0].metrics.predicted_kl < 1.3 * least(found)
+
+
+def test_a_time_budget_ends_the_search_and_it_stays_ended(search):
+    search(4)
+    for _ in range(2):
+        found = search(50, search__time="0.001s")
+        assert found.evaluations == 4
+        assert "after 4 of 50 evaluations: c.search.time" in found.notes(50)[-1]
+
+
+class Died(BaseException):
+    pass
+
+
+def test_a_goal_is_split_two_levels_deep_and_outlives_its_llm_and_a_worker(search, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "LEASE_SECONDS", 1.0)
+    options = {"goal": "Lose as little as you can.", "search__proposers": "llm", "search__batch": 2} | server.options
+    search(4, **options)
+
+    def dying(batches):
+        raise Died
+
+    with pytest.raises(Died):
+        search(8, measure=lambda meter: dying, **options)
+    halfway = status.of(tmp_path / "workspace")["search"]
+    held = [t for part in halfway["tasks"]["parts"] for t in part["parts"] if t["state"] in ("running", "abandoned")]
+    assert "evaluator" in {task["role"] for task in held}
+
+    found = search(8, **options | {"llm__model": "another"})
+    models = [c.exchanges[0].model for c in found.candidates[1:]]
+    assert (found.evaluations, models[0], models[-1]) == (8, "m", "another")
+    assert "Lose as little as you can." in found.candidates[-1].exchanges[0].request
+    assert [c.recipe for c in found.candidates] == [c.recipe for c in search(8, workspace="calm", **options).candidates]
+    board = {task.name: task for task in found.desk.board.tasks()}
+    assert all(task.result is not None for task in board.values())
+    assert all(board[task["name"]].worker != task["worker"] for task in held if task["role"] == "evaluator")
+    assert (board["split qkv"].parent, board["split attention"].parent) == ("split attention", "split weights")
+
+    after = status.of(tmp_path / "workspace")
+    assert (after["search"]["evaluations"], after["search"]["llm_tokens"]) == (8, found.llm_tokens)
+    assert after["search"]["taken_over"] >= 1
+    assert after["search"]["predicted_kl"]["best"] == least(found)
+    assert "\n        qkv " in status.text(after)
+
+
+@pytest.mark.parametrize(
+    ("failed", "advanced", "seconds", "name"),
+    [
+        (0, 3, {"evaluator": 9, "proposer": 1}, "throughput"),
+        (0, 3, {"evaluator": 2, "llm proposer": 8}, "proposals"),
+        (20, 1, {"evaluator": 9}, "proposals"),
+        (2, 0, {"evaluator": 9}, "selection"),
+    ],
+)
+def test_the_bottleneck(failed, advanced, seconds, name):
+    candidates = [{"failure": i < failed and "no", "advanced": 23 - i < advanced} for i in range(24)]
+    assert status.bottleneck(candidates, seconds)["name"] == name
+
+
+def test_the_gain_of_a_class_is_what_the_whole_model_gains_there(search):
+    found = search(1, start="fast", search__proposers="graph")
+    before, after = (found.history.members[n].metrics for n in (0, 1))
+    gains = [before.class_excess[t] - after.class_excess[t] for t in before.class_kl]
+    expected = np.average(gains, weights=list(before.class_kl.values()))
+    assert math.log(before.predicted_kl / after.predicted_kl) == pytest.approx(expected, rel=0.3)

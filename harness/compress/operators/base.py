@@ -69,10 +69,11 @@ def setting(default: Any, choices: list[Any], description: str, **limits: Any) -
 
 
 class Operator(pydantic.BaseModel, abc.ABC):
-    """Subclasses add a literal `op`, their name in a recipe."""
+    """Subclasses narrow `op` to a literal, their name in a recipe."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    op: str = ""
     searched: ClassVar[bool] = True  # False if a sample of rows cannot show its effect: the search leaves it as it is.
 
     def shape_format(self, format: Format) -> Format:

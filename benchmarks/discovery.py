@@ -1,0 +1,170 @@
+"""The engine against its controls, at equal evaluations and over several seeds. It resumes by itself.
+
+    python benchmarks/discovery.py SPEC --config.search.start=rtn --config.search.evaluations=60 [--measure]
+
+Every arm draws on the same operators and the same proxy, and every search has a graph of its own. With `--measure`,
+each one's best recipe is packed as a draft and scored on the evaluation text, which no search saw.
+"""
+
+import argparse
+import collections
+import json
+from collections.abc import Callable, Iterator, Sequence
+from importlib import resources
+
+import numpy as np
+import optuna
+import scipy.stats
+import setting
+
+from harness.compress.compressed import Compressed
+from harness.compress.design import design, fits
+from harness.compress.recipe import CLASSES, Recipe, shipped
+from harness.compress.sweep import sweep
+from harness.evaluate import statistics
+from harness.evolve import blind, knowledge, scoring
+from harness.evolve.brief import Brief
+from harness.evolve.knowledge import KINDS, RELATIONS, Knowledge
+
+Trail = list[tuple[Recipe, float]]  # Each evaluation's recipe and predicted KL, after the start's.
+
+FIFTH = "engine, at a fifth"
+
+
+def shuffled(known: Knowledge, rng: np.random.Generator) -> Knowledge:
+    """Every node keeps its number of edges of each relation, in and out; which they join is left to chance."""
+    plain = known.model_dump()
+    nodes = [node for kind in KINDS for node in plain[f"{kind}s"].values()]
+    for field in (relation.replace("-", "_") for relation in RELATIONS):
+        targets = iter(rng.permutation([target for node in nodes for target in node[field]]).tolist())
+        for node in nodes:
+            node[field] = [next(targets) for _ in node[field]]
+    return Knowledge.model_validate(plain)
+
+
+class Arms:
+    def __init__(self, given: setting.Setting, seed: int) -> None:
+        plan, self.given, self.seed = given.plan, given, seed
+        self.brief = Brief.of(plan.spec, given.proxy.profile, plan.start, plan.deployment.limits, Knowledge())
+        self.proxy, self.count = given.proxy.sampled(self.brief.sampling), plan.spec.search.evaluations
+
+    def _engine(self, name: str, known: Knowledge, **changes: object) -> Trail:
+        with self.given.search(f"{name}-{self.seed}", known, seed=self.seed, **changes) as search:
+            search.run(self.count)
+            asked = [c for c in search.candidates if c.proposer == "llm"]
+            counts = {"proposed": len(asked), "scored": sum(bool(c.metrics) for c in asked)}
+            counts |= {"advanced": sum(c.advanced for c in asked), "named": sum(len(c.named) for c in asked)}
+            if asked:
+                print(json.dumps({"arm": name, "seed": self.seed, "llm": counts, "tokens": search.llm_tokens}))
+            return [(member.recipe, member.metrics.predicted_kl) for member in search.history.members.values()]
+
+    def engine(self) -> Trail:
+        return self._engine("engine", knowledge.shipped())
+
+    def no_llm(self) -> Trail:
+        return self._engine("no_llm", knowledge.shipped(), proposers=("graph",))
+
+    def shuffled(self) -> Trail:
+        """Without the LLM, which would only take evaluations from it."""
+        known = shuffled(knowledge.shipped(), np.random.default_rng(self.seed))
+        return self._engine("shuffled", known, proposers=("graph",))
+
+    def _kl(self, recipe: Recipe) -> float | None:
+        if not fits(self.proxy.profile.arch, recipe, self.brief.limits):
+            return None
+        self.proxy.prepare([recipe])
+        metrics = scoring.metrics(self.proxy, recipe, self.brief)
+        return metrics and metrics.predicted_kl
+
+    def _trail(self, recipes: Iterator[Recipe], told: Callable[[float | None], None] = lambda kl: None) -> Trail:
+        """As in the engine, a recipe that repeats or cannot fit costs no evaluation."""
+        found = {self.brief.start: self._kl(self.brief.start)}
+        for recipe in recipes:
+            told(kl := self._kl(recipe))
+            found |= {recipe: kl} if kl else {}
+            if len(found) > self.count:
+                break
+        return list(found.items())
+
+    def random(self) -> Trail:
+        """One list of steps for all classes: four drawn apart would seldom all be good."""
+        choose = blind.uniformly(np.random.default_rng(self.seed))
+        return self._trail(iter(lambda: blind.drawn(self.brief.start, tuple(CLASSES), choose), None))
+
+    def tpe(self) -> Trail:
+        """Optuna's sampler at its defaults, on the space of `random`."""
+        study, asked = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=self.seed)), []
+
+        def ask() -> Recipe:
+            asked.append(study.ask())
+            return blind.drawn(self.brief.start, tuple(CLASSES), asked[-1].suggest_categorical)
+
+        return self._trail(iter(ask, None), lambda kl: study.tell(asked[-1], np.log(kl or 1e6)))
+
+    def shipped(self) -> Trail:
+        """All of them as drafts, without the alternatives that no other arm has."""
+        names = sorted(
+            file.name.removesuffix(".json") for file in (resources.files("harness.compress") / "recipes").iterdir()
+        )
+        recipes = (shipped(name).draft() for name in names if name != "evolved")
+        return self._trail(scoring.as_scored(recipe, self.brief.limits) for recipe in recipes)
+
+
+def best(trail: Trail, evaluations: int | None = None) -> tuple[Recipe, float]:
+    return min(trail[: evaluations and evaluations + 1], key=lambda pair: pair[1])
+
+
+def needed(trail: Trail, kl: float) -> int | None:
+    """The evaluations after which a search had reached a predicted KL."""
+    return next((number for number, (_, own) in enumerate(trail) if own <= kl), None)
+
+
+def summary(values: Sequence[float]) -> list[float]:
+    """The mean over seeds, and its 95% interval."""
+    return [round(float(v), 4) for v in (np.mean(values), *(statistics.interval(values) if len(values) > 1 else ()))]
+
+
+def measured(given: setting.Setting, recipes: Sequence[Recipe]) -> dict[Recipe, float]:
+    job, limits = given.job.brief(), given.plan.deployment.limits
+    packed = {r: Compressed(job, given.proxy.profile, design(given.proxy, r, limits)) for r in recipes}
+    sweep(list(packed.values()))
+    windows = given.texts.evaluation.windows
+    return {
+        r: float(job.judge.streamed_kl(one.key, one.model(), windows, "Scoring").mean()) for r, one in packed.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arms", nargs="+", default=["engine", "no_llm", "shuffled", "random", "tpe", "shipped"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--measure", nargs="*", metavar="ARM", help="by default, all arms")
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    with setting.opened(parser) as given:
+        arguments, count = given.arguments, given.plan.spec.search.evaluations
+        trails, winners = collections.defaultdict(list), collections.defaultdict(list)
+        for arm in arguments.arms:
+            for seed in arguments.seeds[: 1 if arm == "shipped" else None]:
+                trails[arm].append(trail := getattr(Arms(given, seed), arm)())
+                winners[arm].append(best(trail))
+                print(json.dumps({"arm": arm, "seed": seed, "predicted_kl": best(trail)[1]}), flush=True)
+        winners[FIFTH] = [best(trail, count // 5) for trail in trails["engine"]]
+        for arm, found in winners.items():
+            row = {"arm": arm, "predicted_kl": found and summary([kl for _, kl in found])}
+            if trails.get("random") and trails.get(arm):
+                goal = float(np.mean([kl for _, kl in winners["random"]]))
+                row["evaluations_to_random's_final"] = [needed(trail, goal) for trail in trails[arm]]
+            print(json.dumps(row), flush=True)
+        if arguments.measure is not None:
+            chosen = {arm: found for arm, found in winners.items() if found and arm in (arguments.measure or winners)}
+            predicted = dict(pair for found in chosen.values() for pair in found)
+            real = measured(given, list(predicted))
+            for arm, found in chosen.items():
+                kls = [real[recipe] for recipe, _ in found]
+                print(json.dumps({"arm": arm, "kl": summary(kls), "by_seed": np.round(kls, 4).tolist()}))
+            correlation = scipy.stats.spearmanr(list(predicted.values()), list(real.values())).statistic
+            print(json.dumps({"recipes": len(real), "spearman": round(float(correlation), 3)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""The random proposer, which knows nothing of the graph: the control for the others."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.compress.operators import SEARCHED
+from harness.compress.operators.base import Operator
+from harness.compress.recipe import EXCLUSIVE, Recipe, Steps
+from harness.evolve import edits
+from harness.evolve.candidate import Candidate
+from harness.evolve.desk import View
+from harness.evolve.planner import Slot
+
+Choose = Callable[[str, Sequence[Any]], Any]  # One of a named knob's values.
+
+
+def uniformly(rng: np.random.Generator) -> Choose:
+    return lambda _, values: values[int(rng.integers(len(values)))]
+
+
+def drawn(parent: Recipe, classes: Sequence[str], choose: Choose) -> Recipe:
+    """The parent with a new allocation, and one new list of steps for all of `classes`."""
+
+    def operator(name: str) -> Operator:
+        choices = edits.settings(SEARCHED[name])
+        return SEARCHED[name](**{field: choose(f"{name}.{field}", values) for field, values in choices.items()})
+
+    names = [choose(slot, [name for name in SEARCHED if edits.slot(name) == slot]) for slot in edits.SLOTS]
+    for name in SEARCHED:
+        if not edits.slot(name) and not EXCLUSIVE.issubset([name, *names]) and choose(name, [False, True]):
+            names.append(name)
+    chosen = [operator(name) for name in names]
+    steps = {tensors: Steps.of(chosen + edits.unsearched(parent.steps(tensors))) for tensors in classes}
+    return parent.model_copy(update=steps | {edits.ALLOCATION: choose(edits.ALLOCATION, ["uniform", "profile"])})
+
+
+def propose(view: View, slot: Slot, rng: np.random.Generator) -> Candidate:
+    recipe = drawn(view.history.members[slot.parent].recipe, slot.classes, uniformly(rng))
+    return slot.candidate(recipe=recipe, reason="Drawn at random.")

@@ -1,0 +1,71 @@
+"""A candidate's chain of thought: written before it is scored, whoever proposed it, and judged afterwards."""
+
+import hashlib
+import itertools
+import math
+
+from harness.compress.operators import WRITTEN
+from harness.compress.recipe import CLASSES, Recipe
+from harness.evolve import edits, reasoning
+from harness.evolve.candidate import Candidate, Link, Member, Metrics
+from harness.evolve.desk import View
+from harness.evolve.edits import ALLOCATION
+from harness.evolve.history import MARGIN, History
+from harness.evolve.knowledge import Node
+from harness.evolve.reasoning import Reasoner
+
+
+def written(view: View, candidate: Candidate) -> Candidate:
+    """With its changes, and a predicted effect for each."""
+    members, recipe = view.history.members, candidate.recipe
+    assert recipe is not None
+    parent = members[candidate.parents[0]]
+    changed, faults = edits.of_fields(parent.recipe, recipe), view.doctor.of_allocation(parent)
+    chain = view.reasoner.chain(ALLOCATION, parent.number, (), changed, faults)
+    for tensors in CLASSES:
+        base = members[candidate.mates.get(tensors, parent.number)]
+        steps, faults = base.recipe.steps(tensors), view.doctor.faults(base, tensors)
+        move = edits.between(steps, recipe.steps(tensors))
+        chain += view.reasoner.chain(tensors, base.number, steps.root, move, faults)
+    return candidate.model_copy(update={"chain": tuple(chain), "changes": edits.describe(parent.recipe, recipe)})
+
+
+def _gain(subgoal: str, before: Metrics, after: Metrics) -> float:
+    if subgoal == ALLOCATION:
+        return math.log1p(before.allocation_gap) - math.log1p(after.allocation_gap)
+    return before.class_excess[subgoal] - after.class_excess[subgoal]
+
+
+def judged(history: History, candidate: Candidate) -> Candidate:
+    """With each link's measured effect."""
+    if not (candidate.recipe and candidate.metrics):
+        return candidate
+    chain: list[Link] = []
+    for (subgoal, base), links in itertools.groupby(candidate.chain, lambda link: (link.subgoal, link.base)):
+        chain += reasoning.judged(list(links), _gain(subgoal, history.members[base].metrics, candidate.metrics))
+    advanced = history.is_advance(Member(candidate.number, candidate.recipe, candidate.metrics))
+    return candidate.model_copy(update={"chain": tuple(chain), "advanced": advanced})
+
+
+def discoveries(reasoner: Reasoner, candidate: Candidate) -> dict[str, Node]:
+    """Its new formulas that clearly beat the steps that they were put into, as named operators."""
+    found, recipe = {}, candidate.recipe
+    for link in candidate.chain:
+        op, gain = (
+            link.operator.partition(".")[0],
+            sum(x.measured or 0 for x in candidate.chain if x.subgoal == link.subgoal),
+        )
+        if recipe is None or gain <= 2 * MARGIN or op not in (*WRITTEN, "prior"):
+            continue
+        known = [*reasoner.formulas[op], *(edits.settings(WRITTEN[op])["formula"] if op in WRITTEN else ())]
+        if (formula := _formula(recipe, link.subgoal, op)) and formula not in known:
+            name = f"{op}-{hashlib.sha256(formula.encode()).hexdigest()[:6]}"
+            text = f"Written by an LLM. It first lowered the KL of {link.subgoal} by {-math.expm1(-gain):.1%}."
+            found[name] = Node(text=text, op=op, formula=formula, fixes=(link.fault,) if link.fault else ())
+    return found
+
+
+def _formula(recipe: Recipe, subgoal: str, op: str) -> str | None:
+    if op not in WRITTEN:
+        return recipe.prior
+    return next((dict(step)["formula"] for step in recipe.steps(subgoal).root if step.op == op), None)

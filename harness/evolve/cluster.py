@@ -1,0 +1,126 @@
+"""Runs the proxy's batches on Ray, with one long-lived actor for each device.
+
+The actors get the profile's samples once, and touch no file, so the nodes need no disk in common.
+"""
+
+import collections
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness import progress
+from harness.compress.meter import Batch, Curves, Meter
+from harness.errors import InputError
+from harness.plan import local
+
+LOCAL = "local"
+_MOST_DEATHS = 3  # Of actors on one batch.
+_START_SECONDS = 120
+_CORES_PER_ACTOR = 4  # Without GPUs. One process cannot fill more with programs this small.
+
+
+def check() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("c.search.cluster needs Ray. Install harness with its `ray` extra: pip install '.[ray]'.")
+
+
+@contextlib.contextmanager
+def at(address: str | None, meter: Meter) -> Iterator["Cluster | None"]:
+    with contextlib.closing(Cluster(address, meter)) if address else contextlib.nullcontext() as opened:
+        yield opened
+
+
+class _Actor:
+    def __init__(self, meter: Meter) -> None:
+        local.start_jax()
+        self._meter = meter
+
+    def curves(self, batch: Batch) -> Curves:
+        return self._meter.curves(batch)
+
+
+class Cluster:
+    """A `Measure`. It connects when the first batch comes. A dead actor's batch goes to the next that is free."""
+
+    def __init__(self, address: str, meter: Meter) -> None:
+        self._address, self._meter = address, meter
+        self._closing = contextlib.ExitStack()
+        self._starting: dict[Any, Any] = {}  # Actors, by the call that ends when they are ready.
+        self.actors: list[Any] = []  # The ready ones.
+        self.deaths = 0
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _connect(self) -> None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        import ray
+
+        options: dict[str, Any] = {"include_dashboard": False} if self._address == LOCAL else {}
+        try:
+            ray.init(self._address, logging_level="error", log_to_driver=False, **options)
+        except (ConnectionError, ValueError) as error:
+            raise InputError(
+                f"No Ray cluster answers at c.search.cluster ({error}). Start one, or set it to {LOCAL!r}."
+            ) from None
+        self._closing.callback(ray.shutdown)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        gpus = int(sum(node.get("GPU", 0) for node in nodes))
+        hosts = sum(max(int(node["CPU"]) // _CORES_PER_ACTOR, 1) for node in nodes if node.get("CPU", 0) >= 1)
+        # This process may hold most of one GPU already, so an actor takes only what it needs.
+        variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if gpus else {"JAX_PLATFORMS": "cpu"}
+        needs = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": 1}
+        kind = ray.remote(**needs, scheduling_strategy="SPREAD", runtime_env={"env_vars": variables})(_Actor)
+        shared = ray.put(self._meter)
+        self._new_actor = lambda: kind.remote(shared)
+        for _ in range(gpus or max(hosts, 1)):
+            self._start()
+
+    def _start(self) -> None:
+        actor = self._new_actor()
+        self._starting[actor.__ray_ready__.remote()] = actor
+
+    def __call__(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, Curves]]:
+        import ray
+
+        if not (self.actors or self._starting):
+            self._connect()
+        waiting, deaths = collections.deque(reversed(batches)), collections.Counter[Batch]()
+        running: dict[Any, tuple[Any, Batch]] = {}
+        while waiting or running:
+            busy = [actor for actor, _ in running.values()]
+            for actor in [actor for actor in self.actors if actor not in busy][: len(waiting)]:
+                running[actor.curves.remote(waiting[0])] = (actor, waiting.popleft())
+            done, _ = ray.wait([*self._starting, *running], timeout=None if running else _START_SECONDS)
+            if not done:
+                raise OSError(f"the Ray cluster started no actor within {_START_SECONDS} s; it may have nothing free")
+            if done[0] in self._starting:
+                self._admit(done[0])
+                continue
+            actor, batch = running.pop(done[0])
+            try:
+                yield batch, ray.get(done[0])
+            except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError):
+                deaths[batch] += 1
+                if deaths[batch] >= _MOST_DEATHS:
+                    raise OSError(f"{_MOST_DEATHS} Ray actors died on one batch, perhaps short of memory") from None
+                progress.say("A Ray actor died. Another takes its work over.")
+                self.deaths += 1
+                self.actors.remove(actor)
+                ray.kill(actor)
+                waiting.appendleft(batch)
+                self._start()
+
+    def _admit(self, ready: Any) -> None:
+        import ray
+
+        actor = self._starting.pop(ready)
+        try:
+            ray.get(ready)
+            self.actors.append(actor)
+        except ray.exceptions.RayError as error:
+            if not (self.actors or self._starting):
+                cause = str(error).strip().splitlines()[-1]
+                raise OSError(f"no Ray actor could start ({cause}); every node needs this version of harness") from None

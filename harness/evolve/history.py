@@ -1,0 +1,54 @@
+"""What follows from a search's archived candidates."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable
+
+from harness.compress.recipe import CLASSES
+from harness.evolve import selection
+from harness.evolve.brief import Brief
+from harness.evolve.candidate import Candidate, Member
+
+MARGIN = 0.004  # A gain in log KL below this is taken for the proxy's noise.
+
+
+@dataclasses.dataclass
+class History:
+    brief: Brief
+    candidates: list[Candidate] = dataclasses.field(default_factory=list)
+    members: dict[int, Member] = dataclasses.field(default_factory=dict)
+    population: list[Member] = dataclasses.field(default_factory=list)  # By Pareto rank, the best first.
+    archive: dict[Hashable, Member] = dataclasses.field(default_factory=dict)  # The best of each niche.
+    # For each class and each kind of code, the member whose steps for that class lose least.
+    records: dict[tuple[str, str], Member] = dataclasses.field(default_factory=dict)
+
+    def admit(self, candidate: Candidate) -> None:
+        self.candidates.append(candidate)
+        if not (candidate.recipe and candidate.metrics):
+            return
+        member = self.members[candidate.number] = Member(candidate.number, candidate.recipe, candidate.metrics)
+        objectives, niche = self.brief.objectives, selection.niche(member.recipe)
+        self.population = selection.survivors([*self.population, member], objectives, self.brief.population)
+        self.archive[niche] = selection.ranked([self.archive.get(niche, member), member], objectives)[0]
+        for tensors in CLASSES:
+            key = (tensors, member.recipe.steps(tensors).codebook.op)
+            self.records[key] = better(tensors, self.records.get(key, member), [member])
+
+    @property
+    def evaluations(self) -> int:
+        return max(len(self.members) - 1, 0)  # The start is given, not found.
+
+    def holders(self, tensors: str) -> list[Member]:
+        return [member for (its, _), member in self.records.items() if its == tensors]
+
+    def is_advance(self, member: Member) -> bool:
+        """Whether it is clearly better than all here: in one objective for each, or in one class."""
+        own = selection.costs(member.metrics, self.brief.objectives)
+        others = (selection.costs(other.metrics, self.brief.objectives) for other in self.population)
+        if all(any(a < b * (1 - MARGIN) for a, b in zip(own, theirs, strict=True)) for theirs in others):
+            return True
+        return any(all(better(t, other, [member]) is member for other in self.holders(t)) for t in CLASSES)
+
+
+def better(tensors: str, holder: Member, rivals: Iterable[Member]) -> Member:
+    """Whose steps for a class lose least. The holder stays unless it is clearly beaten."""
+    return min([holder, *rivals], key=lambda m: m.metrics.class_excess[tensors] - MARGIN * (m is holder))

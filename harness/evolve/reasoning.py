@@ -1,0 +1,163 @@
+"""The algorithmic chain of thought: from a fault, along the graph's edges, to an edit with a predicted gain.
+
+The published edges say what share of each fault an operator cures. That gives every edit an expected gain, and a
+spread. Each trial of the edit then records its surprise, in spreads, and the surprises so far shift the next
+prediction, each by how like the present case its own was. Being in spreads, they carry over to other models.
+"""
+
+import collections
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from harness.compress.operators import OPERATORS
+from harness.compress.operators.base import Operator
+from harness.evolve import edits
+from harness.evolve.brief import Context
+from harness.evolve.candidate import Link
+from harness.evolve.edits import Edit
+from harness.evolve.graph import Effect
+from harness.evolve.knowledge import Knowledge
+
+Faults = Mapping[str, float]
+
+_DIRECT_CURE = 0.35  # The share of a fault that an operator cures, if an edge says that it fixes it.
+_PRECEDENT_CURE = 0.15  # And for each published method that fixed the fault by it alone,
+_MOST_PRECEDENTS = 3  # up to this many.
+_UNMET = 0.2  # What is left of a cure when the operator lacks one that it needs.
+_CONFLICT = 0.05
+_NOISE = 0.008  # Of the proxy, in a class's log KL.
+_TRIAL_WEIGHT = 6.0  # One trial in the very same case counts this many times as much as the published edges.
+_UNLEARNABLE = 0.05  # The share of an edit's variance that no other case tells of.
+_SAME_WAY = 0.1  # The weight of a trial that turned the same setting the same way, between other values.
+_MOST_SURPRISE = 6.0
+
+
+class Reasoner:
+    def __init__(self, knowledge: Knowledge, context: Context, effects: Iterable[Effect]) -> None:
+        self.knowledge, self._context = knowledge, context
+        self.formulas: dict[str, dict[str, str]] = collections.defaultdict(dict)  # Operator -> formula -> its name.
+        self._precedents: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+        self._cures: dict[str, dict[str, float]] = collections.defaultdict(dict)  # Operator -> fault -> share.
+        self._effects: dict[str, list[Effect]] = collections.defaultdict(list)
+        self._turns: dict[tuple[str, int], list[Effect]] = collections.defaultdict(list)
+        for name, method in knowledge.methods.items():
+            for pair in ((operator, fault) for operator in method.uses for fault in method.fixes):
+                self._precedents[pair].append(name)
+        for (operator, fault), names in self._precedents.items():
+            support = sum(1 / len(knowledge.methods[name].uses) for name in names)
+            self._cures[operator][fault] = _PRECEDENT_CURE * min(support, _MOST_PRECEDENTS)
+        for name, node in knowledge.operators.items():
+            self._cures[name] |= {fault: self._cures[name].get(fault, 0) + _DIRECT_CURE for fault in node.fixes}
+            if node.op and node.formula:
+                self.formulas[node.op][node.formula] = name
+        for effect in effects:
+            if effect.link.measured is not None:
+                self._effects[effect.link.edit].append(effect)
+                self._turns[effect.link.operator, effect.link.direction] += [effect] * bool(effect.link.direction)
+
+    def remedies(self, fault: str) -> list[str]:
+        """The operators on a path from a fault that a search can use, the strongest first."""
+        usable = {name for name in self._cures if name.partition(".")[0] in (*OPERATORS, *edits.FIELDS)}
+        usable |= {name for known in self.formulas.values() for name in known.values()}
+        found = {name: cures[fault] for name, cures in self._cures.items() if fault in cures and name in usable}
+        return sorted(found, key=found.__getitem__, reverse=True)
+
+    def _present(self, operators: Iterable[Operator]) -> list[str]:
+        """Their nodes: each operator, each setting that is on, and each formula that has a name."""
+        nodes = []
+        for step in operators:
+            nodes += [step.op, *(f"{step.op}.{field}" for field, value in step if value is True)]
+            nodes += filter(None, [self.formulas[step.op].get(getattr(step, "formula", ""))])
+        return nodes
+
+    def _left(self, nodes: Sequence[str], faults: Faults) -> dict[str, float]:
+        """Each remedy cures its share of what the others leave."""
+        left = dict(faults) | {"conflicts": 0.0}
+        for name in nodes:
+            if node := self.knowledge.operators.get(name):
+                clashes = sum(other in nodes for other in node.conflicts_with)
+                strength = _UNMET ** (clashes + sum(other not in nodes for other in node.needs))
+                left["conflicts"] += _CONFLICT * clashes
+                for fault in left.keys() & self._cures[name].keys():
+                    left[fault] *= 1 - strength * self._cures[name][fault]
+        return left
+
+    def chain(
+        self, subgoal: str, base: int, operators: Sequence[Operator], move: Iterable[Edit], faults: Faults
+    ) -> list[Link]:
+        """A link for each edit, made in turn to a base's operators."""
+        links = []
+        for edit in move:
+            after = operators if edit.knob in edits.FIELDS else edits.edited(operators, edit)
+            node = self.formulas[edit.operator].get(edit.after or edit.before, edit.node)
+            old, new = self._present(operators), self._present(after)
+            if edit.knob in edits.FIELDS:
+                (old if edit.after in (False, "uniform") else new).extend({edit.knob, node})
+            left = self._left(old, faults)
+            published = sum(left.values()) - sum(self._left(new, faults).values())
+            cures = self._cures[node] or self._cures[edit.node]
+            fault = max((f for f in faults if f in cures), key=lambda f: left[f] * cures[f], default=None)
+            severity = left[fault] if fault else 0.0
+            spread = _NOISE + 0.5 * abs(published) + 0.08 * severity
+            beside = tuple(step.op for step in operators if step.op not in (edit.operator, edit.before))
+            trials, surprise, weight = self._evidence(edit, subgoal, beside)
+            precedents = self._precedents.get((node, fault or "")) or self._precedents.get((edit.operator, fault or ""))
+            links.append(
+                Link(
+                    subgoal=subgoal,
+                    base=base,
+                    beside=beside,
+                    fault=fault,
+                    severity=severity,
+                    precedents=tuple(precedents or ()),
+                    operator=node,
+                    edit=str(edit),
+                    direction=edit.direction,
+                    published=published,
+                    spread=spread,
+                    trials=trials,
+                    predicted=published + spread * surprise,
+                    doubt=math.hypot(spread * math.sqrt(1 / weight + _UNLEARNABLE), _NOISE),
+                )
+            )
+            operators = after
+        return links
+
+    def _evidence(self, edit: Edit, subgoal: str, beside: tuple[str, ...]) -> tuple[int, float, float]:
+        """The trials of an edit and of its reverse: their number, mean surprise and weight, with the graph's own 1."""
+        names, total, weight = {str(edit): 1, str(edit.reversed()): -1}, 0.0, 1.0
+        trials = [(effect, sign) for name, sign in names.items() for effect in self._effects.get(name, ())]
+        others = (e for e in self._turns.get((edit.node, edit.direction), ()) if e.link.edit not in names)
+        for (link, context), sign in [*trials, *((e, _SAME_WAY) for e in others)]:
+            likeness = 0.7 ** len(set(link.beside).symmetric_difference(beside))
+            likeness *= (1 if link.subgoal == subgoal else 0.3) * self._likeness(context)
+            own = _TRIAL_WEIGHT * likeness * (link.credit or 0) * sign
+            total, weight = total + own * surprise(link), weight + abs(own)
+        return len(trials), total / weight, weight
+
+    def _likeness(self, context: Context | None) -> float:
+        if context is None:
+            return 1.0
+        own = self._context
+        return 0.6 ** (1 + (context.family != own.family) + abs(context.bits - own.bits))
+
+
+def surprise(link: Link) -> float:
+    """How far the measured gain was from what the published edges suggested, in spreads."""
+    return float(np.clip(((link.measured or 0) - link.published) / link.spread, -_MOST_SURPRISE, _MOST_SURPRISE))
+
+
+def judged(links: Sequence[Link], gain: float) -> list[Link]:
+    """Links of edits that were made together. Those most in doubt take most of what the prediction missed.
+
+    A miss far beyond all their doubts probably has one cause, and nothing says which, so it earns none much credit.
+    """
+    missed, variance = gain - sum(link.predicted for link in links), sum(link.doubt**2 for link in links)
+    trust = 1.0 if len(links) == 1 else 1 / (1 + (missed**2 / variance / _MOST_SURPRISE) ** 2)
+    shares = ((link, link.doubt**2 / variance) for link in links)
+    return [
+        link.model_copy(update={"measured": link.predicted + share * missed, "credit": share * trust})
+        for link, share in shares
+    ]

@@ -1,0 +1,56 @@
+"""The evaluator's figures for a recipe, from the proxy."""
+
+import math
+
+import numpy as np
+
+from harness.compress import design as designs
+from harness.compress import sizes
+from harness.compress.proxy import Proxy
+from harness.compress.recipe import CLASSES, Recipe
+from harness.evolve.brief import Brief
+from harness.evolve.candidate import Metrics
+from harness.models.architecture import MATRICES, Architecture
+from harness.plan.memory import Limits
+
+_COLUMNS = {tensors: [MATRICES.index(matrix) for matrix in matrices] for tensors, matrices in CLASSES.items()}
+
+
+def as_scored(recipe: Recipe, limits: Limits) -> Recipe:
+    """Alternatives would multiply the cost and hide a change of codebook, so only a floor on speed gets them."""
+    return recipe.model_copy(update={"alternatives": ()}) if limits.step_bytes is None else recipe
+
+
+def metrics(proxy: Proxy, recipe: Recipe, brief: Brief) -> Metrics | None:
+    """None if the recipe's error is not finite."""
+    recipe, limits = as_scored(recipe, brief.limits), brief.limits
+    if not np.isfinite(designs.options(proxy, recipe).kl).all():
+        return None
+    design, excess = designs.design(proxy, recipe, limits), _excess(proxy, recipe, brief.context.bits)
+    return Metrics(
+        predicted_kl=design.predicted_kl,
+        class_kl={tensors: design.losses[:, its].sum() for tensors, its in _COLUMNS.items()},
+        class_bits={tensors: design.bits[:, its].mean() for tensors, its in _COLUMNS.items()},
+        class_excess=excess,
+        stored_bytes=design.stored_bytes,
+        bytes_per_token=design.bytes_per_token,
+        step_bytes=design.step_bytes,
+        size=design.total_bytes
+        + (bytes_between(proxy.profile.arch, design.predicted_kl, limits.kl) if limits.kl else 0),
+        allocation_gap=design.gap,
+    )
+
+
+def bytes_between(arch: Architecture, kl: float, wanted: float) -> float:
+    """Under a floor on quality, KL is worth bytes: one more bit for each weight divides it by four."""
+    return math.log(max(kl, 1e-30) / max(wanted, 1e-30), 4) * arch.block_weights / 8
+
+
+def _excess(proxy: Proxy, recipe: Recipe, bits: float) -> dict[str, float]:
+    """Matrices count by their weights, as their KL does once bits are allocated well."""
+    profile, weights = proxy.profile, np.prod(list(proxy.profile.arch.matrices.values()), axis=1)
+    stored = 8 * sizes.layer(profile.arch, recipe) / weights[:, None]
+    ideal = (profile.sensitivity[..., 1] * profile.row_gains.min(-1)).sum(0)[:, None] * 4.0**-stored
+    ratios = np.log((proxy.losses(recipe).sum(0) + 1e-30) / (ideal + 1e-30))
+    excess = np.array([np.interp(bits, *curve) for curve in zip(stored, ratios, strict=True)])
+    return {tensors: float(np.average(excess[its], weights=weights[its])) for tensors, its in _COLUMNS.items()}

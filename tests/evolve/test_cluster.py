@@ -1,0 +1,58 @@
+"""A search on a real Ray cluster of two nodes, both on this machine."""
+
+import collections
+import contextlib
+import os
+import signal
+
+import pytest
+
+from harness.evolve import cluster
+
+ray = pytest.importorskip("ray")
+
+
+@pytest.fixture
+def two_nodes(monkeypatch):
+    from ray.cluster_utils import Cluster
+
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    small = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 * 2**20}
+    nodes = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
+    nodes.add_node(**small)
+    yield nodes.address
+    ray.shutdown()
+    nodes.shutdown()
+
+
+def test_a_worker_killed_in_mid_search_changes_nothing(search, two_nodes):
+    expected, measured, nodes = search(8, workspace="in process"), collections.Counter(), set()
+
+    def on(actor, function):
+        return ray.get(actor.__ray_call__.remote(lambda _: function()))
+
+    def killing(meter):
+        pool = closing.enter_context(cluster.at(two_nodes, meter))
+        pools.append(pool)
+
+        def measure(batches):
+            for batch, curves in pool(batches):
+                measured.update((batch.matrix, steps) for steps in batch.steps)
+                if len(nodes) < 2 and len(pool.actors) == 2 and len(measured) > 7:
+                    nodes.update(on(actor, lambda: ray.get_runtime_context().get_node_id()) for actor in pool.actors)
+                    os.kill(on(pool.actors[0], os.getpid), signal.SIGKILL)
+                yield batch, curves
+
+        return measure
+
+    pools = []
+    with contextlib.ExitStack() as closing:
+        found = search(8, measure=killing)
+    assert (len(nodes), pools[0].deaths) == (2, 1)
+    assert found.candidates == expected.candidates
+    wanted = {
+        (matrix, m.recipe.steps(matrix))
+        for m in found.history.members.values()
+        for matrix in found.proxy.profile.arch.matrices
+    }
+    assert measured == dict.fromkeys(wanted, 1)
