@@ -66,7 +66,7 @@ def one_block(one: Compressed) -> Callable[[], object]:
                 steps, block.weight(name, e), moment, bits, 0, Importance(*(a[e] for a in importances[name]))
             )
             for tensors, names in CLASSES.items()
-            for e, moment in moments.moments(block, tensors, inputs)
+            for e, moment in moments.moments(block, tensors, inputs, states.shape[1])
             for name, steps, bits in one.design.treatments(layer)
             if name in names
         ]

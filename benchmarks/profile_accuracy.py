@@ -45,7 +45,7 @@ with setting.opened(parser) as b:
         for _, matrix, bits in (change for change in changes if change[0] == layer):
             experts = [
                 quantize.quantize(recipe.steps(matrix), block.weight(matrix, e), moment, bits, job.seed, importance)[0]
-                for e, moment in moments.moments(block, CLASS_OF[matrix], inputs)
+                for e, moment in moments.moments(block, CLASS_OF[matrix], inputs, calibration.shape[1])
                 for importance in [Importance(*(array[e] for array in importances[matrix]))]
             ]
             one = block.with_matrices({matrix: dequantized(quantize.join(experts))})

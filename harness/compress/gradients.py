@@ -15,12 +15,24 @@ import numpy as np
 import harness_kernels as kernels
 from harness.compress import moments
 from harness.compress.moments import Trace
+from harness.compress.operators import common
 from harness.evaluate.quality import LOGIT_ROWS
 from harness.models import stream
 from harness.models.architecture import ATTENTION, MLP
 from harness.models.block import Block
 from harness.models.decoder import Ends
 from harness.models.linear import Dense
+
+
+class Correlations(NamedTuple):
+    """Estimates of the gradients' second moment [rows, rows], of which only the correlations are to be used.
+
+    Every token counts alike in them: a few tokens have most of the gradient, and would make them noisy.
+    """
+
+    whole: jax.Array
+    half: jax.Array  # From the first half of the text.
+    held_out: jax.Array  # The plain moment of the other half, to score that by.
 
 
 class Curvature(NamedTuple):
@@ -32,6 +44,7 @@ class Curvature(NamedTuple):
     inputs: jax.Array
     # For two halves of the text, the gradients' summed outer products [2, rows, rows]; in an MLP, only their diagonals.
     outputs: np.ndarray
+    broad: Correlations | None  # None for `gate`, whose gradients are hardly correlated.
 
 
 @jax.jit
@@ -100,6 +113,51 @@ def _token_factors(weight: jax.Array, gradients: jax.Array) -> jax.Array:
 
 
 @jax.jit
+def _unit_factors(x: jax.Array) -> jax.Array:
+    return 1 / (common.rms(x) + common.SMALLEST_SCALE)
+
+
+def _alike(x: np.ndarray) -> jax.Array:
+    """The second moment of rows that are each brought to an RMS of 1."""
+    total = moments.zero_moment(x.shape[1])
+    for (part,) in moments.chunks(x):
+        total = moments.accumulate(total, part, _unit_factors(part))
+    return total
+
+
+@jax.jit
+def _at_up(block: Block, expert: jax.Array, x: jax.Array, gradients: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """What the gate multiplies `up`'s outputs by, and their gradients."""
+    openings = block.activation(moments.apply(block, "gate", expert, x), jnp.ones(()))
+    return openings, openings * jnp.matmul(gradients, block.weight("down", expert), precision="highest")
+
+
+@jax.jit
+def _through(down: jax.Array, at_down: jax.Array, openings: jax.Array) -> jax.Array:
+    """`up`'s gradient is `down`'s, passed back and gated. Taking the two as independent leaves far less to estimate."""
+    down = down / (jnp.abs(down).max() + common.SMALLEST_SCALE)
+    return jnp.linalg.multi_dot([down.T, at_down, down], precision="highest") * openings
+
+
+def _mlp_correlations(
+    block: Block, expert: int, x: np.ndarray, gradients: np.ndarray, half: np.ndarray
+) -> dict[str, Correlations]:
+    down, first, held_out = block.weight("down", expert), half == 0, gradients[half == 1]
+    openings, at_up = [moments.zero_moment(down.shape[1])] * 2, moments.zero_moment(down.shape[1])
+    for i in range(2):
+        for part, its_gradients, real in moments.chunks(x[half == i], gradients[half == i], half[half == i] >= 0):
+            opened, passed = _at_up(block, expert, part, its_gradients)
+            openings[i] = moments.accumulate(openings[i], opened, real * _unit_factors(opened))
+            at_up = moments.accumulate(at_up, passed, real) if i else at_up
+    early = _alike(gradients[first])
+    whole = early + _alike(held_out)
+    return {
+        "up": Correlations(_through(down, whole, openings[0] + openings[1]), _through(down, early, openings[0]), at_up),
+        "down": Correlations(whole, early, moments.second_moment(held_out, np.ones(len(held_out), np.float32))),
+    }
+
+
+@jax.jit
 def _add_expert(
     totals: dict[str, tuple[jax.Array, jax.Array]],
     block: Block,
@@ -128,11 +186,14 @@ def curvatures(block: Block, trace: Trace, window: int) -> Iterator[Curvature]:
         inputs = moments.second_moment(trace["mixed" if name == "o" else "attention_in"], factors)
         parts = (trace[name][half == i] for i in range(2))
         outputs = np.stack([moments.second_moment(part, np.ones(len(part), np.float32)) for part in parts])
-        yield Curvature(name, 0, tokens, scale * inputs, outputs)
+        early, late = (_alike(trace[name][half == i]) for i in range(2))
+        yield Curvature(name, 0, tokens, scale * inputs, outputs, Correlations(early + late, early, outputs[1]))
     for expert, (rows, gates) in enumerate(moments.routes(block, trace["mlp_in"])):
         shapes = {name: block.arch.matrices[name] for name in MLP}
         totals = {name: (moments.zero_moment(columns), jnp.zeros((2, n))) for name, (_, n, columns) in shapes.items()}
-        for chunk in moments.chunks(trace["mlp_in"][rows], trace["mlp_out"][rows] * gates[:, None], half[rows]):
+        its_tokens = (trace["mlp_in"][rows], trace["mlp_out"][rows] * gates[:, None], half[rows])
+        for chunk in moments.chunks(*its_tokens):
             totals = _add_expert(totals, block, expert, *chunk)
+        broad = _mlp_correlations(block, expert, *its_tokens)
         for name, (inputs, diagonals) in totals.items():
-            yield Curvature(name, expert, len(rows), scale * inputs, np.asarray(diagonals))
+            yield Curvature(name, expert, len(rows), scale * inputs, np.asarray(diagonals), broad.get(name))

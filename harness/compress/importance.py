@@ -7,14 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
+from harness.compress.gradients import Correlations
 from harness.compress.operators import Gptq, RowHadamard, common, feedback
 from harness.compress.operators.base import TINY, Importance
 from harness.compress.operators.transforms import row_multipliers
 from harness.compress.recipe import Steps
 
 RANK = 32
-TREATMENTS = ("apart", "mixed", "weighted", "fed back")  # What a recipe can do with the rows.
+BROAD_RANK = 256
+TREATMENTS = ("apart", "mixed", "weighted", "fed back", "broad")  # What a recipe can do with the rows.
 _FLOOR = 0.05  # Of the mean. An output that did not matter on this text may on another.
+_POWER_ROUNDS = 3
+
+
+def is_broad(steps: Steps) -> bool:
+    return isinstance(steps.rounding, Gptq) and steps.rounding.outputs and steps.rounding.broad
 
 
 def treatment(steps: Steps) -> int:
@@ -22,6 +29,8 @@ def treatment(steps: Steps) -> int:
     mixing = next((step for step in steps.root if isinstance(step, RowHadamard)), None)
     if mixing is None or not mixing.weighted:  # The profile has not measured what feedback would add to these.
         return TREATMENTS.index("mixed" if mixing else "apart")
+    if is_broad(steps):
+        return TREATMENTS.index("broad")
     return TREATMENTS.index("fed back" if isinstance(steps.rounding, Gptq) and steps.rounding.outputs else "weighted")
 
 
@@ -42,15 +51,35 @@ def summarize(outputs: jax.Array, tokens: int) -> Importance:
     return Importance(diagonal - (factors**2).sum(1), factors)
 
 
-def gains(weight: jax.Array, halves: np.ndarray, tokens: int) -> np.ndarray:
+@jax.jit
+def broaden(narrow: Importance, moment: jax.Array, tokens_per_dimension: float) -> Importance:
+    """The same diagonal, with the moment's correlations in their many leading directions, by subspace iteration."""
+    rows, spread = len(moment), jax.lax.rsqrt(jnp.diag(moment) + TINY)
+    rank, correlation = min(BROAD_RANK, rows // 2), moment * spread * spread[:, None]
+    basis = jax.random.normal(jax.random.key(0), (rows, rank))
+    with jax.default_matmul_precision("highest"):
+        basis = jax.lax.fori_loop(0, _POWER_ROUNDS, lambda _, b: jnp.linalg.qr(correlation @ b)[0], basis)
+        sizes, directions = jnp.linalg.eigh(basis.T @ correlation @ basis)
+        excess = jnp.maximum(sizes - (jnp.trace(correlation) - sizes.sum()) / (rows - rank), 0)
+        factors = basis @ directions * jnp.sqrt(excess * tokens_per_dimension / (tokens_per_dimension + 2))
+    diagonal = narrow.diagonal + (narrow.factors**2).sum(1)
+    factors = jnp.sqrt(diagonal)[:, None] * jnp.where(jnp.isfinite(factors).all(), factors, 0)
+    return Importance(diagonal - (factors**2).sum(1), factors)
+
+
+def gains(weight: jax.Array, halves: np.ndarray, broad: Correlations | None, tokens: int, hidden: int) -> np.ndarray:
     """For each of `TREATMENTS`, its KL over that of rows kept apart: fitted to half of the text, scored on the rest."""
     block = RowHadamard().shape_format(kernels.Format(2)).row_hadamard_block(len(weight))
-    found = np.asarray(_gains(weight, summarize(halves[0], tokens // 2), halves[1], block))
+    fitted = summarize(halves[0], tokens // 2)
+    found = np.asarray(_gains(weight, fitted, halves[1], block, False))
+    if broad:
+        fitted = broaden(fitted, broad.half, tokens / 2 / hidden)
+    found = np.append(found, _gains(weight, fitted, broad.held_out, block, True)[-1] if broad else found[-1])
     return np.where(np.isfinite(found) & (found > 0), found, 1)
 
 
-@functools.partial(jax.jit, static_argnames="block")
-def _gains(weight: jax.Array, fitted: Importance, held_out: jax.Array, block: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("block", "broad"))
+def _gains(weight: jax.Array, fitted: Importance, held_out: jax.Array, block: int, broad: bool) -> jax.Array:
     below = (0, -len(weight) % kernels.TILE)
     weight, held_out = jnp.pad(weight.astype(jnp.float32), (below, (0, 0))), jnp.pad(held_out / held_out.max(), below)
     fitted = Importance(jnp.pad(fitted.diagonal, below, "edge"), jnp.pad(fitted.factors, (below, (0, 0))))
@@ -63,7 +92,8 @@ def _gains(weight: jax.Array, fitted: Importance, held_out: jax.Array, block: in
     costs = [diagonal @ sizes**2, diagonal @ noise(1.0), diagonal @ (noise(multipliers) * multipliers**2)]
     if held_out.ndim == 1:
         return jnp.stack([*costs, costs[-1]]) / costs[0]
-    lower, eye = feedback.row_coupling(fitted, multipliers, block), jnp.eye(len(weight))
+    eye = jnp.eye(len(weight))
+    lower = feedback.row_coupling(fitted, multipliers, block, broad).reshape(eye.shape).T
     shaping = jax.scipy.linalg.solve_triangular(eye + lower, eye * jnp.sqrt(noise(multipliers)), lower=True)
     errors = kernels.hadamard(shaping, block, axis=0) * multipliers[:, None]
     return jnp.stack([*costs, (held_out @ errors * errors).sum()]) / costs[0]

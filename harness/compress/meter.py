@@ -93,11 +93,12 @@ def _folded(sample: Sample, matrix: str, fold: Fold) -> Sample:
         return fold.columns(matrix, fold.columns(matrix, moment, undo).T, undo)
 
     rows = fold.columns(matrix, sample.rows, sample.norm)
+    starts = None if sample.moment.starts is None else both_sides(sample.moment.starts)
     return dataclasses.replace(
         sample,
         rows=rows,
         column_rms=np.asarray(quantize.column_rms(rows)),
-        moment=sample.moment._replace(hessian=both_sides(sample.moment.hessian)),
+        moment=sample.moment._replace(hessian=both_sides(sample.moment.hessian), starts=starts),
         curvature=both_sides(sample.curvature),
     )
 

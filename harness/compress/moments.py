@@ -112,7 +112,7 @@ def _moment(x: np.ndarray, gates: np.ndarray, lack: np.ndarray | None, inputs_of
 
 
 def moments(
-    block: Block, tensors: str, inputs: Trace, lack: np.ndarray | None = None, only: int | None = None
+    block: Block, tensors: str, inputs: Trace, window: int, lack: np.ndarray | None = None, only: int | None = None
 ) -> Iterator[tuple[int, Moment]]:
     """Yields the moment of one class of tensor for all experts, or `only` one. Tokens count by their gate.
 
@@ -121,7 +121,9 @@ def moments(
     """
     tap = "middle" if tensors == "down" and "middle" in inputs else TAPS[tensors]
     if not block.arch.experts or tap != "mlp_in":
-        yield 0, _moment(inputs[tap], np.ones(len(inputs[tap]), np.float32), lack, jnp.asarray)
+        x, ones = inputs[tap], np.ones(len(inputs[tap]), np.float32)
+        starts = second_moment(x[::window], ones[::window]) if tensors == "qkv" else None
+        yield 0, _moment(x, ones, lack, jnp.asarray)._replace(starts=starts)
         return
     routed, totals = list(routes(block, inputs[tap])), np.zeros(len(inputs[tap]), np.float32)
     for rows, gates in routed:

@@ -5,8 +5,8 @@ entries were independent, and if feedback had shaped it perfectly. They also fin
 layers and the tables keep a sample of rows with their statistics, on which a recipe can be tried quickly.
 """
 
+import collections
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from harness.workspace.scan import scan
 
 SAMPLED_LAYERS = 4
 SAMPLED_ROWS = 128
-_VERSION = 2
+_VERSION = 3
 _SHRINKAGE = 0.25  # As in the `shrink` operator: without it, few tokens would make feedback look perfect.
 _FLOOR = 1e-3
 
@@ -92,19 +92,21 @@ def build(job: Job) -> Profile:
     return Profile(key, arch, np.stack(sensitivity), np.stack(row_gains), samples, read / job.checkpoint.nbytes)
 
 
-def importances(workspace: store.Workspace, profile: Profile, layer: int) -> dict[str, Importance]:
+def importances(workspace: store.Workspace, profile: Profile, layer: int, broad: bool = False) -> dict[str, Importance]:
     """One layer's, with a first axis for the experts. They are read when needed: all layers' would be large."""
-    stored = workspace.get(_result(profile.key, layer))
-    return {name: Importance(**arrays.select(stored, f"importance.{name}")) for name in MATRICES}
+    stored, kind = workspace.get(_result(profile.key, layer)), "broad" if broad else "importance"
+    return {name: Importance(**arrays.select(stored, f"{kind}.{name}")) for name in MATRICES}
 
 
 def _sample(stored: Arrays, matrix: str, tensors: str) -> Sample:
     inputs = arrays.select(stored, f"inputs.{tensors}")
-    return Sample(**arrays.select(stored, matrix), moment=Moment(inputs["hessian"], int(inputs["tokens"][0])))
+    moment = Moment(inputs["hessian"], int(inputs["tokens"][0]), starts=inputs.get("starts"))
+    return Sample(**arrays.select(stored, matrix), moment=moment)
 
 
-def _inputs(tensors: str, hessian: Any, tokens: int) -> Arrays:
-    return {f"inputs.{tensors}.hessian": np.asarray(hessian), f"inputs.{tensors}.tokens": np.array([tokens])}
+def _inputs(tensors: str, moment: Moment) -> Arrays:
+    parts = {"hessian": moment.hessian, "tokens": np.array([moment.tokens]), "starts": moment.starts}
+    return {f"inputs.{tensors}.{name}": np.asarray(part) for name, part in parts.items() if part is not None}
 
 
 def _forward(job: Job, activations: list[store.Key]) -> None:
@@ -128,8 +130,8 @@ def _forward(job: Job, activations: list[store.Key]) -> None:
             inputs, stored["expert"] = moments.trace(block, calibration), np.array([busiest])
             calibration = inputs["output"].reshape(calibration.shape)
             for tensors in CLASSES:
-                ((_, moment),) = moments.moments(block, tensors, inputs, only=busiest)
-                stored |= _inputs(tensors, moment.hessian, moment.tokens)
+                ((_, moment),) = moments.moments(block, tensors, inputs, calibration.shape[1], only=busiest)
+                stored |= _inputs(tensors, moment)
         elif layer < sampled[-1]:
             calibration = stream.advance(block, calibration)
         job.workspace.put(activations[layer], stored)
@@ -169,19 +171,24 @@ def _measure(job: Job, block: Block, trace: moments.Trace, sampled_expert: int |
     """One layer's part of the profile. An expert's row gains count by its sensitivity."""
     stored: Arrays = {}
     sensitivity, gains = np.zeros((len(MATRICES), 2)), np.zeros((len(MATRICES), len(importance.TREATMENTS)))
-    found: dict[str, list[Importance]] = {name: [] for name in MATRICES}
-    for matrix, expert, tokens, inputs, outputs in gradients.curvatures(block, trace, job.search.shape[1]):
+    found: dict[str, list[Importance]] = collections.defaultdict(list)
+    for matrix, expert, tokens, inputs, outputs, broad in gradients.curvatures(block, trace, job.search.shape[1]):
         own = stream.checked(_sensitivity(inputs, _SHRINKAGE * len(inputs) / max(tokens, 1)))
         i, weight = MATRICES.index(matrix), block.weight(matrix, expert)
         sensitivity[i] += own
-        gains[i] += float(own[0]) * importance.gains(weight, stream.checked(outputs), tokens).astype(np.float64)
-        found[matrix].append(importance.summarize(outputs.sum(0), tokens))
+        its_gains = importance.gains(weight, stream.checked(outputs), broad, tokens, job.arch.hidden)
+        gains[i] += float(own[0]) * its_gains.astype(np.float64)
+        narrow = importance.summarize(outputs.sum(0), tokens)
+        found[f"importance.{matrix}"].append(narrow)
+        found[f"broad.{matrix}"].append(
+            importance.broaden(narrow, broad.whole, tokens / job.arch.hidden) if broad else narrow
+        )
         if sampled_expert is not None and (matrix not in MLP or expert == sampled_expert):
             stored |= _sample_rows(matrix, weight, block.vectors.get(NORM_OF.get(matrix, "")), job.seed)
             stored |= {f"{matrix}.curvature": np.asarray(inputs), f"{matrix}.sensitivity": own}
-    for matrix, experts in found.items():
+    for name, experts in found.items():
         for field, parts in zip(Importance._fields, zip(*experts, strict=True), strict=True):
-            stored[f"importance.{matrix}.{field}"] = np.stack(parts)
+            stored[f"{name}.{field}"] = np.stack(parts)
     return stored | {"sensitivity": sensitivity, "row_gains": gains / sensitivity[:, :1]}
 
 
@@ -193,7 +200,7 @@ def _tables(job: Job, state: Arrays, embedding: np.ndarray) -> Arrays:
     for table, curvature in curvatures.items():
         own = np.asarray(_sensitivity(curvature, _SHRINKAGE * len(curvature) / job.search.size))
         stored |= {f"{table}.curvature": curvature, f"{table}.sensitivity": own}
-        stored |= _inputs(table, curvature, job.search.size)
+        stored |= _inputs(table, Moment(curvature, job.search.size))
     return stored
 
 

@@ -24,6 +24,7 @@ class Moment(NamedTuple):
     tokens: int
     # [2, rows, columns], for two halves of the text: of what the outputs lack through earlier errors, times the inputs.
     drift: Array | None = None
+    starts: Array | None = None  # The part of the Hessian that is from the first tokens of windows. For `qkv` only.
 
 
 class Solution(NamedTuple):
@@ -77,6 +78,7 @@ def pose(weight: Array, rms: Array, moment: Moment, seed: int, importance: Impor
         seed=seed,
         drift=drift[0] if drift else None,
         importance=importance,
+        starts=None if moment.starts is None else jnp.pad(moment.starts, (0, len(hessian) - columns)),
     )
 
 

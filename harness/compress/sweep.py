@@ -5,6 +5,7 @@ corrects or tunes has a sweep of its own, with a second stream of activations fr
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -15,6 +16,7 @@ import harness_kernels as kernels
 from harness.compress import distillation, moments, profile, quantize, tuning
 from harness.compress.compressed import Compressed, block_entry
 from harness.compress.design import Treatment
+from harness.compress.importance import is_broad
 from harness.compress.operators.base import Importance
 from harness.compress.quantize import Moment
 from harness.compress.recipe import CLASSES
@@ -49,10 +51,12 @@ class _Layer:
         self.block = self.one.original.block(self.number)
         self.packed: dict[Treatment, kernels.Packed] = {}
         self._notes: dict[Treatment, list[str]] = {}
-        self._importances = profile.importances(self.one.job.workspace, self.one.profile, self.number)
+        self._importances = functools.cache(
+            functools.partial(profile.importances, self.one.job.workspace, self.one.profile, self.number)
+        )
 
-    def importance(self, matrix: str, expert: int) -> Importance:
-        own, fold = Importance(*(array[expert] for array in self._importances[matrix])), self.one.original.fold
+    def importance(self, matrix: str, expert: int, broad: bool = False) -> Importance:
+        own, fold = Importance(*(array[expert] for array in self._importances(broad)[matrix])), self.one.original.fold
         return fold.importance(matrix, own) if fold else own
 
     def pack(self, treatments: Iterable[Treatment], statistics: Iterable[tuple[int, Moment | None]]) -> None:
@@ -63,7 +67,7 @@ class _Layer:
                 weight, moment = self.block.weight(name, expert), shared if steps.calibrated else None
                 if moment and moment.drift is not None and name not in ("o", "down"):  # It is the inputs' drift.
                     moment = moment._replace(drift=jnp.matmul(weight, moment.drift, precision="highest"))
-                importance = self.importance(name, expert)
+                importance = self.importance(name, expert, is_broad(steps))
                 results.append(quantize.quantize(steps, weight, moment, bits, self.one.job.seed, importance))
         for treatment, results in parts.items():
             self.packed[treatment] = quantize.join([packed for packed, _ in results])
@@ -92,7 +96,9 @@ def _independent(wanted: Sequence[Compressed]) -> None:
             no_statistics = ((expert, None) for expert in range(job.arch.matrices[matrices[0]][0]))
             layer.pack(
                 (t for treatments in missing.values() for t in treatments if t.matrix in matrices),
-                moments.moments(layer.block, tensors, inputs) if calibrated else no_statistics,
+                moments.moments(layer.block, tensors, inputs, job.calibration.shape[1])
+                if calibrated
+                else no_statistics,
             )
         for key, treatments in missing.items():
             job.workspace.put(key, layer.entry(treatments))
@@ -153,7 +159,7 @@ def _pack_in_turn(
 
     def pack(tensors: str, inputs: moments.Trace, lack: np.ndarray) -> Block:
         own = [t for t in treatments if t.matrix in CLASSES[tensors]]
-        layer.pack(own, moments.moments(block, tensors, inputs, lack))
+        layer.pack(own, moments.moments(block, tensors, inputs, x.shape[1], lack))
         return block.with_matrices({t.matrix: dequantized(jax.device_put(layer.packed[t])) for t in own})
 
     taps = moments.trace(block, x, ("attention_in",))

@@ -7,6 +7,7 @@ import scipy.cluster.vq
 
 import harness_kernels as kernels
 from harness.compress import quantize
+from harness.compress.importance import broaden
 from harness.compress.operators import (
     Correct,
     Gptq,
@@ -18,6 +19,7 @@ from harness.compress.operators import (
     RowHadamard,
     Scale,
     Shrink,
+    Sinks,
     Sparse,
     Table,
     Trellis,
@@ -154,6 +156,40 @@ def test_feedback_between_rows_avoids_the_directions_that_matter(codebook):
         weighted_error([RowHadamard(), codebook, Gptq(block=4, outputs=o)], directions) for o in (True, False)
     )
     assert fed < 0.4 * plain
+
+
+@pytest.mark.parametrize("codebook", [Grid(), Trellis()])
+def test_broad_feedback_leaves_each_band_only_its_schur_complement(codebook):
+    rng = np.random.default_rng(5)
+    weight, factors = rng.normal(size=(320, 64)).astype(np.float32), rng.normal(size=(320, 100)).astype(np.float32) / 8
+    metric, directions = np.eye(320) + factors @ factors.T, Importance(np.ones(320, np.float32), factors)
+    errors = [
+        rounded([codebook, Gptq(block=4, outputs=o, broad=True)], weight, WHITE[:, :64], 4, directions) - weight
+        for o in (True, False)
+    ]
+    fed, plain = (np.trace(e.T @ metric @ e) for e in errors)
+    left = sum(np.trace(np.linalg.inv(np.linalg.inv(metric[i:, i:])[:64, :64])) for i in range(0, 320, 64))
+    assert fed / plain == pytest.approx(left / np.trace(metric), rel=0.12)
+    assert fed < 0.8 * plain
+
+
+def test_broad_importance_keeps_the_diagonal_and_trusts_correlations_by_their_tokens():
+    factors = np.random.default_rng(6).normal(size=(200, 60))
+    factors *= 0.8 / np.linalg.norm(factors, axis=1, keepdims=True)
+    correlation, sizes = 0.36 * np.eye(200) + factors @ factors.T, np.geomspace(0.1, 10, 200)
+    narrow = Importance(sizes[::-1] ** 2, np.zeros((200, 0)))
+    for tokens, trust in ((1e6, 1), (2, 0.5), (0, 0)):
+        diagonal, found = broaden(narrow, correlation * sizes * sizes[:, None], tokens)
+        metric = (np.diag(diagonal) + found @ found.T) / sizes[::-1] / sizes[::-1, None]
+        np.testing.assert_allclose(metric, trust * correlation + (1 - trust) * np.eye(200), atol=0.01)
+
+
+def test_sinks_count_as_if_the_first_tokens_were_repeated():
+    first, inputs = np.round(4 * WHITE[:4]), np.round(4 * CORRELATED[:500])  # Whole numbers, so that sums are exact.
+    moment = quantize.Moment(inputs.T @ inputs, 500, starts=first.T @ first)
+    packed, _ = quantize.quantize(Steps.of([Sinks(weight=16), Grid(), Gptq()]), WEIGHT, moment, 3, 0)
+    repeated = rounded([Grid(), Gptq()], inputs=np.concatenate([inputs, *[first] * 16]))
+    np.testing.assert_array_equal(kernels.dequantize(packed), repeated)
 
 
 def test_dead_rows_do_not_spoil_a_trellis_for_their_neighbours():

@@ -9,7 +9,7 @@ import tiny
 
 import harness_kernels as kernels
 from harness.compress import moments, profile
-from harness.compress.operators import Correct
+from harness.compress.operators import Correct, Gptq, Sinks
 from harness.compress.original import Original
 from harness.compress.recipe import CLASSES, Steps, Tuning, shipped
 from harness.errors import InputError
@@ -38,8 +38,11 @@ def test_moments_are_those_of_the_inputs_that_transformers_gives_each_matrix(lla
     block = checkpoint.block(0)
     inputs = moments.trace(block, stream.embed(checkpoint.ends(), tokens))
     for tensors in modules:
-        ((_, moment),) = moments.moments(block, tensors, inputs)
+        ((_, moment),) = moments.moments(block, tensors, inputs, tokens.shape[1])
         np.testing.assert_allclose(moment.hessian, seen[tensors].T @ seen[tensors], atol=0.02)
+        if tensors == "qkv":
+            first = seen[tensors].reshape(*tokens.shape, -1)[:, 0]
+            np.testing.assert_allclose(moment.starts, first.T @ first, atol=0.02)
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
@@ -143,6 +146,20 @@ def test_an_expert_that_is_never_reached_is_still_compressed(make_bench, tmp_pat
     original = bench.job.checkpoint.block_arrays(1)["up"][3]
     assert np.mean((kernels.dequantize(one.model().block(1)[0]["up"], 3) - original) ** 2) < 0.01 * np.mean(original**2)
     assert "never reached an expert" in one.notes()[0]
+
+
+@pytest.mark.parametrize("correct", [False, True])
+def test_sinks_and_broad_feedback_work_on_a_mixture_in_either_sweep(make_bench, tmp_path, correct):
+    bench = make_bench(tiny.save(tmp_path / "model", "qwen3_moe"))
+    plain = shipped("default").model_copy(update={"allocation": "uniform"})
+    plain = plain if correct else plain.draft()
+    broad = Steps.of([*plain.down.without(Gptq), Gptq(block=4, outputs=True, broad=True)])
+    changed = plain.model_copy(update={"qkv": Steps.of([*plain.qkv.root, Sinks()]), "gate_up": broad, "down": broad})
+    before, after = (bench.pack(recipe, 3.8).model().block(0)[0] for recipe in (plain, changed))
+    assert not np.array_equal(before["v"].words, after["v"].words)
+    assert bench.kl(changed, 3.8) < 1.3 * bench.kl(plain, 3.8)
+    assert (bench.proxy.losses(changed) != bench.proxy.losses(plain))[:, MATRICES.index("v")].all()
+    assert profile.importances(bench.job.workspace, bench.proxy.profile, 0, broad=True)["up"].factors.any((1, 2)).all()
 
 
 def test_a_dead_matrix_does_not_mislead_the_other_layers(make_bench, tmp_path):

@@ -35,6 +35,7 @@ class Problem(NamedTuple):
     seed: int
     drift: jax.Array | None  # See `Moment`.
     importance: Importance | None  # In the original basis.
+    starts: jax.Array | None = None  # See `Moment`.
     counted: Array = np.ones((1, 1), np.float32)  # 0 for weights that will probably be pruned.
     residuals: Mapping[str, jax.Array] = {}  # By their field in `Packed`.
     clipping: Callable[[int], jax.Array] | None = None  # For a width, factors on the scales: [groups, rows].
@@ -51,8 +52,8 @@ class Alphabet(Protocol):
     def nearest(self, targets: jax.Array, columns: jax.Array) -> Rounded:
         """The codes with the least squared error."""
 
-    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
-        """Likewise for the tile of rows from `start`, given the `codes` of the rows before it."""
+    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array, size: int) -> Rounded:
+        """Likewise for `size` rows from `start`, given the `codes` of the rows before it."""
 
     def stored(self) -> dict[str, jax.Array]:
         """What `pack` needs beside the codes."""

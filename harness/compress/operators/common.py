@@ -5,14 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from harness.compress.operators.base import TINY, Alphabet, Problem, Rounded, as_stored
-from harness_kernels import TILE, round_up
+from harness_kernels import round_up
 
 SMALLEST_SCALE = 1e-36  # Still a normal bfloat16.
 
 
-def extend(self: Alphabet, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
+def extend(
+    self: Alphabet, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array, size: int
+) -> Rounded:
     """`Alphabet.extend`, where earlier codes do not matter."""
-    return jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, TILE, 1), self.nearest(targets, columns))
+    return jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size, 1), self.nearest(targets, columns))
 
 
 def grouped(array: jax.Array, size: int) -> jax.Array:

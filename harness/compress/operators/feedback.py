@@ -6,6 +6,7 @@ cost separates into one such problem along the rows for each column.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from harness.compress.operators.base import TINY, Alphabet, Importance, Rounded
 from harness_kernels import CHUNK, TILE, hadamard
 
 _ROW_DAMPING = 0.03
+_BROAD_BAND = 64  # Rows rounded at once. Correlations within so few are a small part of a broad metric.
 
 
 @functools.partial(jax.jit, static_argnames="block")
@@ -28,30 +30,33 @@ def coupling(metric: jax.Array, order: jax.Array, damping: float, block: int) ->
     return jnp.where(number[:, None] > number, unit, 0), jnp.isfinite(unit).all()
 
 
-@functools.partial(jax.jit, static_argnames="block")
-def row_coupling(importance: Importance, multipliers: jax.Array, block: int) -> jax.Array:
-    """`L` by tiles, for rows that were divided by `multipliers` and rotated in blocks."""
+@functools.partial(jax.jit, static_argnames=("block", "broad"))
+def row_coupling(importance: Importance, multipliers: jax.Array, block: int, broad: bool) -> jax.Array:
+    """`L'` as [bands, rows in a band, rows], for rows that were divided by `multipliers` and rotated in blocks."""
+    band = math.gcd(_BROAD_BAND, len(multipliers)) if broad else TILE
     metric = jnp.diag(importance.diagonal) + jnp.matmul(importance.factors, importance.factors.T, precision="highest")
     metric = hadamard(hadamard(metric * multipliers * multipliers[:, None], block), block, axis=0)
-    lower, exists = coupling(metric, jnp.arange(len(metric)), _ROW_DAMPING, TILE)
-    return jnp.where(exists, lower, 0)
+    lower, exists = coupling(metric, jnp.arange(len(metric)), _ROW_DAMPING, band)
+    return jnp.where(exists, lower, 0).T.reshape(-1, band, len(lower))
 
 
-def _round_rows(targets: jax.Array, columns: jax.Array, lower: jax.Array, alphabet: Alphabet) -> Rounded:
-    def round_tile(state: tuple[jax.Array, Rounded], start: jax.Array) -> tuple[tuple[jax.Array, Rounded], None]:
-        aims, done = state
-        tile = alphabet.extend(aims, columns, done.codes, start)
-        errors = tile.values - jax.lax.dynamic_slice_in_dim(targets, start, TILE, 1)
-        aims -= jnp.matmul(errors, jax.lax.dynamic_slice_in_dim(lower.T, start, TILE), precision="highest")
-        return (aims, jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, start, 1), done, tile)), None
+def _round_rows(targets: jax.Array, columns: jax.Array, bands: jax.Array, alphabet: Alphabet) -> Rounded:
+    _, size, rows = bands.shape
+
+    def round_band(state: tuple[jax.Array, Rounded], part: tuple[jax.Array, ...]) -> tuple[tuple, None]:
+        (aims, done), (start, couplings) = state, part
+        band = alphabet.extend(aims, columns, done.codes, start, size)
+        errors = band.values - jax.lax.dynamic_slice_in_dim(targets, start, size, 1)
+        aims -= jnp.matmul(errors, couplings, precision="highest")
+        return (aims, jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, start, 1), done, band)), None
 
     nothing = Rounded(jnp.zeros(targets.shape, jnp.int32), jnp.zeros_like(targets))
-    return jax.lax.scan(round_tile, (targets, nothing), jnp.arange(0, targets.shape[1], TILE))[0][1]
+    return jax.lax.scan(round_band, (targets, nothing), (jnp.arange(0, rows, size), bands))[0][1]
 
 
 @functools.partial(jax.jit, static_argnames="block")
 def round_columns(
-    weight: jax.Array, order: jax.Array, lower: jax.Array, row_lower: jax.Array | None, block: int, alphabet: Alphabet
+    weight: jax.Array, order: jax.Array, lower: jax.Array, row_bands: jax.Array | None, block: int, alphabet: Alphabet
 ) -> Rounded:
     """Rounds `block` columns at a time. Errors from earlier chunks of columns reach a chunk in one large product."""
     rows, columns = weight.shape
@@ -64,10 +69,10 @@ def round_columns(
         def round_block(recent: jax.Array, part: tuple[jax.Array, ...]) -> tuple[jax.Array, Rounded]:
             at, its_originals, its_numbers, aims, its_couplings = part
             aims -= jnp.matmul(its_couplings, recent, precision="highest")
-            if row_lower is None:
+            if row_bands is None:
                 rounded = alphabet.nearest(aims, its_numbers)
             else:
-                rounded = _round_rows(aims, its_numbers, row_lower, alphabet)
+                rounded = _round_rows(aims, its_numbers, row_bands, alphabet)
             return jax.lax.dynamic_update_slice_in_dim(recent, rounded.values - its_originals, at, 0), rounded
 
         parts = (a.reshape(-1, block, *a.shape[1:]) for a in (originals, numbers, targets, within))

@@ -30,8 +30,8 @@ class Ladder(NamedTuple):
         codes = jnp.clip(jnp.round(targets / scales + zeros), 0, self.top)
         return Rounded(codes.astype(jnp.int32), scales * (codes - zeros))
 
-    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
-        return common.extend(self, targets, columns, codes, start)
+    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array, size: int) -> Rounded:
+        return common.extend(self, targets, columns, codes, start, size)
 
     def stored(self) -> dict[str, jax.Array]:
         return {"scales": self.scales.T, "zeros": self.zeros.T}

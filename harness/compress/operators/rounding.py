@@ -46,6 +46,7 @@ class Gptq(Rounding):
     ordered: bool = setting(True, [True, False], "columns with the largest inputs go first")
     block: Literal[1, 2, 4, 8, 16, 32] = setting(1, [1, 4, 16], "columns rounded at once; more are quicker")
     outputs: bool = setting(False, [False, True], "attention's rows cancel one another's effect on the model too")
+    broad: bool = setting(False, [False, True], "with outputs: in many more directions, and in up and down as well")
 
     def prepare(self, problem: Problem) -> tuple[Callable[[Alphabet], Rounded], str | None]:
         run = sparsity.RUN if problem.format.sparse else 1
@@ -65,4 +66,4 @@ class Gptq(Rounding):
         if not (self.outputs and problem.importance and problem.importance.factors.size):
             return None
         block = problem.format.row_hadamard_block(problem.shape[0])
-        return feedback.row_coupling(problem.importance, problem.row_multipliers, block)
+        return feedback.row_coupling(problem.importance, problem.row_multipliers, block, self.broad)

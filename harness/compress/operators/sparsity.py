@@ -35,8 +35,8 @@ class Pruning(NamedTuple):
         kept, (codes, values) = _kept(targets, self.sizes[columns]), self.dense.nearest(targets, columns)
         return Rounded(jnp.where(kept, codes, PRUNED), jnp.where(kept, values, 0))
 
-    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
-        return common.extend(self, targets, columns, codes, start)
+    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array, size: int) -> Rounded:
+        return common.extend(self, targets, columns, codes, start, size)
 
     def stored(self) -> dict[str, jax.Array]:
         return self.dense.stored()

@@ -56,3 +56,19 @@ def _corrected(weight: jax.Array, hessian: jax.Array, drift: jax.Array, strength
     trust = jnp.clip(4 * (one * other).sum(0) / (((one + other) ** 2).sum(0) + TINY), 0, 1)
     move = jnp.matmul(strength * trust * (one + other), whitening.T, precision="highest")
     return weight + jnp.where(jnp.isfinite(move).all(), move, 0)
+
+
+class Sinks(Transform):
+    """Counts the first token of each window many times over in the Hessian of `qkv`.
+
+    Most later tokens attend to it (StreamingLLM, arXiv 2309.17453), so they all inherit the error in its value. This
+    comes after `correct`, whose regression needs the Hessian to count tokens as the drift does.
+    """
+
+    op: Literal["sinks"] = "sinks"
+    weight: float = setting(256.0, [16.0, 64.0, 256.0, 1024.0], "tokens that each first token adds", gt=0, le=10_000)
+
+    def apply(self, problem: Problem) -> Problem:
+        if problem.starts is None:
+            return problem
+        return problem._replace(hessian=problem.hessian + self.weight * problem.starts)

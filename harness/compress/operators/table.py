@@ -28,8 +28,8 @@ class Entries(NamedTuple):
         codes = _cells(self.levels, jnp.clip(targets / scales, -LARGEST_LEVEL, LARGEST_LEVEL))
         return Rounded(codes, scales * self.levels[codes])
 
-    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
-        return common.extend(self, targets, columns, codes, start)
+    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array, size: int) -> Rounded:
+        return common.extend(self, targets, columns, codes, start, size)
 
     def stored(self) -> dict[str, jax.Array]:
         return {"scales": self.scales.T, "levels": self.levels[self.levels < UNUSED]}

@@ -33,22 +33,22 @@ class Paths(NamedTuple):
         windows = kernels.best_path(segments, self.bits, lengths, seams, seams).reshape(count, -1)[:, :rows]
         return Rounded(windows, self.scales * self._values(windows))
 
-    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array) -> Rounded:
+    def extend(self, targets: jax.Array, columns: jax.Array, codes: jax.Array, start: jax.Array, size: int) -> Rounded:
         count, rows = targets.shape
         targets, first = self._in_units(targets), start // SEGMENT * SEGMENT
         left = jnp.full(count, jnp.minimum(first + SEGMENT, rows) - start)
 
-        def ahead(size: int) -> jax.Array:
-            return jnp.take(targets, start + jnp.arange(size), axis=1, mode="clip")
+        def ahead(length: int) -> jax.Array:
+            return jnp.take(targets, start + jnp.arange(length), axis=1, mode="clip")
 
         seams = jax.lax.cond(
             start == first, lambda: self._seams(ahead(SEGMENT), left), lambda: self._state_before(codes[:, first])
         )
-        reach = TILE + _LOOKAHEAD
+        reach = size + _LOOKAHEAD
         states = jnp.where(start == first, seams, codes[:, start - 1] >> self.bits)
         ends = jnp.where(left <= reach, seams, ANY_STATE)
-        windows = kernels.best_path(ahead(reach), self.bits, jnp.minimum(left, reach), states, ends)[:, :TILE]
-        return Rounded(windows, jax.lax.dynamic_slice_in_dim(self.scales, start, TILE) * self._values(windows))
+        windows = kernels.best_path(ahead(reach), self.bits, jnp.minimum(left, reach), states, ends)[:, :size]
+        return Rounded(windows, jax.lax.dynamic_slice_in_dim(self.scales, start, size) * self._values(windows))
 
     def stored(self) -> dict[str, jax.Array]:
         return {"scales": self.scales[:, None]}
