@@ -1,11 +1,17 @@
 """`index.html`: one file with no scripts, which fetches nothing."""
 
 import json
+import math
 
 import jinja2
 
 from harness.quantities import format_duration, format_size
 from harness.report import Section, plots
+
+
+def _change(gain: float) -> str:
+    """A fall in log KL, as the change in KL."""
+    return f"{math.expm1(-gain):+.1%}".replace("-", "\N{MINUS SIGN}")
 
 
 def render(report: Section) -> str:
@@ -16,6 +22,6 @@ def render(report: Section) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": format_size, "duration": format_duration}
+    environment.filters |= {"size": format_size, "duration": format_duration, "change": _change}
     spec_text = json.dumps(report["spec"], indent=2, ensure_ascii=False)
     return environment.get_template("page.html").render(report, plots=plots.draw(report), spec_text=spec_text)

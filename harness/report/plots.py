@@ -1,7 +1,8 @@
-"""The page's plots, as SVG images. They draw no text that came from a user or an LLM."""
+"""The page's plots, as SVG images."""
 
 import base64
 import io
+import warnings
 from typing import Any
 
 import matplotlib
@@ -10,8 +11,9 @@ from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
+from matplotlib.patches import Arc
 
-from harness.report import Section
+from harness.report import Section, drawing
 from harness.report.summary import PARTS
 
 _PROPOSER_STYLES = {"start": ("black", "s"), "graph": ("C0", "o"), "llm": ("C1", "^"), "random": ("C2", "x")}
@@ -27,14 +29,19 @@ def draw(report: Section) -> dict[str, str]:
     if report["status"] == "measured":
         plots |= {"quality": (_quality, 3.8), "sensitivity": (_sensitivity, 2.4), "bits": (_bits, 2.4)}
         if report["search"]["evaluations"]:
-            plots |= {"progress": (_progress, 3.2), "lineage": (_lineage, 2.8)}
+            plots |= {"progress": (_progress, 3.2), "lineage": (_lineage, 2.4)}
+        if report["search"]["graph"]["edges"]:
+            plots["graph"] = (drawing.used_graph, drawing.inches(report))
     images = {}
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        for name, (plot, height) in plots.items():
+    for name, (plot, height) in plots.items():
+        # A user's names may need glyphs that only the browser has, so the graph's labels stay text.
+        style: Any = _STYLE | {"svg.fonttype": "none" if name == "graph" else "path"}
+        with matplotlib.rc_context(style), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
             figure, svg = Figure(figsize=(7.5, height), layout="constrained"), io.BytesIO()
             plot(figure.add_subplot(), report)
             figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-            images[name] = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+        images[name] = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
     return images
 
 
@@ -127,11 +134,18 @@ def _progress(axes: Axes, report: Section) -> None:
 
 
 def _lineage(axes: Axes, report: Section) -> None:
-    ancestors = {c["number"]: c for c in _scored(report) if c["number"] in report["search"]["lineage"]}
-    places = {number: (number, candidate["metrics"]["predicted_kl"]) for number, candidate in ancestors.items()}
-    for number, candidate in ancestors.items():
-        axes.annotate(str(number), places[number], xytext=(4, 5), textcoords="offset points")
-        for parent in candidate["parents"]:
-            axes.annotate("", places[number], places[parent], arrowprops={"arrowstyle": "->", "color": "0.5"})
-    axes.set_xlabel("candidate")
-    _scatter(axes, list(ancestors.items()))
+    """Arcs over a row of ancestors. On an axis of KL, the late ones would lie too close to tell their parents."""
+    ancestors = [report["search"]["candidates"][number] for number in report["search"]["lineage"]]
+    places = {candidate["number"]: x for x, candidate in enumerate(ancestors)}
+    for x, candidate in enumerate(ancestors):
+        for i, parent in enumerate(candidate["parents"]):
+            span, side, color = x - places[parent], 180 * (i > 0), "0.7" if i else "0.3"
+            axes.add_patch(Arc((x - span / 2, 0), span, 2 * span**0.5, angle=side, theta2=180, color=color))
+    for proposer, (color, _) in _PROPOSER_STYLES.items():
+        if own := [x for x, candidate in enumerate(ancestors) if candidate["proposer"] == proposer]:
+            axes.scatter(own, [0] * len(own), s=min(20, 480 / len(places)) ** 2, color=color, label=proposer, zorder=3)
+    for x, candidate in enumerate(ancestors):
+        label, size = f"{candidate['number']}{'*' * candidate['trial']}", min(8, 220 / len(places))
+        axes.text(x, 0, label, ha="center", va="center_baseline", size=size, color="white")
+    axes.set_axis_off()
+    axes.legend(ncols=4, loc="lower left", bbox_to_anchor=(0, 1), frameon=False, markerscale=0.4)

@@ -17,7 +17,6 @@ from harness.compress.refine import Swap
 from harness.data.texts import Text, Texts
 from harness.evaluate import statistics
 from harness.evaluate.quality import Scores
-from harness.evolve.search import Search
 from harness.models import source
 from harness.models.architecture import MATRICES
 from harness.plan import local
@@ -77,6 +76,10 @@ def _public(spec: Spec) -> Section:
     for section, key in (("model", "source"), ("llm", "model")):
         if source.is_local(name := plain[section][key]) or Path(name).is_absolute():
             plain[section][key] = Path(name).expanduser().resolve().name
+    for section, key in (("search", "knowledge"), ("llm", "replay")):
+        plain[section][key] = plain[section][key] and Path(plain[section][key]).name
+    if plain["search"]["cluster"] not in (None, "local"):
+        plain["search"]["cluster"] = "(a cluster)"
     plain["llm"]["base_url"] = plain["llm"]["base_url"] and "(a server)"
     return plain
 
@@ -161,29 +164,4 @@ def profile(proxy: Proxy, chosen: Mapping[str, Design], limits: Limits) -> Secti
         "options": options,
         "embedding_kl": [table_losses[bits] for bits in WIDTHS],
         "predicted_curves": curves,
-    }
-
-
-def search(search: Search, winner: int) -> Section:
-    lineage, pending = set(), [winner]
-    while pending:
-        if (number := pending.pop()) not in lineage:
-            lineage.add(number)
-            pending += search.candidates[number].parents
-    proposers: dict[str, dict[str, int]] = {}
-    for candidate in search.candidates[1:]:
-        counts = proposers.setdefault(candidate.proposer, {"proposed": 0, "failed": 0, "better_than_parent": 0})
-        own, parents = candidate.metrics, search.candidates[candidate.parents[0]].metrics
-        counts["proposed"] += 1
-        counts["failed"] += own is None
-        counts["better_than_parent"] += bool(own and parents and own.predicted_kl < parents.predicted_kl)
-    return {
-        "evaluations": search.evaluations,
-        "reused": search.reused,
-        "inherited": search.inherited,
-        "winner": winner,
-        "lineage": sorted(lineage),
-        "front": search.front(),
-        "proposers": proposers,
-        "candidates": [candidate.model_dump(mode="json", exclude_none=True) for candidate in search.candidates],
     }

@@ -39,6 +39,14 @@ def of_plan(plan: Section) -> str:
     return "\n".join(["Plan (every figure is predicted)", *_table(rows)])
 
 
+def _proposer(name: str, search: Section) -> str:
+    counts, llm = search["proposers"][name], search["llm"]
+    line = f"{name}: {counts['proposed']} proposed, {counts['advanced']} advanced, {counts['failed']} failed"
+    if kinds := "; ".join(f"{count} because {kind}" for kind, count in counts["failures"].items()):
+        line += f" ({kinds})"
+    return f"{line}; {llm['tokens']:,} tokens in {llm['requests']} requests" if name == "llm" else line
+
+
 def of_report(report: Section) -> str:
     if report["status"] == "planned":
         return f"{of_plan(report['plan'])}\nThis machine cannot do the run, so nothing was downloaded or measured."
@@ -64,7 +72,7 @@ def of_report(report: Section) -> str:
             if search["evaluations"]
             else "none",
         ),
-        *(("Proposer", f"{n}: {c['proposed']} proposed, {c['failed']} failed") for n, c in search["proposers"].items()),
+        *(("Proposer", _proposer(name, search)) for name in search["proposers"]),
         *(("Note", note) for note in report["notes"]),
     ]
     return "\n".join(_table(rows))

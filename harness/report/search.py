@@ -1,0 +1,84 @@
+"""The `search` section of `report.json`. docs/report.md describes every key."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import stats
+
+from harness.evolve.candidate import Candidate, Link
+from harness.evolve.knowledge import Knowledge, Node
+from harness.evolve.search import Search
+from harness.report import Section, story
+
+_OWN_CREDIT = 0.5  # Below this, a link's measured effect is mostly its own prediction.
+
+
+def section(search: Search, winner: int) -> Section:
+    candidates, desk, ended = search.candidates, search.desk, len(search.history.candidates)
+    measured = [link for candidate in candidates for link in candidate.chain if link.measured is not None]
+    steps, named = story.surviving(candidates, winner), dict[str, tuple[int, Node]]()
+    for candidate in candidates:
+        for name, node in desk.graph.operators(candidate, ended).items() if candidate.named else ():
+            named.setdefault(name, (candidate.number, node))
+    found = Knowledge(operators={name: node for name, (_, node) in named.items()})
+    knowledge = found.extended(desk.view(ended).reasoner.knowledge)
+    requests = [len(candidate.exchanges) for candidate in candidates if candidate.exchanges]
+    return {
+        "name": search.brief.name,
+        "evaluations": search.evaluations,
+        "reused": search.reused,
+        "inherited": desk.graph.inherited(),
+        "winner": winner,
+        "lineage": _lineage(candidates, winner),
+        "front": search.front(),
+        "proposers": _proposers(candidates),
+        "llm": {"tokens": search.llm_tokens, "requests": sum(requests), "repairs": sum(requests) - len(requests)},
+        "subgoals": {t.payload: t.result["parts"] for t in desk.board.tasks("planner") if isinstance(t.payload, str)},
+        "operators": [
+            {"name": name, "candidate": number}
+            | node.model_dump(mode="json", include={"op", "formula", "fixes", "text"})
+            for name, (number, node) in named.items()
+        ],
+        "predictions": _predictions([link for link in measured if (link.credit or 0) > _OWN_CREDIT]),
+        "story": story.told(steps),
+        "graph": story.used_graph(measured, [step.link for step in steps], knowledge),
+        "spend": {"seconds": desk.board.seconds()},
+        "candidates": [candidate.model_dump(mode="json", exclude_none=True) for candidate in candidates],
+    }
+
+
+def _lineage(candidates: Sequence[Candidate], winner: int) -> list[int]:
+    lineage = {winner}
+    for candidate in reversed(candidates):
+        lineage.update(candidate.parents if candidate.number in lineage else ())
+    return sorted(lineage)
+
+
+def _proposers(candidates: Sequence[Candidate]) -> Section:
+    def beats_parent(candidate: Candidate) -> bool:
+        own, parents = candidate.metrics, candidates[candidate.parents[0]].metrics
+        return bool(own and parents and own.predicted_kl < parents.predicted_kl)
+
+    counts = {}
+    for name in dict.fromkeys(candidate.proposer for candidate in candidates[1:]):
+        own = [candidate for candidate in candidates if candidate.proposer == name]
+        failures = collections.Counter(candidate.failure for candidate in own if candidate.failure)
+        counts[name] = {
+            "proposed": len(own),
+            "advanced": sum(candidate.advanced for candidate in own),
+            "better_than_parent": sum(map(beats_parent, own)),
+            "failed": failures.total(),
+            "failures": dict(failures.most_common()),
+        }
+    return counts
+
+
+def _predictions(links: Sequence[Link]) -> Section:
+    predicted, measured, doubt = np.reshape([(k.predicted, k.measured or 0, k.doubt) for k in links], (-1, 3)).T
+    can_rank = len(links) > 2 and np.ptp(predicted) > 0 and np.ptp(measured) > 0
+    return {
+        "links": len(links),
+        "within_two_doubts": float(np.mean(np.abs(measured - predicted) <= 2 * doubt)) if links else None,
+        "rank_correlation": float(stats.spearmanr(predicted, measured).statistic) if can_rank else None,
+    }

@@ -1,0 +1,122 @@
+import contextlib
+import json
+import sqlite3
+import subprocess
+import sys
+
+import networkx as nx
+import numpy as np
+import pytest
+
+from harness.errors import InputError
+from harness.evolve import atlas, queries, reasoning
+from harness.evolve.knowledge import Node, shipped
+from harness.workspace import schema
+
+NASTY = "<b>&\x1b[2J\x00\r\u202e\uffff é"
+ESCAPED = r"<b>&\x1b[2J\x00\r\u202e\uffff é"
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def ask(question, workspace=None, knowledge=None, graphml=None):
+    return queries.answer(workspace, knowledge, question.split(), graphml)
+
+
+def test_without_a_workspace_the_published_graph_answers_and_jax_is_not_imported(tmp_path):
+    code = "import sys, harness.evolve.queries as q; print(q.answer(None, None, [], None), 'jax' in sys.modules)"
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "published graph alone" in out and "favour-early" in out and out.endswith("False\n")
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(InputError, match="no workspace"):
+        ask("", tmp_path / "absent")
+
+
+def test_a_users_method_has_a_lineage_and_fixes_a_fault(tmp_path):
+    ours = {"builds_on": ["GPTQ"], "fixes": ["weight-outliers"]}
+    (mine := tmp_path / "mine.json").write_text(json.dumps({"methods": {"Our way": ours}}))
+    tree = ask("lineage our WAY", knowledge=mine, graphml=tmp_path / "part.xml")
+    assert "\nOur way\n  GPTQ (" in tree and f"\n    {shipped().methods['GPTQ'].builds_on[0]}" in tree
+    assert set(dict(nx.read_graphml(tmp_path / "part.xml").nodes(data="kind")).values()) == {"method"}
+    assert "Our way" in ask("fixes Weight-Outliers", knowledge=mine)
+
+
+@pytest.mark.parametrize(
+    ("question", "message"),
+    [
+        ("show Gptq", "could be method:GPTQ, operator:gptq"),
+        ("fixes weight-outlier", "Nearest: fault:weight-outliers"),
+        ("lineage #3", "has no method, candidate"),
+        ("linage GPTQ", "Did you mean 'lineage'"),
+        ("fixes", "Name what to ask about"),
+    ],
+)
+def test_a_bad_question_is_refused_with_the_fix(question, message):
+    with pytest.raises(InputError, match=message):
+        ask(question)
+
+
+def test_graphml_needs_a_file_in_a_folder(tmp_path):
+    for path in (tmp_path, tmp_path / "absent" / "graph.xml"):
+        with pytest.raises(InputError, match="--graphml"):
+            ask("", graphml=path)
+
+
+def test_a_search_is_answered_and_exported(search, tmp_path):
+    found, root = search(8), tmp_path / "workspace"
+    name, child = found.brief.name, next(c for c in reversed(found.candidates) if c.metrics and c.chain)
+    written = {"clip-abc": Node(op="clip", formula="1", text=NASTY, fixes=("weight-outliers",))}
+    found.desk.graph.record(child.model_copy(update={"reason": NASTY}), written)
+    found.desk.graph.record(child.model_copy(update={"number": 99, "trial": True}), trials_from=99)
+
+    lineage = ask(f"lineage {child.number}", root)
+    assert lineage == ask(f"lineage #{child.number}", root) == ask(f"lineage {name[:3].upper()}#{child.number}", root)
+    assert ESCAPED in lineage and f"{name}#0: the start" in lineage and child.chain[0].edit in lineage
+    assert f"{name}+99#99" in ask("lineage 99", root)
+    assert f"written in {name}#{child.number}" in ask("lineage clip-abc", root)
+    assert "clip-abc" in ask("fixes weight-outliers", root) and "<-in-" in ask(f"show {name[:6]}", root)
+    assert "(the latest)" in ask("", root, graphml=tmp_path / "all.xml")
+
+    graph = nx.read_graphml(tmp_path / "all.xml", force_multigraph=True)
+    assert graph.nodes[f"candidate:{name}#{child.number}"]["reason"] == ESCAPED
+    links = [link for c in [*found.candidates, child] if c.metrics for link in c.chain if link.fault]
+    for edit, fault in {(link.edit, link.fault) for link in links}:
+        own = [link for link in links if (link.edit, link.fault) == (edit, fault)]
+        (edge,) = graph[f"edit:{edit}"][f"fault:{fault}"].values()
+        shift = np.average([reasoning.surprise(link) for link in own], weights=[link.credit for link in own])
+        assert (edge["relation"], edge["trials"], edge["shift"]) == ("fixes", len(own), pytest.approx(shift))
+    assert links[0].edit in ask(f"fixes {links[0].fault}", root)
+    for measured in (-1e3, 1e3):
+        far = links[0].model_copy(update={"measured": measured})
+        assert atlas.tally([far.model_dump()])["shift"] == pytest.approx(reasoning.surprise(far))
+
+
+def test_a_version_1_workspace_opens_and_exports(tmp_path):
+    child = {"number": 1, "proposer": "graph", "parents": [0], "changes": ["add scale in o"], "metrics": None}
+    nodes = {
+        "method:GPTQ": {"arxiv": None},
+        "knob:scale.weight": {},
+        "fault:old": {"text": "gone"},
+        "search:abc": {"model": "m", "horizon": None},
+        "candidate:abc#0": {"number": 0, "proposer": "start", "parents": []},
+        "candidate:abc#1": child,
+        "edit:add scale": {},
+    }
+    edges = [
+        ("knob:scale.weight", "fixes", "fault:old", {}),
+        ("candidate:abc#1", "in", "search:abc", {}),
+        ("candidate:abc#1", "child-of", "candidate:abc#0", {}),
+        ("candidate:abc#1", "applies", "edit:add scale", {"classes": ["o"], "gain": 0.1}),
+    ]
+    with contextlib.closing(sqlite3.connect(tmp_path / "workspace.sqlite")) as database, database:
+        database.executescript(f"{schema.MIGRATIONS[0]} PRAGMA user_version = 1;")
+        rows = [(node, node.partition(":")[0], json.dumps(data)) for node, data in nodes.items()]
+        database.executemany("INSERT INTO nodes VALUES (?, ?, ?)", rows)
+        database.executemany("INSERT INTO edges VALUES (?, ?, ?, ?)", [(*e[:3], json.dumps(e[3])) for e in edges])
+    assert "older harness" in ask("", tmp_path, graphml=tmp_path / "old.xml")
+    assert "add scale in o" in ask("lineage 1", tmp_path) and "scale.weight" in ask("fixes old", tmp_path)
+    graph = nx.read_graphml(tmp_path / "old.xml")
+    assert nodes.keys() <= set(graph) and graph.nodes["method:GPTQ"]["arxiv"] == shipped().methods["GPTQ"].arxiv
