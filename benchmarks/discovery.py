@@ -8,6 +8,7 @@ each one's best recipe is packed as a draft and scored on the evaluation text, w
 
 import argparse
 import collections
+import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
@@ -25,10 +26,11 @@ from harness.evaluate import statistics
 from harness.evolve import blind, knowledge, scoring
 from harness.evolve.brief import Brief
 from harness.evolve.knowledge import KINDS, RELATIONS, Knowledge
+from harness.workspace import store
 
 Trail = list[tuple[Recipe, float]]  # Each evaluation's recipe and predicted KL, after the start's.
 
-FIFTH = "engine, at a fifth"
+FIFTH = "fifth"  # The engine after a fifth of its evaluations.
 
 
 def shuffled(known: Knowledge, rng: np.random.Generator) -> Knowledge:
@@ -127,11 +129,14 @@ def summary(values: Sequence[float]) -> list[float]:
 def measured(given: setting.Setting, recipes: Sequence[Recipe]) -> dict[Recipe, float]:
     job, limits = given.job.brief(), given.plan.deployment.limits
     packed = {r: Compressed(job, given.proxy.profile, design(given.proxy, r, limits)) for r in recipes}
-    sweep(list(packed.values()))
     windows = given.texts.evaluation.windows
-    return {
-        r: float(job.judge.streamed_kl(one.key, one.model(), windows, "Scoring").mean()) for r, one in packed.items()
-    }
+    keys = {recipe: store.key("benchmark", 1, one.key, windows) for recipe, one in packed.items()}
+    sweep([one for recipe, one in packed.items() if job.workspace.recall(keys[recipe]) is None])
+
+    def kl(one: Compressed) -> float:
+        return float(job.judge.streamed_kl(one.key, one.model(), windows, "Scoring").mean())
+
+    return {recipe: job.workspace.fact(keys[recipe], functools.partial(kl, one)) for recipe, one in packed.items()}
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ _POWER_ROUNDS = 3
 
 
 def is_broad(steps: Steps) -> bool:
-    return isinstance(steps.rounding, Gptq) and steps.rounding.outputs and steps.rounding.broad
+    return isinstance(steps.rounding, Gptq) and steps.rounding.broad
 
 
 def treatment(steps: Steps) -> int:

@@ -11,8 +11,9 @@ import numpy as np
 
 from harness.compress import importance, sizes
 from harness.compress.meter import Batch, Measure, Meter, Sampling
+from harness.compress.operators import Correct, Gptq, RowHadamard, Sinks
 from harness.compress.profile import Profile
-from harness.compress.recipe import Recipe, Steps, Variant
+from harness.compress.recipe import CLASS_OF, Recipe, Steps, Variant
 from harness.models.architecture import MATRICES
 from harness.workspace import store
 from harness_kernels import WIDTHS
@@ -62,7 +63,8 @@ class Proxy:
         return store.key("curve", _VERSION, self.profile.key, self.meter.sampling, wanted)
 
     def _fetch(self, all_wanted: Iterable[_Wanted], measure: Measure | None = None) -> list[np.ndarray]:
-        all_wanted, missing = list(all_wanted), collections.defaultdict(list)
+        all_wanted = [(matrix, folded, _as_sampled(matrix, steps)) for matrix, folded, steps in all_wanted]
+        missing = collections.defaultdict(list)
         new = [wanted for wanted in dict.fromkeys(all_wanted) if wanted not in self._curves]
         for wanted in new:
             if self._workspace.recall(self._key(wanted)) is None:
@@ -82,5 +84,11 @@ class Proxy:
 
 
 def _wanted(recipe: Recipe, variant: Variant) -> list[_Wanted]:
-    draft = recipe.draft()
-    return [(matrix, recipe.fold, draft.steps(matrix).variant(variant)) for matrix in MATRICES]
+    return [(matrix, recipe.fold, recipe.steps(matrix).variant(variant)) for matrix in MATRICES]
+
+
+def _as_sampled(matrix: str, steps: Steps) -> Steps:
+    """Without what makes no difference to a sample, which has no drift and no importance for its rows."""
+    kept = steps.without(Correct) if CLASS_OF.get(matrix) == "qkv" else steps.without(Correct, Sinks)
+    blind: dict[type, dict[str, bool]] = {Gptq: {"outputs": False, "broad": False}, RowHadamard: {"weighted": True}}
+    return Steps.of(step.model_copy(update=blind.get(type(step))) for step in kept)

@@ -33,7 +33,7 @@ class Link(pydantic.BaseModel):
     subgoal: str
     base: int  # The candidate whose steps were edited.
     beside: tuple[str, ...]  # The operators that were there, apart from the edited one.
-    fault: str | None
+    fault: str | None = None
     severity: float  # What the operators that were there are taken to have left of it.
     precedents: tuple[str, ...]  # Published methods that fixed the fault by this operator.
     operator: str  # Its node in the graph.

@@ -92,7 +92,8 @@ class Cluster:
         while waiting or running:
             busy = [actor for actor, _ in running.values()]
             for actor in [actor for actor in self.actors if actor not in busy][: len(waiting)]:
-                running[actor.curves.remote(waiting[0])] = (actor, waiting.popleft())
+                batch = waiting.popleft()
+                running[actor.curves.remote(batch)] = (actor, batch)
             done, _ = ray.wait([*self._starting, *running], timeout=None if running else _START_SECONDS)
             if not done:
                 raise OSError(f"the Ray cluster started no actor within {_START_SECONDS} s; it may have nothing free")

@@ -8,6 +8,8 @@ import math
 import numpy as np
 
 from harness.compress import sizes
+from harness.compress.importance import TREATMENTS
+from harness.compress.operators.base import Array
 from harness.compress.profile import Profile, Sample
 from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve.candidate import Member
@@ -25,7 +27,17 @@ def _in_sample(sample: Sample) -> dict[str, float]:
         "weight-outliers": math.log(((squares**2).mean(1) / squares.mean(1) ** 2).mean() / 3),
         "correlated-inputs": math.log((sample.sensitivity[0] + 1e-30) / (sample.sensitivity[1] + 1e-30)) - unevenness,
         "thin-statistics": math.log1p(2 * len(energy) / max(sample.moment.tokens, 1)),
+        "attention-sinks": 0 if sample.moment.starts is None else _beyond(sample, sample.moment.starts),
     }
+
+
+def _beyond(sample: Sample, part: Array) -> float:
+    """How much more of the curvature than of the Hessian lies along a part of the inputs, as a share."""
+    along = np.asarray(part, np.float64) / (np.linalg.norm(part) + 1e-30)
+    curvature, hessian = (
+        np.vdot(m, along) / (np.trace(m) + 1e-30) for m in (sample.curvature, np.asarray(sample.moment.hessian))
+    )
+    return max(float(curvature - hessian), 0.0)
 
 
 class Doctor:
@@ -35,8 +47,10 @@ class Doctor:
         for tensors, matrices in CLASSES.items():
             found = [_in_sample(sample) for matrix in matrices for sample in profile.samples[matrix]]
             faults = {fault: float(np.mean([one[fault] for one in found])) for fault in found[0]}
-            gains = profile.row_gains[:, [MATRICES.index(matrix) for matrix in matrices]]
-            faults["uneven-outputs"] = -math.log(gains.min(-1).mean())
+            gains = np.log(profile.row_gains[:, [MATRICES.index(matrix) for matrix in matrices]]).mean((0, 1))
+            weighted, fed_back, broad = (gains[TREATMENTS.index(name)] for name in ("weighted", "fed back", "broad"))
+            faults |= {"uneven-outputs": -weighted, "correlated-outputs": weighted - fed_back}
+            faults["broadly-correlated-outputs"] = fed_back - broad
             if arch.experts and matrices[0] in MLP:  # The samples are the busiest experts'; this is the mean expert.
                 tokens = profile.samples["q"][0].moment.tokens * arch.active_experts / arch.experts
                 faults["starved-experts"] = math.log1p(2 * arch.matrices[matrices[0]][2] / max(tokens, 1))

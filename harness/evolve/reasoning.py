@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from harness.compress.operators import OPERATORS
+from harness.compress.operators import OPERATORS, SEARCHED, WRITTEN
 from harness.compress.operators.base import Operator
+from harness.compress.recipe import EXCLUSIVE, Steps
 from harness.evolve import edits
 from harness.evolve.brief import Context
 from harness.evolve.candidate import Link
@@ -63,6 +64,15 @@ class Reasoner:
         usable |= {name for known in self.formulas.values() for name in known.values()}
         found = {name: cures[fault] for name, cures in self._cures.items() if fault in cures and name in usable}
         return sorted(found, key=found.__getitem__, reverse=True)
+
+    def lacking(self, steps: Steps, edit: Edit) -> list[Edit]:
+        """What brings in the transforms that an edit's operator needs."""
+        node, present = self.knowledge.operators.get(edit.node), {step.op for step in steps.root}
+        needs = node.needs if node and edit.after and not edit.direction else ()
+        wanted = (
+            name for name in dict.fromkeys(needs) if name in SEARCHED and name not in (*WRITTEN, *EXCLUSIVE, *present)
+        )
+        return [Edit(name, False, True) for name in wanted if not edits.slot(name) and name != edit.operator]
 
     def _present(self, operators: Iterable[Operator]) -> list[str]:
         """Their nodes: each operator, each setting that is on, and each formula that has a name."""

@@ -34,7 +34,8 @@ class _Option(NamedTuple):
 
     @property
     def is_sure(self) -> bool:
-        return self.gain > max(self.doubt, history.MARGIN)
+        """The last edit is the one that the others are made for, so it must count by itself."""
+        return self.gain > self.doubt and self.links[-1].predicted > history.MARGIN
 
 
 def propose(view: View, slot: Slot, rng: np.random.Generator) -> Candidate:
@@ -99,6 +100,7 @@ class _Walk:
         for_speed = {name for fault in doctor.of_speed(base, tensors) for name in reasoner.remedies(fault)}
         found = []
         for move in edits.possible(steps, formulas):
+            move = (*reasoner.lacking(steps, move[0]), *move)
             links = reasoner.chain(tensors, base.number, steps.root, move, faults)
             if any(link.fault or link.trials or link.operator in for_speed for link in links):
                 found.append(_Option(move, edits.apply(steps, move), links))
@@ -113,7 +115,9 @@ class _Walk:
         """Sure moves until none is left; then, unless that gave something new, one more."""
         reviewer, steps, turned = self.view.reviewer, base.recipe.steps(tensors), set[str]()
         for sure_moves in itertools.count():
-            options = self._best([o for o in self._options(tensors, base, steps) if o.move[0].knob not in turned])
+            options = self._best(
+                [o for o in self._options(tensors, base, steps) if turned.isdisjoint(edit.knob for edit in o.move)]
+            )
             options = [o for o in options if reviewer.signature(tensors, o.steps) != reviewer.signature(tensors, steps)]
             if sure_moves == _MOST_SURE_MOVES or not (
                 sure := self._fitting(recipe, tensors, (o for o in options if o.is_sure))

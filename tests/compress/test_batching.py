@@ -30,7 +30,7 @@ def test_a_curve_is_the_cost_of_the_packed_rows(bench):
     costs = []
     for sample in profile.samples["down"]:
         (solution,) = quantize.solve(steps, sample.rows, sample.column_rms, sample.moment, [3], 0)
-        errors = np.asarray(kernels.dequantize(quantize.pack(steps, solution)))[0] - sample.rows
+        errors = np.asarray(kernels.dequantize(quantize.pack(steps, solution))) - sample.rows
         costs.append(np.einsum("ri,ij,rj", errors, sample.curvature, errors) / len(errors) / sample.sensitivity[1])
     ((measured,),) = Meter(profile, Sampling(widths=(3,)), 0).curves(Batch("down", False, (steps,)))
     np.testing.assert_allclose(np.exp(measured), np.mean(costs), rtol=1e-3)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import secrets
 import signal
 
 import pytest
@@ -17,6 +18,8 @@ def two_nodes(monkeypatch):
     from ray.cluster_utils import Cluster
 
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))  # Or Ray would leave one in the home folder.
     small = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 100 * 2**20}
     nodes = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
     nodes.add_node(**small)

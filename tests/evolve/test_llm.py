@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 from stand_in import KEY, TOKENS, answer, completion, sensible
@@ -72,7 +73,9 @@ def test_a_formula_that_wins_gets_a_name_and_later_searches_use_it(search, serve
     found = search(6, **ALONE, **server.options)
     winners = [c for c in found.candidates if c.named]
     assert winners
-    assert all(c.metrics.predicted_kl < found.candidates[c.parents[0]].metrics.predicted_kl for c in winners)
+    for child in winners:
+        before = found.candidates[child.parents[0]].metrics.class_excess
+        assert any(excess < before[tensors] for tensors, excess in child.metrics.class_excess.items())
     later = search(16, search__proposers="graph")
     assert {link.operator for c in later.candidates for link in c.chain} & {name for c in winners for name in c.named}
 
@@ -122,7 +125,7 @@ def test_the_grammar_makes_even_a_random_model_choose_valid_edits(search, llama,
 
 def test_the_analyst_asks_a_server_once_about_what_patterns_cannot_read(server, spec_path, tmp_path):
     options = server.options | {"goal": "serve 12 people at once"}
-    spec = spec_file.load(spec_path, [f"--config.{k.replace('__', '.')}={v}" for k, v in options.items()])
+    spec = spec_file.load(Path(spec_path), [f"--config.{k.replace('__', '.')}={v}" for k, v in options.items()])
     server.reply = completion("")
     with pytest.raises(InputError, match="could not be read"):
         analyst.read(spec, tmp_path / "workspace")

@@ -46,7 +46,7 @@ class Gptq(Rounding):
     ordered: bool = setting(True, [True, False], "columns with the largest inputs go first")
     block: Literal[1, 2, 4, 8, 16, 32] = setting(1, [1, 4, 16], "columns rounded at once; more are quicker")
     outputs: bool = setting(False, [False, True], "attention's rows cancel one another's effect on the model too")
-    broad: bool = setting(False, [False, True], "with outputs: in many more directions, and in up and down as well")
+    broad: bool = setting(False, [False, True], "the same in many more directions, and in up and down as well")
 
     def prepare(self, problem: Problem) -> tuple[Callable[[Alphabet], Rounded], str | None]:
         run = sparsity.RUN if problem.format.sparse else 1
@@ -63,7 +63,7 @@ class Gptq(Rounding):
         return Nearest().prepare(problem)[0], "a Hessian could not be factored, so rounding was to the nearest"
 
     def _row_coupling(self, problem: Problem) -> jax.Array | None:
-        if not (self.outputs and problem.importance and problem.importance.factors.size):
+        if not ((self.outputs or self.broad) and problem.importance and problem.importance.factors.size):
             return None
         block = problem.format.row_hadamard_block(problem.shape[0])
         return feedback.row_coupling(problem.importance, problem.row_multipliers, block, self.broad)

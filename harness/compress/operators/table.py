@@ -74,8 +74,8 @@ def _fit(weight: jax.Array, counts: jax.Array, bits: jax.Array, size: int) -> En
     levels = jnp.where(used, jnp.interp((number + 0.5) / (1 << bits), crowding / crowding[-1], centres), UNUSED)
 
     def recentre(_: jax.Array, levels: jax.Array) -> jax.Array:
-        members = mass * (_cells(levels, centres) == number[:, None])
-        return jnp.where(members.sum(1) > 0, (members * centres).sum(1) / (members.sum(1) + TINY), levels)
+        held, moment = jax.ops.segment_sum(jnp.stack([mass, mass * centres], 1), _cells(levels, centres), len(levels)).T
+        return jnp.where(held > 0, moment / (held + TINY), levels)
 
     levels = jnp.round(jax.lax.fori_loop(0, _LLOYD_ROUNDS, recentre, levels))
     return Entries(scales.T, levels, jnp.arange(weight.shape[1]) // size)
