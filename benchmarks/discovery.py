@@ -26,6 +26,7 @@ from harness.evaluate import statistics
 from harness.evolve import blind, knowledge, scoring
 from harness.evolve.brief import Brief
 from harness.evolve.knowledge import KINDS, RELATIONS, Knowledge
+from harness.evolve.search import Search
 from harness.workspace import store
 
 Trail = list[tuple[Recipe, float]]  # Each evaluation's recipe and predicted KL, after the start's.
@@ -58,7 +59,7 @@ class Arms:
             counts |= {"advanced": sum(c.advanced for c in asked), "named": sum(len(c.named) for c in asked)}
             if asked:
                 print(json.dumps({"arm": name, "seed": self.seed, "llm": counts, "tokens": search.llm_tokens}))
-            return [(member.recipe, member.metrics.predicted_kl) for member in search.history.members.values()]
+            return trail_of(search)
 
     def engine(self) -> Trail:
         return self._engine("engine", knowledge.shipped())
@@ -110,6 +111,10 @@ class Arms:
         )
         recipes = (shipped(name).draft() for name in names if name != "evolved")
         return self._trail(scoring.as_scored(recipe, self.brief.limits) for recipe in recipes)
+
+
+def trail_of(search: Search) -> Trail:
+    return [(member.recipe, member.metrics.predicted_kl) for member in search.history.members.values()]
 
 
 def best(trail: Trail, evaluations: int | None = None) -> tuple[Recipe, float]:

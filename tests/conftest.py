@@ -4,6 +4,7 @@ import tempfile
 import hypothesis
 import jax
 import pytest
+import stand_in
 import tiny
 
 from harness.compress.job import Job
@@ -72,6 +73,13 @@ def spec_path(tmp_path_factory, llama):
     (folder / "evaluation.txt").write_text(tiny.text(500, seed=2))
     (folder / "tiny.py").write_text(SPEC.format(source=str(llama)))
     return str(folder / "tiny.py")
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", stand_in.KEY)
+    with stand_in.serving() as running:
+        yield running
 
 
 @pytest.fixture

@@ -102,10 +102,40 @@ def test_the_winner_is_the_finalist_that_measured_best(finished):
 
 
 def test_a_second_run_computes_nothing(finished, copy, spec_path, monkeypatch):
-    for module, name in ((quantize, "solve"), (stream, "embed"), (kernels, "matmul")):
+    for module, name in ((quantize, "solve_all"), (stream, "embed"), (kernels, "matmul")):
         monkeypatch.delattr(module, name)
     report = run(spec_path, copy, *SEARCH)
     assert report == finished[1] | {"search": finished[1]["search"] | {"reused": 6}}
+
+
+def test_trials_measure_what_the_proxy_cannot_see(finished, copy, spec_path, server, capsys):
+    llm = [f"--config.{key.replace('__', '.')}={value}" for key, value in server.options.items()]
+    more = ["--config.search.evaluations=7", "--config.search.trials=3", "--config.data.search_windows=12"]
+    more += ["--config.goal=The best quality, with a context of 128 tokens", "--config.evaluation.baselines=", *llm]
+    report = run(spec_path, copy, *SEARCH, *more)
+    search, candidates = report["search"], report["search"]["candidates"]
+    trials = [c for c in candidates if c["trial"]]
+    assert (search["evaluations"], [c["proposer"] for c in trials]) == (7, ["graph", "llm", "graph"])
+    assert "depth" in trials[1]["recipe"]["prior"]
+    assert "error-growth" in {c["chain"][0].get("fault") for c in trials}
+    assert all(c["chain"][0]["measured"] > 0 for c in trials if c["advanced"])
+    raced = {c["number"]: c for c in candidates if "search_kl" in c and not c["trial"]}
+    assert raced[0]["search_windows"] == 4 < raced[trials[0]["parents"][0]]["search_windows"]
+    assert search["winner"] == [trials[0]["parents"][0], *(c["number"] for c in trials if c["advanced"])][-1]
+    assert report["method"]["recipe"] == candidates[search["winner"]]["recipe"]
+    assert (report["plan"]["context"], report["goal"]["constraints"]["workload.context"]["value"]) == (128, 128)
+    assert str(server.server_port) not in json.dumps(report["spec"])
+
+    asked = len(server.requests)
+    assert run(spec_path, copy, *SEARCH, *more)["search"]["candidates"] == candidates
+    assert len(server.requests) == asked
+    capsys.readouterr()
+    assert cli.main(["status", "--json", "--workspace", str(copy / "workspace")]) == 0
+    status = json.loads(capsys.readouterr().out)["search"]
+    assert (status["name"], status["evaluations"], status["llm_tokens"]) == (search["name"], 7, search["llm"]["tokens"])
+    assert cli.main(["graph", "lineage", str(search["winner"]), "--workspace", str(copy / "workspace")]) == 0
+    assert search["story"][0]["edit"] in capsys.readouterr().out
+    assert cli.main(["status", "--workspace", str(copy / "run")]) == 2
 
 
 def test_the_evaluation_text_has_no_say_in_the_artifact(finished, spec_path, tmp_path):
@@ -197,7 +227,7 @@ def test_without_the_compiled_kernel_a_run_uses_xla_and_says_so(finished, copy, 
 def test_the_page_stands_alone_and_keeps_text_as_text(finished, tmp_path_factory):
     folder, report = finished
     html = (folder / "run" / "index.html").read_text()
-    assert html.count('<img src="data:image/svg+xml') == 6
+    assert html.count('<img src="data:image/svg+xml') == 7
     assert not re.search(r'(src|href)="(?!data:)', html)
     assert str(tmp_path_factory.getbasetemp()) not in html + json.dumps(report)
 
@@ -226,7 +256,7 @@ def test_export_into_the_working_directory(finished, tmp_path, monkeypatch):
 
 def test_every_shipped_recipe_can_be_compared_in_one_report(copy, spec_path):
     names = sorted(path.stem for path in (Path(cli.__file__).parent / "compress" / "recipes").iterdir())
-    names = [name for name in names if name not in ("default", "tuned")]
+    names = [name for name in names if name not in ("default", "tuned", "evolved")]
     report = run(spec_path, copy, f"--config.evaluation.baselines={','.join(names)}", "--config.search.swaps=2")
     assert [baseline["name"] for baseline in report["baselines"]] == names
     assert all(b["bits_per_weight"] <= 4.3 and b["kl"] > report["quality"]["kl"] for b in report["baselines"])

@@ -2,7 +2,6 @@ import contextlib
 from pathlib import Path
 
 import pytest
-import stand_in
 
 from harness import spec_file
 from harness.compress import profile, sizes
@@ -19,13 +18,6 @@ def profiled(tmp_path_factory, make_job, llama):
     """The tiny Llama's profile."""
     with store.open_workspace(tmp_path_factory.mktemp("profiled")) as workspace:
         return profile.build(make_job(workspace, llama))
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", stand_in.KEY)
-    with stand_in.serving() as running:
-        yield running
 
 
 @pytest.fixture

@@ -1,0 +1,37 @@
+"""What a graph that was warmed on one model saves on another.
+
+    python benchmarks/transfer.py SPEC --warm WORKSPACE --config.search.start=rtn --config.search.evaluations=32
+
+WORKSPACE is where discovery.py ran its arm `no_llm` on the first model. Each seed inherits one of those searches.
+"""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+import setting
+from discovery import best, needed, summary, trail_of
+
+from harness.evolve import knowledge
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--warm", type=Path, required=True)
+parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+with setting.opened(parser) as given:
+    count, rows = given.plan.spec.search.evaluations, []
+    for seed in given.arguments.seeds:
+        with given.search(f"cold-{seed}", knowledge.shipped(), seed, proposers=("graph",)) as search:
+            search.run(count)
+            cold = trail_of(search)
+        goal, folder = best(cold)[1], given.graphs / f"warm-{seed}"
+        if not folder.exists():
+            shutil.copytree(given.arguments.warm / given.graphs.name / f"no_llm-{seed}", folder)
+        with given.search(folder.name, knowledge.shipped(), seed, proposers=("graph",)) as search:
+            for evaluations in range(1, count + 1, search.brief.batch):
+                search.run(min(evaluations + search.brief.batch - 1, count))
+                if needed(warm := trail_of(search), goal):
+                    break
+        rows.append({"seed": seed, "predicted_kl": goal, "cold": needed(cold, goal), "warm": needed(warm, goal)})
+        print(json.dumps(rows[-1] | {"warm_kl": best(warm)[1]}), flush=True)
+    print(json.dumps({arm: summary([row[arm] or count + 1 for row in rows]) for arm in ("cold", "warm")}))
