@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.compress import recipe, sizes
 from harness.compress.recipe import CLASSES, Recipe
-from harness.evolve import analyst, goal
+from harness.evolve import analyst, goal, llm
 from harness.models import architecture, source
 from harness.plan import cost, memory
 from harness.report import Section
@@ -21,11 +21,13 @@ class Plan:
     deployment: memory.Deployment
     cost: cost.Cost
     goal: goal.Reading
+    exchanges: list[llm.Exchange]  # About the goal.
 
     @property
     def goal_section(self) -> Section:
         constraints = {key: dataclasses.asdict(constraint) for key, constraint in self.goal.constraints.items()}
-        return {"goal": {"constraints": constraints}} if self.spec.goal else {}
+        exchanges = [exchange.model_dump() for exchange in self.exchanges]
+        return {"goal": {"constraints": constraints, "exchanges": exchanges}} if self.spec.goal else {}
 
     @property
     def section(self) -> Section:
@@ -57,7 +59,7 @@ class Plan:
 
 def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
     """Reads the model's config, and no weights. The plan's spec has the goal's constraints in it."""
-    reading = analyst.read(spec, workspace_root)
+    reading, exchanges = analyst.read(spec, workspace_root)
     spec = reading.spec
     start, baselines = recipe.shipped(spec.search.start), {n: recipe.shipped(n) for n in spec.evaluation.baselines}
     arch = architecture.from_config(source.config(spec.model.source, spec.model.revision))
@@ -69,7 +71,7 @@ def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
     )
     deployment = memory.deployment(spec, arch, footprint)
     estimate = cost.estimate(spec, deployment, _method(start), [_method(other) for other in baselines.values()])
-    return Plan(spec, start, baselines, deployment, estimate, reading)
+    return Plan(spec, start, baselines, deployment, estimate, reading, exchanges)
 
 
 def _table_widths(budget: Budget) -> list[int]:

@@ -6,9 +6,6 @@ analyst -> planner (each subgoal, then each round) -> proposer -> reviewer -> ev
 import collections
 import dataclasses
 import functools
-import os
-import platform
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +20,7 @@ from harness.evolve.candidate import Candidate, ProposalError
 from harness.evolve.desk import Desk, View
 from harness.evolve.llm import LanguageModel
 from harness.evolve.planner import Slot
-from harness.workspace.tasks import Task
+from harness.workspace.tasks import Task, new_worker
 
 Result = dict[str, Any]
 
@@ -42,10 +39,11 @@ class Worker:
     proxy: Proxy | None = None
     measure: Measure | None = None  # Where the proxy's batches run, if not in this process.
     llm: LanguageModel | None = None
+    llm_tokens: int | None = None  # For the whole search.
 
     def work(self, roles: Sequence[str], stopped: Callable[[], bool]) -> None:
         """Until no task of these roles is left, not even in another's hands."""
-        board, name = self.desk.board, f"{platform.node()}/{os.getpid()}/{threading.get_native_id()}/{time.time_ns()}"
+        board, name = self.desk.board, new_worker()
         with board.renewing(name):
             while not stopped() and (waiting := [role for role in roles if role in board.open_roles()]):
                 claims = (board.claim(name, role, self._most(role)) for role in waiting)
@@ -96,9 +94,6 @@ class Worker:
         board, first, start = self.desk.board, task.payload["first"], self.desk.brief.round_start(task.payload["first"])
         slots = planner.deal(self.desk.view(start).history, self._tree, task.payload["proposers"])
         slots = slots[first - start :][: task.payload["evaluations"]]
-        if (tokens := task.payload["llm_tokens"]) is not None:
-            share = tokens // max(sum(slot.proposer == "llm" for slot in slots), 1)
-            slots = [slot.model_copy(update={"tokens": share}) for slot in slots]
         for slot in slots:
             n, role = slot.number, LLM_ROLE if slot.proposer == "llm" else "proposer"
             last = board.post(role, f"propose {n}", task.name, slot.model_dump(), [f"review {n - 1}"] * (n > start))
@@ -110,17 +105,21 @@ class Worker:
     def _from(self, stage: str, number: int) -> Candidate:
         return Candidate.model_validate(self.desk.board.result(f"{stage} {number}"))
 
+    def _siblings(self, number: int) -> list[Candidate]:
+        """Those of the earlier slots in the same round."""
+        return [self._from("review", n) for n in range(self.desk.brief.round_start(number), number)]
+
     def _view(self, number: int) -> View:
-        """The earlier rounds, and the recipes of the earlier slots in this one."""
-        view = self.desk.view(start := self.desk.brief.round_start(number))
-        siblings = (self._from("review", n).recipe for n in range(start, number))
-        return dataclasses.replace(view, reviewer=view.reviewer.knowing(filter(None, siblings)))
+        view, recipes = self.desk.view(self.desk.brief.round_start(number)), (c.recipe for c in self._siblings(number))
+        return dataclasses.replace(view, reviewer=view.reviewer.knowing(filter(None, recipes)))
 
     def _propose(self, slot: Slot) -> Candidate:
         view, rng = self._view(slot.number), np.random.default_rng([self.desk.brief.seed, slot.number, 1])
         if slot.proposer == "llm":
-            assert self.llm is not None
-            return questions.propose(self.llm, view, slot, rng)
+            if self.llm is None:
+                return slot.candidate(failure="c.llm.model was set to 'none'")
+            spent = sum(c.tokens for c in [*view.history.candidates, *self._siblings(slot.number)])
+            return questions.propose(self.llm, view, slot, self.llm_tokens and self.llm_tokens - spent, rng)
         try:
             return {"graph": walk, "random": blind}[slot.proposer].propose(view, slot, rng)
         except ProposalError as error:
@@ -155,7 +154,7 @@ class Worker:
             gains[planner.KERNEL] = 0
         return candidate.model_dump(include={"proposer", "failure", "advanced"}) | {
             "predicted_kl": candidate.metrics and candidate.metrics.predicted_kl,
-            "tokens": sum(exchange.tokens for exchange in candidate.exchanges),
+            "tokens": candidate.tokens,
             "gains": gains,
         }
 

@@ -1,6 +1,5 @@
 """The analyst's first job, which comes before the plan: from the spec's goal to constraints."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +9,29 @@ from harness.spec import NO_LLM, Spec
 from harness.workspace import store
 
 
-def read(spec: Spec, workspace_root: Path | None) -> goal.Reading:
-    """Only a server's model is asked: one small enough to run in this process is not to be trusted with a budget.
+def read(spec: Spec, workspace_root: Path | None) -> tuple[goal.Reading, list[llm.Exchange]]:
+    """A model that is small enough to run in this process is not to be trusted with a budget, and is not asked.
 
     With a workspace, a reply that was of use is stored, so that a run which resumes has the same constraints.
     """
-    if not spec.llm.base_url or spec.llm.model == NO_LLM:
-        return goal.read(spec)
-    server, replies = llm.Server(spec.llm.model, spec.llm.base_url, spec.llm.timeout), {}
-    with contextlib.ExitStack() as closing:
-        opened: list[store.Workspace] = []
+    served = spec.llm.base_url and spec.llm.model != NO_LLM and spec.search.llm_tokens != 0
+    if not (served or spec.llm.replay):
+        return goal.read(spec), []
+    exchanges: dict[store.Key, llm.Exchange] = {}
 
-        def ask(prompt: str, schema: dict[str, Any]) -> str:
-            key = store.key("goal", 1, prompt, schema)
-            opened.extend([closing.enter_context(store.open_workspace(workspace_root))] if workspace_root else [])
-            if opened and (stored := opened[0].recall(key)):
-                return stored["reply"]
-            exchange = server(llm.Request([{"role": "user", "content": prompt}], schema, spec.seed))
-            if exchange.failure:
-                progress.say(f"The LLM could not help with the goal: {exchange.failure}.")
-            replies[key] = exchange.model_dump()
-            return "" if exchange.failure else exchange.reply or ""
+    def ask(prompt: str, schema: dict[str, Any]) -> str:
+        key, stored = store.key("goal", 1, prompt, schema), None
+        if workspace_root:
+            with store.open_workspace(workspace_root) as workspace:
+                stored = workspace.recall(key)
+        request = llm.Request([{"role": "user", "content": prompt}], schema, spec.seed)
+        exchanges[key] = exchange = llm.Exchange.model_validate(stored) if stored else llm.connect(spec.llm)(request)
+        if exchange.failure:
+            progress.say(f"The LLM could not help with the goal: {exchange.failure}.")
+        return "" if exchange.failure else exchange.reply or ""
 
-        reading = goal.read(spec, ask)
-        for workspace in opened:
-            workspace.remember(replies)
-    return reading
+    reading = goal.read(spec, ask)
+    if exchanges and workspace_root:
+        with store.open_workspace(workspace_root) as workspace:
+            workspace.remember({key: exchange.model_dump() for key, exchange in exchanges.items()})
+    return reading, list(exchanges.values())

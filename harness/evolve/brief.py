@@ -53,7 +53,7 @@ class Brief(pydantic.BaseModel):
             start=start,
             limits=limits,
             objectives=spec.ranking,
-            proposers=spec.proposers,
+            proposers=spec.search.proposers,
             population=spec.search.population,
             batch=spec.search.batch,
             sampling=Sampling.near(bits, spec.search.thorough),

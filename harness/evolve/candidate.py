@@ -53,6 +53,7 @@ class Candidate(pydantic.BaseModel):
 
     number: int
     proposer: str
+    among: tuple[str, ...] = ()  # The proposers that its round was dealt to.
     subgoal: str = "model"
     parents: tuple[int, ...] = ()
     mates: dict[str, int] = {}  # The classes whose steps came from another candidate than the first parent.
@@ -68,6 +69,10 @@ class Candidate(pydantic.BaseModel):
     search_kl: float | None = None  # Measured on the search text, for finalists and trials,
     search_windows: int | None = None  # on this many windows.
     trial: bool = False  # Whether only a real measurement could judge it.
+
+    @property
+    def tokens(self) -> int:
+        return sum(exchange.tokens for exchange in self.exchanges)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from harness.evolve.llm import Exchange, LanguageModel, Request
 from harness.evolve.planner import Slot
 
 LEAST_TOKENS = 2000  # No proposal is begun with fewer.
-_LEAST_REPLY_TOKENS = 64
+_LEAST_REPLY_TOKENS = 256
 _REPAIRS = 2
 _REASON_LENGTH = 120
 
@@ -49,17 +49,19 @@ def _parsed(reply: str, question: Question) -> tuple[Recipe, str]:
         raise ValueError(error.errors()[0]["msg"]) from None
 
 
-def ask(model: LanguageModel, question: Question, slot: Slot, rng: np.random.Generator) -> Candidate:
-    """The candidate has every exchange, whether or not it has a recipe."""
+def ask(
+    model: LanguageModel, question: Question, slot: Slot, tokens: int | None, rng: np.random.Generator
+) -> Candidate:
+    """`tokens` is what is left of the budget. The candidate has every exchange, whether or not it has a recipe."""
     messages, exchanges = [{"role": "user", "content": question.text}], list[Exchange]()
     failure = "too few of c.search.llm_tokens were left"
     for turn in range(1 + _REPAIRS):
         request = Request(tuple(messages), question.whole_schema, int(rng.integers(2**31)), (slot.number, turn))
-        if slot.tokens is not None:
-            left = slot.tokens - sum(exchange.tokens for exchange in exchanges) - request.prompt_tokens
-            if left < _LEAST_REPLY_TOKENS:
+        if tokens is not None:
+            left = tokens - sum(exchange.tokens for exchange in exchanges) - request.prompt_tokens
+            if left < _LEAST_REPLY_TOKENS if turn else tokens < LEAST_TOKENS:
                 break
-            request = request._replace(reply_tokens=left)
+            request = request._replace(reply_tokens=max(left, _LEAST_REPLY_TOKENS))
         exchanges.append(exchange := model(request))
         if exchange.failure:
             failure = exchange.failure

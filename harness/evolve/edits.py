@@ -11,7 +11,6 @@ from harness.compress.operators.base import Codebook, Operator, Rounding
 from harness.compress.recipe import CLASSES, EXCLUSIVE, Recipe, Steps
 
 ALLOCATION = "allocation"
-EVERY_CLASS = tuple(CLASSES)
 SLOTS: Mapping[str, type[Operator]] = {"codebook": Codebook, "rounding": Rounding}  # Each has exactly one operator.
 FIELDS = (ALLOCATION, "prior", "fold", "block_tuning", "distillation")  # Of the whole recipe.
 
@@ -97,7 +96,7 @@ def with_formula(steps: Steps, name: str, formula: str) -> Move:
 
 
 def _towards(steps: Steps, present: Operator | None, wanted: Operator) -> Move:
-    move = () if present else (_bringing_in(steps, wanted),)
+    move: Move = () if present else (_bringing_in(steps, wanted),)
     before = dict(present or next(step for step in edited(steps.root, move[0]) if step.op == wanted.op))
     return (*move, *(Edit(f"{wanted.op}.{k}", before[k], value) for k, value in wanted if before[k] != value))
 

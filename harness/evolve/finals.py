@@ -23,6 +23,7 @@ from harness.evolve.desk import View
 from harness.evolve.edits import Edit
 from harness.evolve.planner import ROOT, Slot
 from harness.evolve.search import Search
+from harness.spec import ProposerName
 
 ROLE = "judge"
 _FEW_WINDOWS = 4
@@ -38,7 +39,7 @@ class Finals:
     def winner(self, trials: int, beside: list[Compressed]) -> Candidate:
         """`beside` are other models to be packed, which can share the finalists' sweep."""
         best = self.search.history.candidates[self._race(beside)]
-        for _ in range(trials):
+        while len(self.search.trials) < trials and self._able(best):
             trial, won = self._trial(best)
             self.search.trials.append(trial)
             best = trial if won else best
@@ -113,21 +114,28 @@ class Finals:
         }
         return trial.model_copy(update=found | {"search_kl": float(after.mean()), "search_windows": len(after)})
 
+    def _able(self, best: Candidate) -> list[ProposerName]:
+        """The proposers that can make a trial. An LLM writes a prior, which needs an allocation to act on."""
+        allocates = best.recipe is not None and best.recipe.allocation == "profile"
+        return [name for name in self.search.active() if name != "llm" or allocates]
+
     def _proposed(self, view: View, best: Candidate, number: int, faults: Mapping[str, float]) -> Candidate:
-        """The LLM writes every second trial's allocation prior. The graph chooses the others."""
         search, recipe, rng = self.search, best.recipe, np.random.default_rng([self.search.brief.seed, number, 2])
         assert recipe is not None
-        slot = Slot(number=number, proposer="graph", parent=best.number, subgoal=ROOT, leaves=())
-        its_turn = len(search.trials) % 2 or "graph" not in search.brief.proposers
-        if search.llm and its_turn and "llm" in search.active() and recipe.allocation == "profile":
-            slot = slot.model_copy(update={"proposer": "llm", "tokens": search.tokens_left()})
-            return conversation.ask(search.llm, questions.prior(view, recipe, faults, search.trials), slot, rng)
+        able = self._able(best)
+        proposer = able[len(search.trials) % len(able)]
+        slot = Slot(
+            number=number, proposer=proposer, parent=best.number, subgoal=ROOT, leaves=(), among=tuple(search.active())
+        )
+        if search.llm and proposer == "llm":
+            question = questions.prior(view, recipe, faults, search.trials)
+            return conversation.ask(search.llm, question, slot, search.tokens_left(), rng)
         tried = {link.edit for trial in search.trials for link in trial.chain}
         options = {}
         for child in _beyond_the_proxy(view, recipe):
             (link,) = _links(view, best, child, faults)
             if link.edit not in tried and not view.reviewer.objection(child):
-                options[child] = link.predicted + link.doubt * rng.normal() / 2
+                options[child] = link.predicted + link.doubt * rng.normal() / 2 if proposer == "graph" else rng.random()
         if not options:
             return slot.candidate(failure="every edit of the parent has been tried")
         reason = "The proxy cannot judge this, so both models were packed and measured."

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +16,8 @@ from harness.errors import InputError
 from harness.quantities import MIB, format_size
 
 _SERVER_REPLY_TOKENS = 4096  # A thinking model spends most of them before it answers.
+_BUSY = (429, 502, 503, 504)
+_PAUSES = (4.0, 60.0)  # The first and the longest, in seconds.
 _LONGEST_REPLY = 4000
 _LARGEST_RECORDING = 256 * MIB
 
@@ -23,7 +26,7 @@ class Request(NamedTuple):
     messages: Sequence[Mapping[str, str]]
     schema: dict[str, Any]
     seed: int
-    place: tuple[int, int] = (0, 0)  # The candidate's number, and the turn within its proposal.
+    place: tuple[int, int] = (0, 0)  # The candidate's number, or 0 for the goal; and the turn within its proposal.
     reply_tokens: int | None = None  # At most.
 
     @property
@@ -75,11 +78,15 @@ def connect(settings: spec.Llm) -> LanguageModel:
     return InProcess(settings.model)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Server:
+    """After it has said that it is busy, the next request waits: for as long as it asked, or ever longer."""
+
     model: str
     base_url: str
     timeout: float
+    _pause: float = 0.0
+    _not_before: float = 0.0
 
     @property
     def name(self) -> str:
@@ -107,19 +114,25 @@ class Server:
                 return await client.chat.completions.create(**body)
 
         # The words of a server's error are never kept: they can quote the key.
+        time.sleep(max(self._not_before - time.monotonic(), 0))
         try:
-            completion = asyncio.run(ask())
+            completion, self._pause = asyncio.run(ask()), 0
             reply, cut_off = completion.choices[0].message.content, completion.choices[0].finish_reason == "length"
             counted = int(getattr(completion.usage, "total_tokens", None) or 0)
             tokens = counted if counted > 0 else request.prompt_tokens + len(str(reply)) // 2
             return Exchange.of(self.name, request, reply, cut_off, tokens)
         except TimeoutError:
-            failure = f"the server did not answer within {self.timeout:g} s"
+            late = Exchange.unheard(self.name, request, f"the server did not answer within {self.timeout:g} s")
+            return late.model_copy(update={"tokens": request.prompt_tokens})  # It has probably read the prompt.
         except openai.APIStatusError as error:
             failure = f"the server answered with status {error.status_code}"
+            if error.status_code in _BUSY:
+                asked = error.response.headers.get("retry-after", "")
+                self._pause = min(float(asked) if asked.isdecimal() else max(2 * self._pause, _PAUSES[0]), _PAUSES[1])
+                self._not_before = time.monotonic() + self._pause
         except openai.APIConnectionError:
             failure = "the server could not be reached"
-        except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
+        except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError):
             failure = "the server's answer was not a chat completion"
         return Exchange.unheard(self.name, request, failure)
 
@@ -129,6 +142,7 @@ class Recording:
     """The exchanges in a report. They are found by their place: on another machine, a prompt's figures can differ."""
 
     exchanges: Mapping[tuple[int, int], Exchange]
+    among: Mapping[int, Sequence[str]]  # By candidate: the proposers that had not been left out.
     name = None
 
     @classmethod
@@ -137,9 +151,12 @@ class Recording:
         try:
             if path.stat().st_size > _LARGEST_RECORDING:
                 raise ValueError(f"it is over {format_size(_LARGEST_RECORDING)}")
+            report = json.loads(path.read_bytes())
+            candidates = report["search"]["candidates"]
+            among = {candidate["number"]: tuple(candidate.get("among", ())) for candidate in candidates}
             found = {
                 (candidate["number"], turn): Exchange.model_validate(exchange)
-                for candidate in json.loads(path.read_bytes())["search"]["candidates"]
+                for candidate in [*candidates, {"number": 0} | report.get("goal", {})]
                 for turn, exchange in enumerate(candidate.get("exchanges", ()))
             }
         except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -147,7 +164,7 @@ class Recording:
             raise InputError(
                 f"c.llm.replay: {path} cannot be read as a report ({cause}). Name the report.json of a measured run."
             ) from None
-        return cls(found)
+        return cls(found, among)
 
     def __call__(self, request: Request) -> Exchange:
         return self.exchanges.get(request.place) or Exchange.unheard("", request, "the recording has no such reply")

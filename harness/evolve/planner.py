@@ -29,6 +29,7 @@ Tree = Mapping[str, Sequence[str]]
 _PRIORS: Mapping[str, tuple[float, float]] = {"graph": (3, 1), "llm": (1, 4), "random": (0.5, 4)}
 _MEMORY = 0.96  # What each later proposal leaves of a result's weight.
 _PATIENCE: Mapping[str, int] = {"graph": 20, "llm": 5, "random": 200}
+_MERGE_EVERY = 4  # Candidates, at least.
 _FROM_ARCHIVE = 0.1
 _HOPELESS = 4.0  # A niche whose KL is this many times the best is a whole bit behind.
 _HOLD_SPEED = 0.7
@@ -45,7 +46,7 @@ class Slot(pydantic.BaseModel):
     mating: bool = False  # Whether classes may first be taken from the candidates that do best in them.
     merge: bool = False  # Whether that alone is enough.
     hold_speed: bool = False  # Whether no class may come to decode more slowly.
-    tokens: int | None = None  # What an LLM may spend on it.
+    among: tuple[ProposerName, ...] = ()
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -53,7 +54,7 @@ class Slot(pydantic.BaseModel):
 
     def candidate(self, **fields: Any) -> Candidate:
         known = {"number": self.number, "proposer": self.proposer, "subgoal": self.subgoal, "parents": (self.parent,)}
-        return Candidate.model_validate(known | fields)
+        return Candidate.model_validate(known | {"among": self.among} | fields)
 
 
 def split(subgoal: str, brief: Brief) -> list[str]:
@@ -100,6 +101,7 @@ def deal(history: History, tree: Tree, active: Sequence[ProposerName]) -> list[S
     niches = [m for m in niches if m.metrics.predicted_kl < _HOPELESS * best.metrics.predicted_kl]
     for number, proposer in enumerate(proposers, first):
         merge = proposer == "graph" and not any(slot.merge for slot in slots)
+        merge &= brief.batch >= _MERGE_EVERY or number % _MERGE_EVERY == 1
         exploring = bool(niches) and not merge and rng.random() < _FROM_ARCHIVE
         parent = history.population[0] if merge else selection.draw(niches if exploring else history.population, rng)
         if proposer == "graph":  # Classes are scored apart, so one candidate can try an edit in each.
@@ -113,6 +115,6 @@ def deal(history: History, tree: Tree, active: Sequence[ProposerName]) -> list[S
             its_leaves = leaves(tree, subgoal)
         hold = brief.wants_speed and (brief.objectives[0] == "decode_speed" or rng.random() < _HOLD_SPEED)
         where = {"parent": parent.number, "subgoal": subgoal, "leaves": its_leaves}
-        how = {"mating": not exploring, "merge": merge, "hold_speed": hold}
+        how = {"mating": not exploring, "merge": merge, "hold_speed": hold, "among": active}
         slots.append(Slot.model_validate({"number": number, "proposer": proposer} | where | how))
     return slots

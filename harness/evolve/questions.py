@@ -20,12 +20,15 @@ from harness.evolve.planner import Slot
 
 _FORMULA_SHARE = 0.5
 _MOST_EDITS = 3
+_HOW = "Answer in JSON, with the keys reason (one short sentence) and"  # A small model would copy a template.
 _SHOWN = 3  # Faults, remedies for each, and twice as many results.
 
 
-def propose(model: LanguageModel, view: View, slot: Slot, rng: np.random.Generator) -> Candidate:
+def propose(model: LanguageModel, view: View, slot: Slot, tokens: int | None, rng: np.random.Generator) -> Candidate:
     case = _Case(view, slot)
-    return conversation.ask(model, case.formula(rng) if rng.random() < _FORMULA_SHARE else case.edits(), slot, rng)
+    return conversation.ask(
+        model, case.formula(rng) if rng.random() < _FORMULA_SHARE else case.edits(), slot, tokens, rng
+    )
 
 
 def prior(view: View, recipe: Recipe, faults: Mapping[str, float], tried: Iterable[Candidate]) -> Question:
@@ -64,7 +67,7 @@ def _for_formula(
         return build(language.check(formula))
 
     lines = [*lines, "", language.manual(), "Known formulas:", *known]
-    lines.append('Write a new formula that lowers the loss. Answer as {"reason": "...", "formula": "..."}.')
+    lines.append(f"Write a new formula in the style of those, which lowers the loss. {_HOW} formula.")
     return Question("\n".join(lines), "formula", {"type": "string", "maxLength": MAX_CHARACTERS}, read)
 
 
@@ -120,9 +123,7 @@ class _Case:
             return child
 
         lines = [*self._lines(), "", "Other operators:", *summaries, "", "Possible edits:", *offered]
-        lines.append(
-            f'Choose 1 to {_MOST_EDITS} edits that lower the loss. Answer as {{"reason": "...", "edits": [...]}}.'
-        )
+        lines.append(f"Choose 1 to {_MOST_EDITS} of those that lower the loss. {_HOW} edits.")
         item = {"type": "string", "enum": list(offered)}
         return Question(
             "\n".join(lines), "edits", {"type": "array", "items": item, "minItems": 1, "maxItems": _MOST_EDITS}, read

@@ -18,7 +18,6 @@ from harness.evolve.desk import Desk
 from harness.evolve.history import History
 from harness.evolve.knowledge import Knowledge
 from harness.plan.memory import Limits
-from harness.quantities import format_duration
 from harness.spec import ProposerName, Spec
 from harness.workspace import store
 
@@ -50,14 +49,14 @@ class Search:
 
     @property
     def llm_tokens(self) -> int:
-        return sum(exchange.tokens for candidate in self.candidates for exchange in candidate.exchanges)
+        return sum(candidate.tokens for candidate in self.candidates)
 
     def run(self, evaluations: int, measure: Measure | None = None) -> None:
         board, history, worker = self.desk.board, self.history, Worker(self.desk, self.proxy, measure)
         board.post("analyst", GOAL, None, self.brief.model_dump(mode="json"))
         self._read(evaluations)
         self.reused = history.evaluations
-        if not history.candidates or history.evaluations < evaluations:
+        if not history.candidates or (history.evaluations < evaluations and self._has_time()):
             self._work(worker)  # The start, or what a run that died has left.
             self._read(evaluations)
         if 0 not in history.members:
@@ -66,10 +65,8 @@ class Search:
         for target in progress.track(range(history.evaluations + 1, evaluations + 1), "Searching"):
             while history.evaluations < target and self._can_go_on():
                 first = len(history.candidates)
-                wanted = {"evaluations": evaluations - history.evaluations, "llm_tokens": self.tokens_left()}
-                board.post(
-                    "planner", f"round from {first}", GOAL, {"first": first, "proposers": self.active()} | wanted
-                )
+                wanted = {"first": first, "proposers": self.active(), "evaluations": evaluations - history.evaluations}
+                board.post("planner", f"round from {first}", GOAL, wanted)
                 self._work(worker)
                 self._read(evaluations)
 
@@ -88,7 +85,7 @@ class Search:
             try:
                 with self._workspace.reopened() as own:
                     desk = Desk(own, self.brief.name, self.proxy.profile)
-                    Worker(desk, llm=self.llm).work([LLM_ROLE], stop.is_set)
+                    Worker(desk, llm=self.llm, llm_tokens=self.spec.search.llm_tokens).work([LLM_ROLE], stop.is_set)
             except BaseException as error:
                 thinking.set_exception(error)
 
@@ -113,21 +110,26 @@ class Search:
             last, model = c.exchanges[-1], self.llm and self.llm.name
             return model not in (None, last.model) or (last.unreachable and c.number < self._found_here)
 
-        return [c for c in self.candidates if c.proposer == name and not (c.exchanges and excused(c))]
+        return [
+            c for c in self.candidates if c.proposer == name and (name != "llm" or (c.exchanges and not excused(c)))
+        ]
 
     def active(self) -> list[ProposerName]:
         """The proposers that have not been left out."""
+        if isinstance(self.llm, llm.Recording) and (recorded := self.llm.among.get(len(self.candidates))):
+            return [name for name in self.spec.proposers if name in recorded]
         left = self.tokens_left()
-        affordable = (
-            n for n in self.brief.proposers if n != "llm" or left is None or left >= conversation.LEAST_TOKENS
-        )
+        affordable = (n for n in self.spec.proposers if n != "llm" or left is None or left >= conversation.LEAST_TOKENS)
         return [name for name in affordable if not planner.is_spent(name, self._counted(name))]
 
-    def _can_go_on(self) -> bool:
-        """The clock is read between rounds, from the tasks' stored times, so a finished search stays finished."""
+    def _has_time(self) -> bool:
+        """It is read from the tasks' stored times, so a finished search stays finished."""
         allowed, spent = self.spec.search.time, self.desk.board.seconds()
-        if allowed is not None and sum(spent.get(role, 0) for role in (*ROLES, LLM_ROLE)) >= allowed:
-            self._ending = f"c.search.time, {format_duration(allowed)}, was spent"
+        return allowed is None or sum(spent.get(role, 0) for role in (*ROLES, LLM_ROLE)) < allowed
+
+    def _can_go_on(self) -> bool:
+        if not self._has_time():
+            self._ending = "c.search.time was spent"
         elif not self.active():
             self._ending = "no proposer was left"
         return self._ending is None
@@ -147,7 +149,7 @@ class Search:
         for name in self.brief.proposers:
             own = [candidate for candidate in self.candidates if candidate.proposer == name]
             failures = collections.Counter(candidate.failure for candidate in own if candidate.failure)
-            spent = planner.is_spent(name, own)
+            spent = planner.is_spent(name, self._counted(name))
             if own and (spent or failures.total() == len(own)):
                 notes.append(
                     f"The {name} proposer {'was left out' if spent else 'gave nothing usable'}: {failures.total()} of "

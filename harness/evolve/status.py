@@ -45,7 +45,8 @@ def _search(board: Board) -> Status:
     proposers: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for c in candidates[1:]:
         proposers[c["proposer"]].update(proposed=1, failed=int(bool(c["failure"])), advanced=int(c["advanced"]))
-    trials = [t.result for t in every if t.role == "judge" and t.result and t.result.get("trial")]
+    latest = (t.result for t in every if t.role == "judge" and t.name.endswith(f" after {len(candidates) - 1}"))
+    trials = [result for result in latest if result and result.get("trial")]
     tokens = sum(c["tokens"] for c in candidates) + sum(e["tokens"] for t in trials for e in t["exchanges"])
     return {
         "name": board.project,

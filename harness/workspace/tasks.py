@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import json
+import os
+import platform
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -49,6 +52,10 @@ def _task(row: Sequence[Any]) -> Task:
     return dataclasses.replace(task, **{name: json.loads(text) for name, text in texts.items()})
 
 
+def new_worker() -> str:
+    return f"{platform.node()}/{os.getpid()}/{secrets.token_hex(3)}"
+
+
 def projects(workspace: store.Workspace) -> list[str]:
     """The one that was worked on last comes last."""
     query = "SELECT project FROM tasks GROUP BY project ORDER BY max(rowid)"
@@ -92,8 +99,12 @@ class Board:
     def once(self, role: str, name: str, parent: str, compute: Callable[[], dict[str, Any]]) -> Any:
         """The result of a task that only the caller can do, which is done now unless it was before."""
         if self.result(self.post(role, name, parent)) is None:
-            started, result = time.monotonic(), compute()
-            self._store(name, 0, result, time.monotonic() - started)
+            started, worker = time.monotonic(), new_worker()
+            with self.workspace.database as database:
+                statement = "UPDATE tasks SET worker = ?, expires = ? WHERE project = ? AND name = ?"
+                database.execute(statement, (worker, time.time() + LEASE_SECONDS, self.project, name))
+            with self.renewing(worker):
+                self._store(name, 0, compute(), time.monotonic() - started)
         return self.result(name)
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import os
+import types
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,16 @@ from stand_in import KEY, TOKENS, answer, completion, sensible
 
 from harness import spec_file
 from harness.errors import InputError
-from harness.evolve import analyst, questions
+from harness.evolve import analyst, llm, questions
+from harness.spec import Llm
 
 ALONE = {"search__proposers": "llm"}
+
+
+def recorded(found, folder):
+    report = {"search": {"candidates": [candidate.model_dump(mode="json") for candidate in found.candidates]}}
+    (folder / "report.json").write_text(json.dumps(report))
+    return folder / "report.json"
 
 
 @pytest.fixture
@@ -84,8 +92,7 @@ def test_a_search_replays_from_its_report_without_the_llm(search, server, tmp_pa
     both = {"search__proposers": ("graph", "llm"), "search__batch": 2}
     server.reply = lambda body: sensible(body) if body["seed"] % 3 else completion("no")
     found = search(8, **both, **server.options)
-    asked, report = len(server.requests), tmp_path / "report.json"
-    report.write_text(json.dumps({"search": {"candidates": [c.model_dump(mode="json") for c in found.candidates]}}))
+    asked, report = len(server.requests), recorded(found, tmp_path)
     assert search(8, workspace="new", llm__replay=report, **both).candidates == found.candidates
     assert len(server.requests) == asked > 0
     report.write_text("[]")
@@ -94,10 +101,19 @@ def test_a_search_replays_from_its_report_without_the_llm(search, server, tmp_pa
 
 
 def test_the_llm_keeps_to_its_budget_of_tokens(search, server):
-    found = search(30, search__llm_tokens=5000, search__batch=1, **ALONE, **server.options)
+    found = search(30, search__llm_tokens=5000, search__batch=8, **ALONE, **server.options)
     assert 3000 < found.llm_tokens == TOKENS * len(server.requests) <= 5000
     assert all(body["max_completion_tokens"] < 5000 - TOKENS * i for i, (*_, body) in enumerate(server.requests))
     assert "too few to ask the LLM again" in found.notes(30)[-2]
+    assert search(6, search__batch=8, **ALONE, **server.options).evaluations == 6  # More tokens bring it back.
+
+
+def test_a_busy_server_is_left_alone_for_ever_longer(server, monkeypatch):
+    pauses, model = [], llm.Server("m", server.options["llm__base_url"], 30)
+    monkeypatch.setattr(llm, "time", types.SimpleNamespace(monotonic=lambda: 0, sleep=pauses.append))
+    for server.reply in [(429, "{}"), (503, "{}"), (429, "{}"), (200, "[" * 100_000)]:
+        assert model(llm.Request([{"role": "user", "content": ""}], {}, 0)).unreachable
+    assert pauses == [0, 4, 8, 16]
 
 
 def test_a_search_with_no_working_proposer_says_so(search, server):
@@ -107,13 +123,15 @@ def test_a_search_with_no_working_proposer_says_so(search, server):
     assert search(1, **ALONE, **server.options).evaluations == 1  # Once mended, it is asked again.
 
 
-def test_an_llm_that_answered_badly_stays_left_out_and_another_gets_its_turn(search, server):
+def test_an_llm_that_answered_badly_stays_left_out_and_another_gets_its_turn(search, server, tmp_path):
     server.reply = completion("{", "length")
     for _ in range(2):
         search(1, **ALONE, **server.options)
     assert len(server.requests) == 5
     server.reply = sensible
-    assert search(1, **ALONE, **server.options | {"llm__model": "other"}).evaluations == 1
+    found = search(1, **ALONE, **server.options | {"llm__model": "other"})
+    assert (found.evaluations, found.notes(1)) == (1, [])
+    assert search(1, workspace="new", llm__replay=recorded(found, tmp_path), **ALONE).candidates == found.candidates
 
 
 def test_the_grammar_makes_even_a_random_model_choose_valid_edits(search, llama, monkeypatch):
@@ -130,8 +148,13 @@ def test_the_analyst_asks_a_server_once_about_what_patterns_cannot_read(server, 
     with pytest.raises(InputError, match="could not be read"):
         analyst.read(spec, tmp_path / "workspace")
     server.reply = completion(json.dumps({"phrase_1": "12 people", "key_1": "workload.batch", "value_1": "12"}))
-    assert [analyst.read(spec, tmp_path / "workspace").spec.workload.batch for _ in range(2)] == [12, 12]
+    assert [analyst.read(spec, tmp_path / "workspace")[0].spec.workload.batch for _ in range(2)] == [12, 12]
     assert len(server.requests) == 2
+    (exchange,) = analyst.read(spec, tmp_path / "workspace")[1]
+    report = {"search": {"candidates": []}, "goal": {"exchanges": [exchange.model_dump()]}}
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    replayed = spec.model_copy(update={"llm": Llm(replay=str(tmp_path))})
+    assert analyst.read(replayed, None)[0].spec.workload.batch == 12
 
 
 @pytest.mark.skipif("HARNESS_TEST_LLM" not in os.environ, reason="no LLM server: run this under scripts/llm-server")
