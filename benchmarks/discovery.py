@@ -158,15 +158,16 @@ def main() -> None:
                 trails[arm].append(trail := getattr(Arms(given, seed), arm)())
                 winners[arm].append(best(trail))
                 print(json.dumps({"arm": arm, "seed": seed, "predicted_kl": best(trail)[1]}), flush=True)
-        winners[FIFTH] = [best(trail, count // 5) for trail in trails["engine"]]
+        if "engine" in trails:
+            winners[FIFTH] = [best(trail, count // 5) for trail in trails["engine"]]
         for arm, found in winners.items():
-            row = {"arm": arm, "predicted_kl": found and summary([kl for _, kl in found])}
+            row = {"arm": arm, "predicted_kl": summary([kl for _, kl in found])}
             if trails.get("random") and trails.get(arm):
                 goal = float(np.mean([kl for _, kl in winners["random"]]))
                 row["evaluations_to_random's_final"] = [needed(trail, goal) for trail in trails[arm]]
             print(json.dumps(row), flush=True)
         if arguments.measure is not None:
-            chosen = {arm: found for arm, found in winners.items() if found and arm in (arguments.measure or winners)}
+            chosen = {arm: found for arm, found in winners.items() if arm in (arguments.measure or winners)}
             predicted = dict(pair for found in chosen.values() for pair in found)
             real = measured(given, list(predicted))
             for arm, found in chosen.items():

@@ -130,7 +130,7 @@ def _forward(job: Job, activations: list[store.Key]) -> None:
             inputs, stored["expert"] = moments.trace(block, calibration), np.array([busiest])
             calibration = inputs["output"].reshape(calibration.shape)
             for tensors in CLASSES:
-                ((_, moment),) = moments.moments(block, tensors, inputs, calibration.shape[1], only=busiest)
+                ((_, moment),) = moments.moments(block, tensors, inputs, job.calibration.shape[1], only=busiest)
                 stored |= _inputs(tensors, moment)
         elif layer < sampled[-1]:
             calibration = stream.advance(block, calibration)

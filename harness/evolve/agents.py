@@ -6,6 +6,7 @@ analyst -> planner (each subgoal, then each round) -> proposer -> reviewer -> ev
 import collections
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -150,8 +151,9 @@ class Worker:
         gains: dict[str, float] = collections.defaultdict(float)
         for link in candidate.chain if candidate.metrics else ():
             gains[link.subgoal] += link.measured or 0
-        if candidate.subgoal == planner.KERNEL:
-            gains[planner.KERNEL] = 0
+        if candidate.subgoal == planner.KERNEL and candidate.metrics:
+            parent = view.history.members[candidate.parents[0]]
+            gains[planner.KERNEL] = math.log(parent.metrics.step_bytes / candidate.metrics.step_bytes)
         return candidate.model_dump(include={"proposer", "failure", "advanced"}) | {
             "predicted_kl": candidate.metrics and candidate.metrics.predicted_kl,
             "tokens": candidate.tokens,

@@ -1,7 +1,6 @@
 """`harness status`: what a workspace holds, and how one search stands. It is read from the task board alone."""
 
 import collections
-import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -96,7 +95,7 @@ def _tree(every: Sequence[Task], candidates: Sequence[Status]) -> Status:
         if task.name.startswith("split "):
             gains = [c["gains"][task.payload] for c in candidates if task.payload in c["gains"]]
             found["tried"] = len(gains) + sum(part["tried"] for part in parts)
-            found["best_gain"] = max([0.0, *gains, *(part["best_gain"] for part in parts)])
+            found["gained"] = sum(gain > 0 for gain in gains) + sum(part["gained"] for part in parts)
         elif found["state"] == "done" and any(part["state"] != "done" for part in parts):
             found["state"] = "under way"
         rounds = [part for part in parts if part["name"].startswith("round ") and part["state"] == "done"]
@@ -110,9 +109,8 @@ def _tree(every: Sequence[Task], candidates: Sequence[Status]) -> Status:
 
 def _lines(node: Status, depth: int = 0) -> Iterator[str]:
     about = [node["state"] + f" by {node['worker']}" * (node["state"] in ("running", "abandoned"))]
-    if "tried" in node:
-        best = f", the best for {-math.expm1(-node['best_gain']):.0%} less KL there" * (node["best_gain"] > 0)
-        about.append(f"{node['tried']} tries{best}")
+    if "tried" in node and node["state"] == "done":
+        about = [f"{node['tried']} tries, of which {node['gained']} gained"]
     about += [f"{node['finished_rounds']} rounds finished"] * bool(node["finished_rounds"])
     yield f"{'  ' * depth + node['name'].removeprefix('split '):<34}{node['role']:<14}{'; '.join(about)}"
     for part in node["parts"]:
