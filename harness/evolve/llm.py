@@ -137,6 +137,21 @@ class Server:
         return Exchange.unheard(self.name, request, failure)
 
 
+class _Recorded(pydantic.BaseModel):
+    number: int = 0
+    among: tuple[spec.ProposerName, ...] = ()
+    exchanges: tuple[Exchange, ...] = ()
+
+
+class _Search(pydantic.BaseModel):
+    candidates: list[_Recorded]
+
+
+class _Report(pydantic.BaseModel):
+    search: _Search
+    goal: _Recorded = _Recorded()
+
+
 @dataclasses.dataclass(frozen=True)
 class Recording:
     """The exchanges in a report. They are found by their place: on another machine, a prompt's figures can differ."""
@@ -151,20 +166,15 @@ class Recording:
         try:
             if path.stat().st_size > _LARGEST_RECORDING:
                 raise ValueError(f"it is over {format_size(_LARGEST_RECORDING)}")
-            report = json.loads(path.read_bytes())
-            candidates = report["search"]["candidates"]
-            among = {candidate["number"]: tuple(candidate.get("among", ())) for candidate in candidates}
-            found = {
-                (candidate["number"], turn): Exchange.model_validate(exchange)
-                for candidate in [*candidates, {"number": 0} | report.get("goal", {})]
-                for turn, exchange in enumerate(candidate.get("exchanges", ()))
-            }
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
+            report = _Report.model_validate(json.loads(path.read_bytes()))
+        except (OSError, ValueError, RecursionError) as error:
+            cause = " ".join(line.strip() for line in str(error).splitlines()[:3]).partition(" [type=")[0]
             raise InputError(
                 f"c.llm.replay: {path} cannot be read as a report ({cause}). Name the report.json of a measured run."
             ) from None
-        return cls(found, among)
+        every = [*report.search.candidates, report.goal]
+        found = {(one.number, turn): exchange for one in every for turn, exchange in enumerate(one.exchanges)}
+        return cls(found, {one.number: one.among for one in every})
 
     def __call__(self, request: Request) -> Exchange:
         return self.exchanges.get(request.place) or Exchange.unheard("", request, "the recording has no such reply")

@@ -16,6 +16,7 @@ from harness.evolve.edits import ALLOCATION, Move
 from harness.evolve.planner import KERNEL, Slot
 
 _MOST_SURE_MOVES = 8
+_LONGEST_LEAP = 3
 _DARING = 0.7  # Thompson sampling at full spread would try every unknown edit before the first likely one.
 
 
@@ -65,8 +66,16 @@ class _Walk:
         if slot.subgoal == KERNEL and (quicker := self._quicker(recipe, bases)):
             recipe, reason = quicker
         elif not (slot.merge and mates) or self.view.reviewer.objection(recipe):
-            for tensors, base in bases.items():
-                recipe = recipe.model_copy(update={tensors: self._improved(recipe, tensors, base)})
+            for _ in range(_LONGEST_LEAP):
+                for tensors, base in bases.items():
+                    recipe = recipe.model_copy(update={tensors: self._improved(recipe, tensors, base)})
+                if not self.view.reviewer.objection(recipe):
+                    break
+                for tensors, base in bases.items():  # All that lies one step away has been tried.
+                    aside = self._fitting(
+                        recipe, tensors, self._best(self._options(tensors, base, recipe.steps(tensors)))
+                    )
+                    recipe = recipe.model_copy(update={tensors: aside.steps} if aside else {})
             reason = "Each class has the edits that the graph suggests for its faults."
         if recipe == parent.recipe:
             raise ProposalError("every edit of the parent has been tried")
@@ -113,7 +122,7 @@ class _Walk:
 
     def _improved(self, recipe: Recipe, tensors: str, base: Member) -> Steps:
         """Sure moves until none is left; then, unless that gave something new, one more."""
-        reviewer, steps, turned = self.view.reviewer, base.recipe.steps(tensors), set[str]()
+        reviewer, steps, turned = self.view.reviewer, recipe.steps(tensors), set[str]()
         for sure_moves in itertools.count():
             options = self._best(
                 [o for o in self._options(tensors, base, steps) if turned.isdisjoint(edit.knob for edit in o.move)]
