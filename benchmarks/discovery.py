@@ -72,7 +72,7 @@ class Arms:
         known = shuffled(knowledge.shipped(), np.random.default_rng(self.seed))
         return self._engine("shuffled", known, proposers=("graph",))
 
-    def _kl(self, recipe: Recipe) -> float | None:
+    def kl(self, recipe: Recipe) -> float | None:
         if not fits(self.proxy.profile.arch, recipe, self.brief.limits):
             return None
         self.proxy.prepare([recipe])
@@ -81,9 +81,9 @@ class Arms:
 
     def _trail(self, recipes: Iterator[Recipe], told: Callable[[float | None], None] = lambda kl: None) -> Trail:
         """As in the engine, a recipe that repeats or cannot fit costs no evaluation."""
-        found = {self.brief.start: self._kl(self.brief.start)}
+        found = {self.brief.start: self.kl(self.brief.start)}
         for recipe in recipes:
-            told(kl := self._kl(recipe))
+            told(kl := self.kl(recipe))
             found |= {recipe: kl} if kl else {}
             if len(found) > self.count:
                 break
@@ -109,7 +109,7 @@ class Arms:
         names = sorted(
             file.name.removesuffix(".json") for file in (resources.files("harness.compress") / "recipes").iterdir()
         )
-        recipes = (shipped(name).draft() for name in names if name != "evolved")
+        recipes = (shipped(name).draft() for name in names)
         return self._trail(scoring.as_scored(recipe, self.brief.limits) for recipe in recipes)
 
 
@@ -149,6 +149,7 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", default=["engine", "no_llm", "shuffled", "random", "tpe", "shipped"])
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
     parser.add_argument("--measure", nargs="*", metavar="ARM", help="by default, all arms")
+    parser.add_argument("--beside", nargs="*", default=[], metavar="RECIPE", help="shipped ones, also to be measured")
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with setting.opened(parser) as given:
         arguments, count = given.arguments, given.plan.spec.search.evaluations
@@ -169,12 +170,14 @@ def main() -> None:
         if arguments.measure is not None:
             chosen = {arm: found for arm, found in winners.items() if arm in (arguments.measure or winners)}
             predicted = dict(pair for found in chosen.values() for pair in found)
-            real = measured(given, list(predicted))
+            beside = {recipe: Arms(given, 0).kl(recipe) for recipe in map(shipped, arguments.beside)}
+            real = measured(given, list(predicted | beside))
             for arm, found in chosen.items():
                 kls = [real[recipe] for recipe, _ in found]
                 print(json.dumps({"arm": arm, "kl": summary(kls), "by_seed": np.round(kls, 4).tolist()}))
-            correlation = scipy.stats.spearmanr(list(predicted.values()), list(real.values())).statistic
-            print(json.dumps({"recipes": len(real), "spearman": round(float(correlation), 3)}))
+            for some in (predicted, predicted | beside)[: 1 + bool(beside)]:
+                correlation = scipy.stats.spearmanr(list(some.values()), [real[recipe] for recipe in some]).statistic
+                print(json.dumps({"recipes": len(some), "spearman": round(float(correlation), 3)}))
 
 
 if __name__ == "__main__":

@@ -33,5 +33,6 @@ with setting.opened(parser) as given:
                 if needed(warm := trail_of(search), goal):
                     break
         rows.append({"seed": seed, "predicted_kl": goal, "cold": needed(cold, goal), "warm": needed(warm, goal)})
-        print(json.dumps(rows[-1] | {"warm_kl": best(warm)[1]}), flush=True)
+        print(json.dumps(rows[-1] | {"cold_to_match_warm's_first": needed(cold, warm[1][1])}), flush=True)
+    # A search that never got there counts as if the next evaluation had.
     print(json.dumps({arm: summary([row[arm] or count + 1 for row in rows]) for arm in ("cold", "warm")}))

@@ -20,6 +20,7 @@ from harness.evaluate.judge import Judge
 from harness.evolve import cluster, knowledge_file
 from harness.evolve.finals import Finals
 from harness.evolve.search import Search
+from harness.evolve.trials import Trials
 from harness.models import artifact, source
 from harness.models.checkpoint import Checkpoint
 from harness.models.tokenizer import Tokenizer
@@ -157,7 +158,8 @@ def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy) -> _Found:
     trials = min(settings.trials, effort.evaluations)
     with cluster.at(settings.cluster, search.proxy.meter) as measure:
         search.run(effort.evaluations - trials, measure)
-    best = Finals(search, job, proxy).winner(trials, list(baselines.values()))
+    best = Finals(search, job, proxy).winner(list(baselines.values()))
+    best = Trials(search, job, proxy).winner(best, trials)
     assert best.recipe is not None
     emphasis, swaps = refine.swap(job, proxy, best.recipe, limits, effort.swaps)
     winner = refine.build(job, proxy, best.recipe, limits, emphasis)

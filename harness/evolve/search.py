@@ -3,14 +3,15 @@
 import collections
 import concurrent.futures
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from harness import progress
 from harness.compress.meter import Measure
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import Recipe
 from harness.errors import InputError
-from harness.evolve import agents, conversation, llm, planner, selection
+from harness.evolve import conversation, llm, planner, selection
 from harness.evolve.agents import GOAL, LLM_ROLE, ROLES, Worker
 from harness.evolve.brief import Brief
 from harness.evolve.candidate import Candidate, Member
@@ -90,7 +91,7 @@ class Search:
                 thinking.set_exception(error)
 
         try:
-            worker.work(agents.ROLES[:2], stop.is_set)
+            worker.work(("analyst", "planner"), stop.is_set)
             if LLM_ROLE in self.desk.board.open_roles():
                 threading.Thread(target=think, daemon=True).start()  # An interrupt must not wait for a reply.
             worker.work(ROLES, thinking.done)
@@ -133,6 +134,10 @@ class Search:
         elif not self.active():
             self._ending = "no proposer was left"
         return self._ending is None
+
+    def judged(self, name: str, compute: Callable[[], dict[str, Any]]) -> Any:
+        """The result of a measurement that follows the rounds, and so depends on where they ended."""
+        return self.desk.board.once("judge", f"{name} after {len(self.history.candidates) - 1}", GOAL, compute)
 
     def finalists(self) -> list[Member]:
         """The best by the proxy, and the start, which they must beat in a real measurement."""

@@ -72,10 +72,9 @@ class _Walk:
                 if not self.view.reviewer.objection(recipe):
                     break
                 for tensors, base in bases.items():  # All that lies one step away has been tried.
-                    aside = self._fitting(
-                        recipe, tensors, self._best(self._options(tensors, base, recipe.steps(tensors)))
-                    )
-                    recipe = recipe.model_copy(update={tensors: aside.steps} if aside else {})
+                    options = self._best(self._options(tensors, base, recipe.steps(tensors)))
+                    if aside := self._fitting(recipe, tensors, options):
+                        recipe = recipe.model_copy(update={tensors: aside.steps})
             reason = "Each class has the edits that the graph suggests for its faults."
         if recipe == parent.recipe:
             raise ProposalError("every edit of the parent has been tried")
@@ -124,13 +123,11 @@ class _Walk:
         """Sure moves until none is left; then, unless that gave something new, one more."""
         reviewer, steps, turned = self.view.reviewer, recipe.steps(tensors), set[str]()
         for sure_moves in itertools.count():
-            options = self._best(
-                [o for o in self._options(tensors, base, steps) if turned.isdisjoint(edit.knob for edit in o.move)]
-            )
+            unturned = [o for o in self._options(tensors, base, steps) if turned.isdisjoint(e.knob for e in o.move)]
+            options = self._best(unturned)
             options = [o for o in options if reviewer.signature(tensors, o.steps) != reviewer.signature(tensors, steps)]
-            if sure_moves == _MOST_SURE_MOVES or not (
-                sure := self._fitting(recipe, tensors, (o for o in options if o.is_sure))
-            ):
+            sure = self._fitting(recipe, tensors, (o for o in options if o.is_sure))
+            if not sure or sure_moves == _MOST_SURE_MOVES:
                 break
             steps, turned = sure.steps, turned | {edit.knob for edit in sure.move}
         if not reviewer.has_seen(tensors, steps):

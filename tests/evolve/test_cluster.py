@@ -29,7 +29,12 @@ def two_nodes(monkeypatch):
 
 
 def test_a_worker_killed_in_mid_search_changes_nothing(search, two_nodes):
-    expected, measured, nodes = search(8, workspace="in process"), collections.Counter(), set()
+    wanted, measured, nodes = collections.Counter(), collections.Counter(), set()
+
+    def counting(meter):
+        return lambda batches: wanted.update((b.matrix, steps) for b in batches for steps in b.steps) or meter(batches)
+
+    expected = search(4, workspace="in process", search__batch=2, measure=counting)
 
     def on(actor, function):
         return ray.get(actor.__ray_call__.remote(lambda _: function()))
@@ -50,12 +55,8 @@ def test_a_worker_killed_in_mid_search_changes_nothing(search, two_nodes):
 
     pools = []
     with contextlib.ExitStack() as closing:
-        found = search(8, measure=killing)
+        found = search(4, search__batch=2, measure=killing)
     assert (len(nodes), pools[0].deaths) == (2, 1)
     assert found.candidates == expected.candidates
-    wanted = {
-        (matrix, m.recipe.steps(matrix))
-        for m in found.history.members.values()
-        for matrix in found.proxy.profile.arch.matrices
-    }
-    assert measured == dict.fromkeys(wanted, 1)
+    assert measured == wanted
+    assert set(measured.values()) == {1}

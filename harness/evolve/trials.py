@@ -1,0 +1,114 @@
+"""Edits that the proxy cannot judge. Each is packed, and measured against the best so far."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from harness.compress import refine
+from harness.compress.design import design
+from harness.compress.job import Job
+from harness.compress.operators import Correct
+from harness.compress.proxy import Proxy
+from harness.compress.recipe import CLASSES, Recipe, Steps, shipped
+from harness.evolve import chains, conversation, diagnosis, edits, questions, reasoning, scoring
+from harness.evolve.candidate import Candidate, Link
+from harness.evolve.desk import View
+from harness.evolve.edits import Edit
+from harness.evolve.planner import ROOT, Slot
+from harness.evolve.search import Search
+from harness.spec import ProposerName
+
+
+@dataclasses.dataclass(frozen=True)
+class Trials:
+    search: Search
+    job: Job
+    proxy: Proxy
+
+    def winner(self, best: Candidate, count: int) -> Candidate:
+        """Each trial edits the best so far."""
+        while len(self.search.trials) < count and self._able(best):
+            self.search.trials.append(trial := self._trial(best))
+            best = trial if trial.advanced else best
+        return best
+
+    def _trial(self, best: Candidate) -> Candidate:
+        """It has `advanced` if its gain on the search text exceeds its standard error."""
+        search, number, ended = self.search, len(self.search.candidates), len(self.search.history.candidates)
+        view = search.desk.view(ended)
+        view = dataclasses.replace(view, reviewer=view.reviewer.knowing(c.recipe for c in search.trials if c.recipe))
+        name = f"trial {number} of candidate {best.number}"
+        trial = Candidate.model_validate(
+            search.judged(name, lambda: self._tried(view, best, number).model_dump(mode="json"))
+        )
+        named = chains.discoveries(view.reasoner, trial) if trial.advanced else {}
+        trial.named = tuple(named)
+        search.desk.graph.record(trial, named, trials_from=ended)
+        return trial
+
+    def _tried(self, view: View, best: Candidate, number: int) -> Candidate:
+        search, recipe = self.search, best.recipe
+        assert recipe is not None
+        limits = refine.at_own_size(design(self.proxy, recipe, search.brief.limits), search.brief.limits)
+        (draft,) = refine.drafts(self.job, self.proxy, [design(self.proxy, recipe, limits)])
+        kl = float(draft.search_kl("Scoring the best so far").mean())
+        faults = diagnosis.of_packed(draft.errors_by_depth(), kl, draft.design.predicted_kl)
+        trial = self._proposed(view, best, number, faults).model_copy(update={"trial": True})
+        if trial.recipe is None:
+            return trial
+        before, after = refine.compared(self.job, self.proxy, [recipe, trial.recipe], limits)
+        gain, changes = math.log((before.mean() + 1e-30) / (after.mean() + 1e-30)), before - after
+        found = {
+            "chain": tuple(reasoning.judged(_links(view, best, trial.recipe, faults), gain)),
+            "changes": edits.describe(recipe, trial.recipe),
+            "metrics": scoring.metrics(search.proxy, trial.recipe, search.brief),
+            "advanced": bool(len(changes) > 1 and changes.mean() > changes.std(ddof=1) / len(changes) ** 0.5),
+        }
+        return trial.model_copy(update=found | {"search_kl": float(after.mean()), "search_windows": len(after)})
+
+    def _able(self, best: Candidate) -> list[ProposerName]:
+        """The proposers that can make a trial. An LLM writes a prior, which needs an allocation to act on."""
+        allocates = best.recipe is not None and best.recipe.allocation == "profile"
+        return [name for name in self.search.active() if name != "llm" or allocates]
+
+    def _proposed(self, view: View, best: Candidate, number: int, faults: Mapping[str, float]) -> Candidate:
+        search, recipe, rng = self.search, best.recipe, np.random.default_rng([self.search.brief.seed, number, 2])
+        assert recipe is not None
+        able = self._able(best)
+        proposer = able[len(search.trials) % len(able)]
+        slot = Slot(
+            number=number, proposer=proposer, parent=best.number, subgoal=ROOT, leaves=(), among=tuple(search.active())
+        )
+        if search.llm and proposer == "llm":
+            question = questions.prior(view, recipe, faults, search.trials)
+            return conversation.ask(search.llm, question, slot, search.tokens_left(), rng)
+        tried = {link.edit for trial in search.trials for link in trial.chain}
+        options = {}
+        for child in _beyond_the_proxy(view, recipe):
+            (link,) = _links(view, best, child, faults)
+            if link.edit not in tried and not view.reviewer.objection(child):
+                options[child] = link.predicted + link.doubt * rng.normal() / 2 if proposer == "graph" else rng.random()
+        if not options:
+            return slot.candidate(failure="every edit of the parent has been tried")
+        reason = "The proxy cannot judge this, so both models were packed and measured."
+        return slot.candidate(recipe=max(options, key=options.__getitem__), reason=reason)
+
+
+def _beyond_the_proxy(view: View, recipe: Recipe) -> Iterator[Recipe]:
+    fields: list[dict[str, Any]] = [{"fold": True}]
+    fields += [{name: getattr(shipped("tuned"), name)} for name in ("block_tuning", "distillation")]
+    fields += [{"prior": prior} for prior in view.reasoner.formulas["prior"] if recipe.allocation == "profile"]
+    children = (recipe.model_copy(update=update) for update in fields)
+    yield from (child for child in children if edits.of_fields(recipe, child))
+    if not any(isinstance(step, Correct) for tensors in CLASSES for step in recipe.steps(tensors).root):
+        yield recipe.model_copy(update={t: Steps.of([*recipe.steps(t).root, Correct(strength=1)]) for t in CLASSES})
+
+
+def _links(view: View, parent: Candidate, child: Recipe, faults: Mapping[str, float]) -> list[Link]:
+    assert parent.recipe is not None
+    chain = functools.partial(view.reasoner.chain, ROOT, parent.number, parent.recipe.down.root, faults=faults)
+    return chain(edits.of_fields(parent.recipe, child) or [Edit("correct", False, True)])
