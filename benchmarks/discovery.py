@@ -109,7 +109,7 @@ class Arms:
         names = sorted(
             file.name.removesuffix(".json") for file in (resources.files("harness.compress") / "recipes").iterdir()
         )
-        recipes = (shipped(name).draft() for name in names)
+        recipes = (shipped(name).draft() for name in names if name != "evolved")  # The engine found that one.
         return self._trail(scoring.as_scored(recipe, self.brief.limits) for recipe in recipes)
 
 
