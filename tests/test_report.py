@@ -3,10 +3,13 @@ import json
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.stats
 
 from harness import pipeline, spec_file
 from harness.compress.recipe import CLASSES, Recipe, shipped
+from harness.evaluate.statistics import rank_correlation
 from harness.evolve import edits
 from harness.evolve.brief import Context
 from harness.evolve.candidate import Candidate
@@ -113,3 +116,8 @@ def test_the_spec_names_no_folder_or_address(spec_path, cluster, shown):
     public = sections.head(spec.model_copy(update={"search": search, "llm": llm}), "planned")["spec"]
     assert "private" not in json.dumps(public)
     assert (public["search"]["knowledge"], public["search"]["cluster"]) == ("mine.json", shown)
+
+
+def test_the_rank_correlation_is_scipys_also_with_ties():
+    first, second = np.random.default_rng(0).integers(6, size=(2, 40)).tolist()
+    assert rank_correlation(first, second) == pytest.approx(scipy.stats.spearmanr(first, second).statistic)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.compress import allocate, prior, sizes
+from harness.compress import allocate, importance, prior, sizes
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import Recipe, Steps
 from harness.models.architecture import MATRICES, Architecture
@@ -41,7 +41,10 @@ class Design:
 
     def treatments(self, layer: int) -> list[Treatment]:
         options = zip(MATRICES, self.variants[layer].tolist(), self.bits[layer].tolist(), strict=True)
-        return [Treatment(name, self.recipe.steps(name).variant(variant), bits) for name, variant, bits in options]
+        return [
+            Treatment(name, importance.as_packed(self.recipe.steps(name).variant(variant)), bits)
+            for name, variant, bits in options
+        ]
 
     def draft(self) -> "Design":
         return dataclasses.replace(self, recipe=self.recipe.draft())

@@ -34,6 +34,13 @@ def treatment(steps: Steps) -> int:
     return TREATMENTS.index("fed back" if isinstance(steps.rounding, Gptq) and steps.rounding.outputs else "weighted")
 
 
+def as_packed(steps: Steps) -> Steps:
+    """Without `broad` where rows are not weighted. The profile has not measured that, and it can do great harm."""
+    if not is_broad(steps) or TREATMENTS[treatment(steps)] == "broad":
+        return steps
+    return Steps.of([*steps.without(Gptq), steps.rounding.model_copy(update={"broad": False})])
+
+
 @jax.jit
 def summarize(outputs: jax.Array, tokens: int) -> Importance:
     """The diagonal and the leading directions of the gradients' second moment, at a mean of about 1."""

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
 
+from harness.evaluate import statistics
 from harness.evolve.candidate import Candidate, Link
 from harness.evolve.knowledge import Knowledge, Node
 from harness.evolve.search import Search
@@ -80,5 +80,5 @@ def _predictions(links: Sequence[Link]) -> Section:
     return {
         "links": len(links),
         "within_two_doubts": float(np.mean(np.abs(measured - predicted) <= 2 * doubt)) if links else None,
-        "rank_correlation": float(stats.spearmanr(predicted, measured).statistic) if can_rank else None,
+        "rank_correlation": statistics.rank_correlation(predicted, measured) if can_rank else None,
     }

@@ -86,3 +86,10 @@ def test_gains_are_stored_in_the_same_format(operators):
     tuned = tuning.with_gains(packed, gains)
     tuned.check()
     np.testing.assert_allclose(kernels.dequantize(tuned), expected, rtol=0.02, atol=0.02)
+
+
+def test_broad_feedback_is_packed_only_where_the_profile_has_measured_it(bench):
+    evolved = shipped("evolved")
+    unweighted = evolved.model_copy(update={"down": Steps.of(evolved.down.without(RowHadamard)), "alternatives": ()})
+    broad = {t.matrix: t.steps.rounding.broad for t in bench.design(unweighted, 3.5).treatments(0)}
+    assert (broad["up"], broad["down"]) == (True, False)

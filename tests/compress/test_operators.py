@@ -164,7 +164,7 @@ def test_broad_feedback_leaves_each_band_only_its_schur_complement(codebook):
     weight, factors = rng.normal(size=(320, 64)).astype(np.float32), rng.normal(size=(320, 100)).astype(np.float32) / 8
     metric, directions = np.eye(320) + factors @ factors.T, Importance(np.ones(320, np.float32), factors)
     errors = [
-        rounded([codebook, Gptq(block=4, outputs=o, broad=True)], weight, WHITE[:, :64], 4, directions) - weight
+        rounded([codebook, Gptq(block=4, broad=o)], weight, WHITE[:, :64], 4, directions) - weight
         for o in (True, False)
     ]
     fed, plain = (np.trace(e.T @ metric @ e) for e in errors)
