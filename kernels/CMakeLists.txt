@@ -35,9 +35,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_library(avx2 STATIC ${arithmetic})
   target_compile_options(avx2 PRIVATE -mavx2 -mfma)
   target_compile_definitions(avx2 PRIVATE HARNESS_BUILDING_AVX2)
-  target_compile_definitions(cpu_kernels PRIVATE HARNESS_HAS_AVX2)
-  # Linked last, so an inline function that both builds emit is taken from the portable one.
-  target_link_libraries(cpu_kernels PRIVATE avx2)
+  add_library(avx512 STATIC ${product} cpu/encode.cc)
+  target_compile_options(avx512 PRIVATE -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  # GCC 12 warns of the undefined vectors in its own AVX-512 header.
+  target_compile_options(avx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  target_compile_definitions(avx512 PRIVATE HARNESS_BUILDING_AVX512)
+  target_compile_definitions(cpu_kernels PRIVATE HARNESS_HAS_AVX)
+  # Linked in this order, so an inline function that several builds emit is taken from the one that most CPUs run.
+  target_link_libraries(cpu_kernels PRIVATE avx2 avx512)
 endif()
 
 install(TARGETS cpu_kernels LIBRARY DESTINATION harness_kernels)

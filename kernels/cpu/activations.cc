@@ -47,17 +47,19 @@ Activations::Activations(const Product& product, const Workers& workers)
     : padded(product.padded()),
       run_length(std::min(product.group, kLongestRun)),
       runs_per_row(CeilDiv(padded, run_length)),
-      values_(new int16_t[product.batch * product.m * padded]),
+      strip_((product.batch * product.m | 1) * kLongestRun),
+      values_(new int16_t[CeilDiv(padded, kLongestRun) * strip_]),
       runs_(new Run[product.batch * product.m * runs_per_row]) {
   const float unit = 1.0f / (1 << product.zero_shift());
   workers.ForRanges(product.batch * product.m, 2 * padded, [&](int64_t begin, int64_t end) {
-    const std::unique_ptr<float[]> transformed(new float[padded]);
+    const std::unique_ptr<Floats[]> aligned(new Floats[padded / kLanes]);
+    float* const transformed = reinterpret_cast<float*>(aligned.get());
     for (int64_t row = begin; row < end; ++row) {
       if (!product.Selects(row / product.m)) continue;
-      Transform(product, row, transformed.get());
+      Transform(product, row, transformed);
       Run* run = &runs_[row * runs_per_row];
       for (int64_t at = 0; at < padded; at += run_length) {
-        *run++ = RoundRun(&transformed[at], std::min(run_length, padded - at), unit, &values_[row * padded + at]);
+        *run++ = RoundRun(&transformed[at], std::min(run_length, padded - at), unit, &values_[At(row, at)]);
       }
     }
   });

@@ -41,7 +41,7 @@ ffi::Error Whole(ffi::ThreadPool pool, Heads q, Heads k, Heads v, Scalar window,
   const auto cache = std::make_unique<Line[]>(2 * lines);
   a.keys = &cache[0];
   a.values = &cache[lines];
-  HARNESS_CHOOSE(Attend, wants_portable)(a, Workers(pool));
+  HARNESS_CHOOSE_UP_TO_AVX2(Attend, wants_portable ? 4 : 8)(a, Workers(pool));
   return ffi::Error::Success();
 }
 
@@ -73,7 +73,7 @@ ffi::Error Cached(ffi::ThreadPool pool, Heads q, Heads k, Heads v, Scalar window
   a.values = static_cast<char*>(values->untyped_data()) + offset;
   a.bfloat16 = type == ffi::U16;
   a.capacity = pages * kPage;
-  HARNESS_CHOOSE(Attend, wants_portable)(a, Workers(pool));
+  HARNESS_CHOOSE_UP_TO_AVX2(Attend, wants_portable ? 4 : 8)(a, Workers(pool));
   return ffi::Error::Success();
 }
 

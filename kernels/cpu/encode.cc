@@ -15,6 +15,7 @@ namespace harness::HARNESS_ISA {
 namespace {
 
 constexpr float kBarred = std::numeric_limits<float>::infinity();
+constexpr int kLineFloats = 16;
 
 HARNESS_INLINE Floats Cheaper(Floats a, Floats b) { return a < b ? a : b; }
 
@@ -51,10 +52,9 @@ class Search {
   // The costs so far for the vector of windows from `kWindow` on.
   template <int kWindow>
   static HARNESS_INLINE Floats SoFar(const float* before) {
-#ifdef HARNESS_BUILDING_AVX2
-    if constexpr (kChoices < kLanes) {  // Two vectors share one load of four costs.
-      const auto* four = reinterpret_cast<const __m128*>(before + (kWindow >> kBits & ~3));
-      return _mm256_permutevar_ps(_mm256_broadcast_ps(four), __m256i((LaneNumbers() + kWindow % 16) >> kBits));
+#if defined(HARNESS_BUILDING_AVX512) || defined(HARNESS_BUILDING_AVX2)
+    if constexpr (kChoices < kLanes) {  // Vectors share one load of four costs.
+      return Pick(before + (kWindow >> kBits & ~3), (LaneNumbers() + kWindow % (4 * kChoices)) >> kBits);
     }
 #endif
     return Splat(before[kWindow >> kBits]);
@@ -65,7 +65,9 @@ class Search {
     const float* const values = values_;
     for (size_t state = 0; state < kStates; state += kVectors * kLanes) {
       // With this many states the costs outgrow the L2 cache, so the next step's lines are fetched early.
-      if constexpr (kBits <= 3) __builtin_prefetch(after - kStates + state, 1);
+      if constexpr (kBits <= 3) {
+        for (int i = 0; i < kVectors * kLanes; i += kLineFloats) __builtin_prefetch(after - kStates + state + i, 1);
+      }
       const float* const costs = before + (state >> kBits);
       const auto cost = [&](size_t choice, auto v) {
         constexpr int kOffset = decltype(v)::value * kLanes;

@@ -24,5 +24,8 @@ void Encode(const Encoding& encoding, const Workers& workers);
 namespace avx2 {
 void Encode(const Encoding& encoding, const Workers& workers);
 }
+namespace avx512 {
+void Encode(const Encoding& encoding, const Workers& workers);
+}
 
 }  // namespace harness

@@ -7,7 +7,7 @@ namespace {
 
 ffi::Error BestPath(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> targets, ffi::BufferR2<ffi::F32> values,
                     ffi::BufferR0<ffi::S32> bits, ffi::BufferR1<ffi::S32> lengths, ffi::BufferR1<ffi::S32> first,
-                    ffi::BufferR1<ffi::S32> last, ffi::ResultBufferR2<ffi::S32> windows, bool wants_portable) {
+                    ffi::BufferR1<ffi::S32> last, ffi::ResultBufferR2<ffi::S32> windows, int64_t lanes) {
   Encoding e;
   e.targets = targets.typed_data();
   e.lengths = lengths.typed_data();
@@ -29,7 +29,7 @@ ffi::Error BestPath(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> targets, ffi::
   }
   e.values = values.typed_data() + ((e.bits - 2) << kWindowBits);
 
-  if (windows->element_count()) HARNESS_CHOOSE(Encode, wants_portable)(e, Workers(pool));
+  if (windows->element_count()) HARNESS_CHOOSE(Encode, lanes)(e, Workers(pool));
   return ffi::Error::Success();
 }
 
@@ -46,6 +46,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_encode, BestPath,
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Ret<ffi::BufferR2<ffi::S32>>()
-                                  .Attr<bool>("portable"));
+                                  .Attr<int64_t>("lanes"));
 
 }  // namespace harness

@@ -18,7 +18,8 @@ void Hadamard(float* row, int64_t length, int64_t block) {
   const float norm = 1 / std::sqrt(static_cast<float>(block));
   for (int64_t i = 0; i < length; i += kLanes) {
     Floats value = Butterfly<2>(Butterfly<1>(LoadFloats(row + i) * norm, block), block);
-    if constexpr (kLanes == 8) value = Butterfly<4>(value, block);
+    if constexpr (kLanes >= 8) value = Butterfly<4>(value, block);
+    if constexpr (kLanes >= 16) value = Butterfly<8>(value, block);
     Store(row + i, value);
   }
   for (int64_t distance = kLanes; distance < block; distance *= 2) {

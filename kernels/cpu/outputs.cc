@@ -24,17 +24,22 @@ void Outputs::Write(const Totals* totals, int64_t row, int64_t rows, int64_t til
   }
 }
 
-void Outputs::Rotate(const Workers& workers) const {
-  if (!product_.row_multipliers) return;
+void Outputs::Finish(const Workers& workers) const {
+  bool finished = !product_.row_multipliers;
+  for (int64_t b = 0; b < product_.batch; ++b) finished &= product_.Selects(b);
+  if (finished) return;
   workers.ForRanges(product_.batch * product_.m, width_, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      float* y = values_ + row * width_;
-      if (const int64_t b = row / product_.m; product_.Selects(b)) {
+      float* out = product_.out + row * product_.rows;
+      if (const int64_t b = row / product_.m; !product_.Selects(b)) {
+        std::fill_n(out, product_.rows, 0.0f);
+      } else if (product_.row_multipliers) {
+        float* y = values_ + row * width_;
         const uint16_t* multipliers = product_.row_multipliers + product_.index[b] * width_;
         Hadamard(y, width_, product_.row_hadamard);
         for (int64_t i = 0; i < width_; i += kLanes) Store(y + i, LoadFloats(y + i) * LoadFloats(multipliers + i));
+        if (padded_) std::copy_n(y, product_.rows, out);
       }
-      if (padded_) std::copy_n(y, product_.rows, product_.out + row * product_.rows);
     }
   });
 }

@@ -14,8 +14,8 @@ class Outputs {
   // Rows count through batch and m.
   void Write(const Totals* totals, int64_t row, int64_t rows, int64_t tile) const;
 
-  // Call it once every tile is written.
-  void Rotate(const Workers& workers) const;
+  // Call it once every tile is written. Those of an index outside the stack need not be: their rows become zeros here.
+  void Finish(const Workers& workers) const;
 
  private:
   const Product& product_;

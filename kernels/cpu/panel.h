@@ -8,7 +8,7 @@ namespace harness::HARNESS_ISA {
 
 constexpr int kVectors = kTile / kLanes;
 constexpr int kPairs = kChunk / 2;
-constexpr int kRegisterRows = 5;
+constexpr int kRegisterRows = kLanes == 16 ? 16 : 5;
 constexpr int64_t kPanelColumns = 4 * kLongestRun;  // Unpacked, 16 KiB: half of L1.
 
 using Totals = Floats[kVectors];

@@ -10,7 +10,9 @@
 namespace harness::HARNESS_ISA {
 namespace {
 
-constexpr int64_t kBlockRows = 32 * kRegisterRows;  // Rows that share one unpacking; their inputs stay in L2.
+constexpr int64_t kBlockRows = 160;  // Rows that share one unpacking; their inputs stay in L2.
+static_assert(kBlockRows % kRegisterRows == 0);
+constexpr int64_t kSliceInputs = 1 << 17;  // For each thread.
 
 TileKernels ChooseKernels(const Product& product) {
   if (product.trellis()) return TrellisKernels(product.bits);
@@ -29,9 +31,7 @@ void MultiplyTile(const TileKernels& kernels, const Tile& tile, const Activation
   }
 }
 
-}  // namespace
-
-void Multiply(const Product& product, const Workers& workers) {
+void MultiplySlice(const Product& product, const Workers& workers) {
   const Activations x(product, workers);
   const Outputs y(product);
   const TileKernels kernels = ChooseKernels(product);
@@ -43,16 +43,28 @@ void Multiply(const Product& product, const Workers& workers) {
     Totals totals[kBlockRows];
     for (int64_t item = begin; item < end; ++item) {
       const int64_t number = item % tiles, b = item / tiles / blocks, offset = item / tiles % blocks * block_rows;
+      if (!product.Selects(b)) continue;
       const int64_t row = b * product.m + offset, rows = std::min(block_rows, product.m - offset);
-      if (product.Selects(b)) {
-        MultiplyTile(kernels, {product, product.index[b], number}, x, row, rows, totals);
-      } else {
-        std::memset(totals, 0, rows * sizeof(Totals));
-      }
+      MultiplyTile(kernels, {product, product.index[b], number}, x, row, rows, totals);
       y.Write(totals, row, rows, number);
     }
   });
-  y.Rotate(workers);
+  y.Finish(workers);
+}
+
+}  // namespace
+
+// A long batch goes in slices, so that the rounded inputs and the outputs to be rotated are still in the cache.
+void Multiply(const Product& product, const Workers& workers) {
+  const int64_t entries = CeilDiv(kSliceInputs * workers.threads(), product.m * product.padded());
+  for (int64_t b = 0; b < product.batch; b += entries) {
+    Product slice = product;
+    slice.batch = std::min(entries, product.batch - b);
+    slice.index += b;
+    slice.x += b * product.m * product.columns;
+    slice.out += b * product.m * product.rows;
+    MultiplySlice(slice, workers);
+  }
 }
 
 }  // namespace harness::HARNESS_ISA

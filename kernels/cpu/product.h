@@ -45,5 +45,8 @@ void Multiply(const Product& product, const Workers& workers);
 namespace avx2 {
 void Multiply(const Product& product, const Workers& workers);
 }
+namespace avx512 {
+void Multiply(const Product& product, const Workers& workers);
+}
 
 }  // namespace harness

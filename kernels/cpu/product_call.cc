@@ -31,7 +31,7 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::BufferR1
                   ffi::Buffer<ffi::BF16> multipliers, ffi::Buffer<ffi::S16> levels, ffi::Buffer<ffi::U32> positions,
                   ffi::Buffer<ffi::BF16> row_multipliers, ffi::ResultBufferR3<ffi::F32> out, int64_t bits,
                   int64_t group, int64_t hadamard, int64_t row_hadamard, int64_t trellis_multiplier,
-                  int64_t trellis_slope, bool wants_portable) {
+                  int64_t trellis_slope, int64_t lanes) {
   Product p;
   p.x = x.typed_data();
   p.index = index.typed_data();
@@ -66,7 +66,7 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::BufferR1
                     (!p.row_multipliers || HasShape(row_multipliers, {p.count, p.tiles() * kTile}));
   if (!fits) return ffi::Error::InvalidArgument("matmul: the shapes of the arrays do not fit the format");
 
-  if (out->element_count()) HARNESS_CHOOSE(Multiply, wants_portable)(p, Workers(pool));
+  if (out->element_count()) HARNESS_CHOOSE(Multiply, lanes)(p, Workers(pool));
   return ffi::Error::Success();
 }
 
@@ -92,6 +92,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_matmul, Matmul,
                                   .Attr<int64_t>("row_hadamard")
                                   .Attr<int64_t>("trellis_multiplier")
                                   .Attr<int64_t>("trellis_slope")
-                                  .Attr<bool>("portable"));
+                                  .Attr<int64_t>("lanes"));
 
 }  // namespace harness

@@ -6,29 +6,34 @@
 namespace harness::HARNESS_ISA {
 namespace {
 
+constexpr int kChains = kLanes == 16 ? 4 : 1;  // VNNI adds inside the multiplication, so a sum waits for all of it.
+
 // The codes go from memory straight into the multiplier.
 template <int kBits>
 __attribute__((flatten)) void MultiplyRow(const Tile& tile, const Activations& x, int64_t row, Totals& out) {
   const Groups groups(tile);
   const uint32_t* words = tile.words();
-  const int16_t* values = x.values(row);
   const Run* run = x.runs(row);
   Totals totals = {};
   for (int64_t first = 0; first < x.padded; first += x.run_length, ++run) {
     const int64_t last = std::min(first + x.run_length, x.padded);
     groups.Prefetch(first);
-    Ints sums[kVectors] = {};
-    for (int64_t column = first; column < last; column += kChunk) {
+    const int16_t* values = x.values(row, first);
+    Ints sums[kVectors][kChains] = {};
+    for (int64_t column = first; column < last; column += kChunk, values += kChunk) {
       const uint32_t* chunk = Chunk<kBits>(words, column);
       Unroll<kPairs>([&](auto pair) {
-        const Ints inputs = Splat(Load<int32_t>(values + column + 2 * pair));
+        const int16_t* inputs = values + 2 * pair;
         for (int v = 0; v < kVectors; ++v) {
-          sums[v] = AddPairProducts(sums[v], Ints(Codes<kBits, decltype(pair)::value>(chunk + v * kLanes)), inputs);
+          Ints& sum = sums[v][pair % kChains];
+          sum = AddPairProducts(sum, Ints(Codes<kBits, decltype(pair)::value>(chunk + v * kLanes)), inputs);
         }
       });
     }
     for (int v = 0; v < kVectors; ++v) {
-      const Ints centred = (sums[v] << groups.zero_shift) - groups.Zero(first, v) * run->sum;
+      Ints sum{};
+      for (Ints part : sums[v]) sum += part;
+      const Ints centred = (sum << groups.zero_shift) - groups.Zero(first, v) * run->sum;
       totals[v] = Fma(ToFloats(centred), groups.Scale(first, v) * run->scale, totals[v]);
     }
   }

@@ -74,15 +74,15 @@ Floats Scale(const Tile& tile, int vector) {
 template <int kBits>
 __attribute__((flatten)) void MultiplyRow(const Tile& tile, const Activations& x, int64_t row, Totals& out) {
   const Strings<kBits> strings(tile);
-  const int16_t* values = x.values(row);
   const Run* run = x.runs(row);
   Totals totals = {};
   for (int64_t first = 0; first < x.padded; first += x.run_length, ++run) {
     const int64_t last = std::min(first + x.run_length, x.padded);
+    const int16_t* values = x.values(row, first);
     Ints sums[kTile];
     Unroll<kTile>([&](auto n) { sums[n] = Ints{}; });
     for (int64_t column = first; column < last; column += 2 * kLanes) {
-      const Ints inputs = Load<Ints>(values + column);
+      const Ints inputs = Load<Ints>(values + (column - first));
       strings.Decode(column, [&](int n, Ints weights) { sums[n] = AddPairProducts(sums[n], weights, inputs); });
     }
     Unroll<kVectors>([&](auto v) {

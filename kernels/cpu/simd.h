@@ -1,4 +1,4 @@
-// Vectors for the arithmetic, which is compiled twice: once for AVX2 with FMA and once for any CPU.
+// Vectors for the arithmetic, which is compiled for AVX-512 with VNNI, for AVX2 with FMA and for any CPU.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,10 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef HARNESS_BUILDING_AVX2
+#if defined(HARNESS_BUILDING_AVX512)
+#include <immintrin.h>
+#define HARNESS_ISA avx512
+#elif defined(HARNESS_BUILDING_AVX2)
 #include <immintrin.h>
 #define HARNESS_ISA avx2
 #else
@@ -17,7 +20,9 @@
 
 namespace harness::HARNESS_ISA {
 
-#ifdef HARNESS_BUILDING_AVX2
+#if defined(HARNESS_BUILDING_AVX512)
+constexpr int kLanes = 16;
+#elif defined(HARNESS_BUILDING_AVX2)
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
@@ -49,7 +54,39 @@ HARNESS_INLINE Floats Splat(float value) { return value - Floats{}; }
 HARNESS_INLINE Ints Splat(int32_t value) { return value - Ints{}; }
 HARNESS_INLINE Floats ToFloats(Ints value) { return __builtin_convertvector(value, Floats); }
 
-#ifdef HARNESS_BUILDING_AVX2
+#if defined(HARNESS_BUILDING_AVX512)
+
+HARNESS_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+HARNESS_INLINE Ints Widen(const uint8_t* from) { return Ints(_mm512_cvtepu8_epi32(Load<__m128i>(from))); }
+HARNESS_INLINE Ints Widen(const uint16_t* from) { return Ints(_mm512_cvtepu16_epi32(Load<__m256i>(from))); }
+
+HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // Given the intrinsic, GCC copies every sum in a loop.
+  return sum;
+}
+
+HARNESS_INLINE Shorts MultiplyFractions(Shorts a, Shorts b) {
+  return Shorts(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
+
+HARNESS_INLINE Floats Pick(const float* four, Ints which) {
+  return _mm512_permutevar_ps(_mm512_broadcast_f32x4(Load<__m128>(four)), __m512i(which));
+}
+
+// Interleaving the first half of the rows with the second, four times over, transposes them.
+template <int kRounds = 4, typename Use>
+HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
+  constexpr Ints kZip = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  Ints zipped[kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    const __m512i upper = __m512i(rows[i / 2]), lower = __m512i(rows[i / 2 + 8]);
+    zipped[i] = Ints(_mm512_permutex2var_epi32(upper, __m512i(kZip + i % 2 * 8), lower));
+  }
+  if constexpr (kRounds > 1) return Transpose<kRounds - 1>(zipped, use);
+  for (int i = 0; i < kLanes; ++i) use(i, zipped[i]);
+}
+
+#elif defined(HARNESS_BUILDING_AVX2)
 
 HARNESS_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 HARNESS_INLINE Ints Widen(const uint8_t* from) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
@@ -65,6 +102,11 @@ HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
 // The rounded products of signed 16-bit fractions.
 HARNESS_INLINE Shorts MultiplyFractions(Shorts a, Shorts b) {
   return Shorts(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
+// Each lane takes the one of `four` floats that it names.
+HARNESS_INLINE Floats Pick(const float* four, Ints which) {
+  return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(four)), __m256i(which));
 }
 
 // Calls `use(i, column)` with lane `i` of all kLanes `rows`, for each `i`.
@@ -113,6 +155,16 @@ HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
 
 #endif
 
+// `AddPairProducts` with one `pair` for all lanes.
+HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, const int16_t* pair) {
+#ifdef HARNESS_BUILDING_AVX512
+  asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(*reinterpret_cast<const int16_t(*)[2]>(pair)));
+  return sum;
+#else
+  return AddPairProducts(sum, a, Splat(Load<int32_t>(pair)));
+#endif
+}
+
 // A uint16_t that stands for a float is a bfloat16.
 HARNESS_INLINE Floats LoadFloats(const uint16_t* from) { return Floats(Widen(from) << 16); }
 HARNESS_INLINE Floats LoadFloats(const float* from) { return Load<Floats>(from); }
@@ -152,14 +204,16 @@ HARNESS_INLINE Vector Max(Vector a, Vector b) {
 
 template <typename Vector>
 HARNESS_INLINE auto LargestLane(Vector value) {
-  if constexpr (kLanes == 8) value = Max(value, Exchange<4>(value));
+  if constexpr (kLanes >= 16) value = Max(value, Exchange<8>(value));
+  if constexpr (kLanes >= 8) value = Max(value, Exchange<4>(value));
   value = Max(value, Exchange<2>(value));
   return Max(value, Exchange<1>(value))[0];
 }
 
 template <typename Vector>
 HARNESS_INLINE auto SumOfLanes(Vector value) {
-  if constexpr (kLanes == 8) value += Exchange<4>(value);
+  if constexpr (kLanes >= 16) value += Exchange<8>(value);
+  if constexpr (kLanes >= 8) value += Exchange<4>(value);
   value += Exchange<2>(value);
   return (value + Exchange<1>(value))[0];
 }

@@ -13,7 +13,15 @@ class Table {
   // Codes are below `kSize`.
   HARNESS_INLINE Shorts operator[](Shorts codes) const {
     Shorts found{};
-#ifdef HARNESS_BUILDING_AVX2
+#if defined(HARNESS_BUILDING_AVX512)
+    constexpr __mmask32 kPresent = kSize < 32 ? (1u << kSize % 32) - 1 : ~0u;
+    Unroll<(kSize + 31) / 32>([&](auto part) {  // A permutation covers 32 levels.
+      const __m512i levels = _mm512_maskz_loadu_epi16(kPresent, levels_ + 32 * part);
+      const Shorts permuted = Shorts(_mm512_permutexvar_epi16(__m512i(codes), levels));
+      found = part == 0 ? permuted : codes >> 5 == uint16_t{part()} ? permuted : found;
+    });
+    return found;
+#elif defined(HARNESS_BUILDING_AVX2)
     if constexpr (kSize <= 64) {  // A byte shuffle covers eight levels. With more than 64, single loads are faster.
       const Shorts bytes = (codes & 7) * 0x0202 + 0x0100;
       Unroll<(kSize + 7) / 8>([&](auto eight) {

@@ -156,6 +156,8 @@ Crew& crew = *new Crew;  // Never destroyed, since a thread may still linger as 
 
 }  // namespace
 
+int64_t Workers::threads() const { return std::max<int64_t>(pool_.num_threads(), 1); }
+
 void Workers::Run(int64_t count, int64_t cycles, std::function<void(int64_t, int64_t)> body) const {
   const int64_t pool_size = pool_.num_threads();
   const int64_t threads = std::min({pool_size, count, count * cycles / kCyclesPerThread});

@@ -16,6 +16,8 @@ class Workers {
  public:
   explicit Workers(xla::ffi::ThreadPool& pool) : pool_(pool) {}
 
+  int64_t threads() const;
+
   // Calls `body(begin, end)` on ranges that cover 0 ... count, and returns when all are done.
   // `cycles` is a rough cost of one item. The ranges vary from run to run, so no result may depend on them.
   template <typename Body>

@@ -11,7 +11,8 @@ from harness_kernels.encode import cpu
 
 ENCODERS = {
     **{name: jax.jit(functools.partial(best_path, backend=name)) for name in ("cpu", "xla", "interpret")},
-    "portable": jax.jit(functools.partial(cpu.best_path, portable=True)),
+    "avx2": jax.jit(functools.partial(cpu.best_path, lanes=8)),
+    "portable": jax.jit(functools.partial(cpu.best_path, lanes=4)),
 }
 N = 40  # All searches have one shape, so that each back end compiles once.
 LENGTHS = np.int32([N, N, N, 33, 17, 16, 7, 6])
@@ -60,6 +61,14 @@ def test_paths_are_the_best_that_obey_their_ends_and_lengths(name):
             assert last in (ANY_STATE, path[length - 1] >> bits)
             error = ((row - values(bits)[path])[:length] ** 2).sum()
             assert error == pytest.approx(least_error(row[:length], bits, first, last), rel=1e-5), bits
+
+
+def test_avx512_finds_the_paths_of_avx2():
+    """Without AVX-512 both are the same build."""
+    for bits in WIDTHS:
+        targets, first, last = problem(bits)
+        arguments = targets, bits, LENGTHS, first, last
+        np.testing.assert_array_equal(ENCODERS["cpu"](*arguments), ENCODERS["avx2"](*arguments))
 
 
 def test_the_oracle_agrees_with_trying_every_string():

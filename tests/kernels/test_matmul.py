@@ -13,12 +13,13 @@ from .dense_oracle import random_stack
 
 VERSIONS = {
     "cpu": jax.jit(functools.partial(matmul, backend="cpu")),
-    "portable": jax.jit(functools.partial(cpu.matmul, portable=True)),
+    "avx2": jax.jit(functools.partial(cpu.matmul, lanes=8)),
+    "portable": jax.jit(functools.partial(cpu.matmul, lanes=4)),
     "xla": jax.jit(functools.partial(matmul, backend="xla")),
     "interpret": jax.jit(functools.partial(matmul, backend="interpret")),
 }
-TOLERANCE = {"cpu": 1e-4, "portable": 1e-4, "xla": 1e-5, "interpret": 1e-2}
-COMPILED = ("cpu", "portable")
+TOLERANCE = {"cpu": 1e-4, "avx2": 1e-4, "portable": 1e-4, "xla": 1e-5, "interpret": 1e-2}
+COMPILED = ("cpu", "avx2", "portable")
 GROUPS = (0, 32, 64, 128, 256)
 HEIGHTS = (1, 3, 17)
 KINDS = {
@@ -194,6 +195,25 @@ def test_a_row_has_the_same_bits_alone_and_among_others(version, format):
     together = VERSIONS[version](x, stack, np.zeros(1, np.int32))
     apart = VERSIONS[version](x.swapaxes(0, 1), stack, np.zeros(170, np.int32))
     np.testing.assert_array_equal(together[0], apart[:, 0])
+
+
+@pytest.mark.parametrize("kind", ["grid", *KINDS])
+def test_avx512_gives_the_bits_of_avx2(kind):
+    """Without AVX-512 both are the same build."""
+    rng = np.random.default_rng(0)
+    for bits, m in itertools.product(WIDTHS, (1, 21)):
+        drawn = {"group": GROUPS[bits % 5], "symmetric": bits % 2 == 0, "hadamard": 2**bits, "row_hadamard": 64}
+        stack, _ = random_stack(rng, Format(bits, scaled=True, **drawn | KINDS.get(kind, {})), 50, 760, 2)
+        arguments = normal(rng, 3, m, 760), stack, np.int32([1, -1, 0])
+        np.testing.assert_array_equal(VERSIONS["cpu"](*arguments), VERSIONS["avx2"](*arguments))
+
+
+@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("format", [Format(4, 32), ROTATED_TRELLIS])
+def test_a_long_batch_with_entries_left_out(version, format):
+    rng = np.random.default_rng(0)
+    stack, dense = random_stack(rng, format, 20, 1000, 2)
+    check(version, normal(rng, 23, 100, 1000), stack, dense, [-1] * 8 + [1, -1, 0] * 5)
 
 
 def test_bad_arguments_are_refused():

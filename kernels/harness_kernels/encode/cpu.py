@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from harness_kernels import native, trellis
 
@@ -13,8 +14,8 @@ def best_path(
     first: jax.Array,
     last: jax.Array,
     *,
-    portable: bool = False,
+    lanes: int = 16,
 ) -> jax.Array:
-    """`portable` runs the code for CPUs without AVX2, whatever this one has."""
+    """Runs the widest build that this CPU has within `lanes`: 16 is AVX-512, 8 is AVX2 and 4 is portable."""
     kernel = native.kernel("harness_encode", jax.ShapeDtypeStruct(targets.shape, jnp.int32))
-    return kernel(targets, trellis.values(), bits, lengths, first, last, portable=portable)
+    return kernel(targets, trellis.values(), bits, lengths, first, last, lanes=np.int64(lanes))

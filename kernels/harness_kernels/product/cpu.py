@@ -8,8 +8,8 @@ from harness_kernels import native, trellis
 from harness_kernels.formats import Packed
 
 
-def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, portable: bool = False) -> jax.Array:
-    """`portable` runs the code for CPUs without AVX2, whatever this one has."""
+def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, lanes: int = 16) -> jax.Array:
+    """Runs the widest build that this CPU has within `lanes`: 16 is AVX-512, 8 is AVX2 and 4 is portable."""
     format = matrix.format
     multiplier, slope, _ = trellis.CONSTANTS[format.bits] if format.code == "trellis" else (0, 0, 0)
     return native.kernel("harness_matmul", jax.ShapeDtypeStruct((*x.shape[:2], matrix.rows), jnp.float32))(
@@ -28,5 +28,5 @@ def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, portable: bool = F
         row_hadamard=np.int64(format.row_hadamard_block(matrix.rows)),
         trellis_multiplier=np.int64(multiplier),
         trellis_slope=np.int64(slope),
-        portable=portable,
+        lanes=np.int64(lanes),
     )
