@@ -19,7 +19,7 @@ from harness.compress import moments, profile, quantize
 from harness.compress import operators as op
 from harness.compress.compressed import Compressed
 from harness.compress.design import design
-from harness.compress.operators.base import Codebook, Importance, Operator
+from harness.compress.operators.base import Codebook, Operator
 from harness.compress.recipe import CLASSES, Recipe, Steps, Tuning, shipped
 from harness.compress.sweep import sweep
 from harness.evaluate import speed, statistics
@@ -56,19 +56,17 @@ def seconds(work: Callable[[], object]) -> float:
 
 def one_block(one: Compressed) -> Callable[[], object]:
     job, layer = one.job, one.job.arch.layers // 2
-    block, states = one.original.block(layer), one.original.embed(job.calibration)
+    block, states = one.original.layer(layer), one.original.embed(job.calibration)
     importances = profile.importances(job.workspace, one.profile, layer)
 
     def work() -> object:
         inputs = moments.trace(block, states)
         return [
-            quantize.quantize(
-                steps, block.weight(name, e), moment, bits, 0, Importance(*(a[e] for a in importances[name]))
-            )
+            quantize.quantize(steps, block.matrices[name](e), moment, bits, 0, importances(name, e, False))
             for tensors, names in CLASSES.items()
             for e, moment in moments.moments(block, tensors, inputs, states.shape[1])
-            for name, steps, bits in one.design.treatments(layer)
-            if name in names
+            for name, steps, bits, expert in one.design.treatments(layer)
+            if name in names and expert == e
         ]
 
     return work

@@ -15,14 +15,13 @@ import setting
 
 from harness import progress
 from harness.compress import moments, profile, quantize
-from harness.compress.operators.base import Importance
 from harness.compress.original import Original
 from harness.compress.recipe import CLASS_OF
 from harness.evaluate import quality
 from harness.models import stream
 from harness.models.architecture import MATRICES
 from harness.models.checkpoint import as_float32
-from harness.models.linear import dequantized
+from harness.models.mixed import Mixed
 from harness_kernels import WIDTHS
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -39,16 +38,22 @@ with setting.opened(parser) as b:
     ]
     calibration, unchanged, changed = original.embed(job.calibration), original.embed(windows), {}
     for layer in progress.track(range(job.arch.layers), "Changing one matrix at a time"):
-        block, importances = original.block(layer), profile.importances(job.workspace, b.proxy.profile, layer)
+        block, importances = original.layer(layer), profile.importances(job.workspace, b.proxy.profile, layer)
         inputs = moments.trace(block, calibration)
         changed = {change: stream.advance(block, states) for change, states in changed.items()}
         for _, matrix, bits in (change for change in changes if change[0] == layer):
-            experts = [
-                quantize.quantize(recipe.steps(matrix), block.weight(matrix, e), moment, bits, job.seed, importance)[0]
+            orders = [
+                quantize.Order(
+                    recipe.steps(matrix),
+                    block.matrices[matrix](e),
+                    moment,
+                    bits,
+                    job.seed,
+                    importances(matrix, e, False),
+                )
                 for e, moment in moments.moments(block, CLASS_OF[matrix], inputs, calibration.shape[1])
-                for importance in [Importance(*(array[e] for array in importances[matrix]))]
             ]
-            one = block.with_matrices({matrix: dequantized(quantize.join(experts))})
+            one = block.replaced({matrix: Mixed.of([packed for packed, _ in quantize.fill(orders)]).dequantize})
             changed[layer, matrix, bits] = stream.advance(one, unchanged)
         calibration, unchanged = inputs["output"].reshape(calibration.shape), stream.advance(block, unchanged)
 

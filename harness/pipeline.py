@@ -16,11 +16,11 @@ from harness.compress.proxy import Proxy
 from harness.compress.sweep import sweep
 from harness.data.texts import Library, Texts
 from harness.errors import InputError
-from harness.evaluate.judge import Judge
 from harness.evolve import cluster, knowledge_file
 from harness.evolve.finals import Finals
 from harness.evolve.search import Search
 from harness.evolve.trials import Trials
+from harness.measurement import measure
 from harness.models import artifact, source
 from harness.models.checkpoint import Checkpoint
 from harness.models.tokenizer import Tokenizer
@@ -105,14 +105,15 @@ def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, o
     spec, arch, digests = planned.spec, checkpoint.arch, checkpoint.digests(workspace)
     texts, job = prepare(planned, workspace, checkpoint)
     proxy = Proxy(workspace, profile.build(job), spec.seed)
-    found = _evolve_and_compress(planned, job, proxy)
+    with cluster.at(spec.search.cluster) as pool:
+        found = _evolve_and_compress(planned, dataclasses.replace(job, workers=pool or job.workers), proxy, pool)
     size: Section = {
         "original_bytes": checkpoint.nbytes,
         "artifact_sha256": _store_artifact(found.winner, digests, out),
         "artifact_bytes": files.folder_size(out / folder.ARTIFACT),
         "bits_per_weight": arch.bits_per_weight(found.winner.design.stored_bytes),
     }
-    measured = _evaluate(found, out / folder.ARTIFACT, size["artifact_sha256"], texts, job.judge)
+    measured = measure(spec, found.winner, found.baselines, out / folder.ARTIFACT, size, texts)
     revision = source.revision(spec.model.source, checkpoint.folder)
     chosen = {name: one.design for name, one in ({"winner": found.winner} | found.baselines).items()}
     return sections.head(spec, "measured") | {
@@ -126,7 +127,7 @@ def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, o
         "profile": sections.profile(proxy, chosen, planned.deployment.limits),
         "search": search_section(found.search, found.number),
         "notes": [
-            *sections.upsets(measured["baselines"], size["bits_per_weight"]),
+            *measured["notes"],
             *_missed_floors(planned, measured),
             *_notes(planned, texts, found),
         ],
@@ -142,7 +143,7 @@ def _effort(planned: Plan, job: Job) -> Effort:
     return Effort(**job.workspace.fact(key, lambda: dataclasses.asdict(planned.cost.effort)))
 
 
-def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy) -> _Found:
+def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy, pool: cluster.Cluster | None) -> _Found:
     limits, effort = planned.deployment.limits, _effort(planned, job)
 
     def baselines_within(limits: Limits) -> dict[str, Compressed]:
@@ -156,8 +157,7 @@ def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy) -> _Found:
     settings, start = planned.spec.search, planned.start.with_tuning(effort.tuning)
     search = Search(planned.spec, job.workspace, proxy, start, limits, knowledge_file.load(settings.knowledge))
     trials = min(settings.trials, effort.evaluations)
-    with cluster.at(settings.cluster, search.proxy.meter) as measure:
-        search.run(effort.evaluations - trials, measure)
+    search.run(effort.evaluations - trials, pool.measure(search.proxy.meter) if pool else None)
     best = Finals(search, job, proxy).winner(list(baselines.values()))
     best = Trials(search, job, proxy).winner(best, trials)
     assert best.recipe is not None
@@ -182,20 +182,6 @@ def _store_artifact(winner: Compressed, original_digests: dict[str, str], out: P
 
     expected = winner.job.workspace.fact(store.key("artifact", artifact.FORMAT_VERSION, winner.key, recipe), write)
     return expected if files.folder_digest(path) == expected else write()
-
-
-def _evaluate(found: _Found, path: Path, digest: str, texts: Texts, judge: Judge) -> Section:
-    """The winner's figures belong to the very bytes that are shipped."""
-    shipped, key, windows = artifact.load(path), store.key("shipped", 1, digest), texts.evaluation.windows
-    scores = judge.score(key, shipped, windows, "Scoring the winner")
-    other = judge.score(key, shipped, texts.other.windows, "Scoring on other text")
-    baselines = []
-    for name, one in found.baselines.items():
-        its_scores = judge.score(one.key, one.model(), windows, f"Scoring {name}")
-        bits = shipped.arch.bits_per_weight(one.design.stored_bytes)
-        baselines.append(sections.baseline(name, bits, its_scores, scores))
-    quality = sections.quality(scores) | {"other": sections.quality(other)}
-    return {"quality": quality, "baselines": baselines, "speed": judge.speed(key, shipped)}
 
 
 def _missed_floors(planned: Plan, measured: Section) -> list[str]:

@@ -22,6 +22,7 @@ SELF = "self"
 NO_LLM = "none"
 
 Objective = Literal["kl", "decode_speed", "size"]
+TaskName = Literal["arc_easy", "piqa", "lambada"]
 ProposerName = Literal["graph", "llm", "random"]
 
 
@@ -110,14 +111,9 @@ class Evaluation(_Section):
     window: Annotated[int, Field(ge=8, le=32_768)] = 512
     windows: Annotated[Windows, Field(ge=2)] = 16
     baselines: Annotated[tuple[Name, ...], BeforeValidator(_names)] = ("rtn", "gptq")
-    tasks: tuple[str, ...] = ()
-
-    @pydantic.field_validator("tasks")
-    @classmethod
-    def _no_tasks(cls, tasks: tuple[str, ...]) -> tuple[str, ...]:
-        if tasks:
-            raise ValueError("this release measures KL and perplexity, not tasks; leave the key empty")
-        return tasks
+    tasks: Annotated[tuple[TaskName, ...], BeforeValidator(_names)] = ()
+    task_items: Annotated[int, Field(ge=2)] | None = None  # From each task; by default all.
+    peers: tuple[Name, ...] = ()  # Folders of other tools' models, dequantized.
 
 
 class Search(_Section):

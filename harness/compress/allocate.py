@@ -2,6 +2,9 @@
 
 Solvers take losses [units, options], costs [budgets, units, options] and the budgets. They return the choices, and how
 far above the best possible their loss can be. Where nothing fits, they return the cheapest choices.
+
+`bundles` [n, size] lists units that stand or fall together. If it is given, the last option is to be dropped, which
+only a whole bundle can take.
 """
 
 from collections.abc import Callable
@@ -19,14 +22,18 @@ def uniform(losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray) -> tuple
     return choice, _gap(losses, choice, _relax(losses, costs, budgets)[1])
 
 
-def knapsack(losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray) -> tuple[np.ndarray, float]:
+def knapsack(
+    losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray, bundles: np.ndarray | None = None
+) -> tuple[np.ndarray, float]:
     """Lagrangian relaxation; then the bytes left over go where they gain most."""
-    choice, bound = _relax(losses, costs, budgets)
+    choice, bound = _relax(losses, costs, budgets, bundles)
     while True:
         spent = chosen(costs, choice)
         extra, left = costs - spent[..., None], (budgets - spent.sum(1))[:, None, None]
         gains = chosen(losses, choice)[:, None] - losses
         rates = np.where((extra <= left).all(0), gains / np.maximum((extra / (left + 1)).max(0), 1e-12), 0)
+        if bundles is not None:
+            rates[:, -1] = rates[choice == losses.shape[1] - 1] = 0
         if rates.max() <= 0:
             return choice, _gap(losses, choice, bound)
         unit, option = np.unravel_index(rates.argmax(), rates.shape)
@@ -53,10 +60,21 @@ def _gap(losses: np.ndarray, choice: np.ndarray, bound: float) -> float:
     return max(float(chosen(losses, choice).sum()) / bound - 1, 0.0) if bound > 0 else 0.0
 
 
-def _relax(losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray) -> tuple[np.ndarray, float]:
+def _least(priced: np.ndarray, bundles: np.ndarray | None) -> np.ndarray:
+    if bundles is None:
+        return priced.argmin(1)
+    choice = priced[:, :-1].argmin(1)
+    dropped = priced[bundles, -1].sum(1) < priced[bundles, choice[bundles]].sum(1)
+    choice[bundles[dropped]] = priced.shape[1] - 1
+    return choice
+
+
+def _relax(
+    losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray, bundles: np.ndarray | None = None
+) -> tuple[np.ndarray, float]:
     """The best choices that some price per byte makes fit, and the lower bound on the loss that the prices prove."""
     mixes = np.ones((1, 1)) if len(budgets) == 1 else np.c_[np.r_[1, _MIXES, 0], 1 - np.r_[1, _MIXES, 0]]
-    found = [_at_lowest_price(losses, costs, budgets, mix) for mix in mixes]
+    found = [_at_lowest_price(losses, costs, budgets, mix, bundles) for mix in mixes]
     choices = (choice for choice, _ in found)
     best = min(choices, key=lambda c: (not _fits(costs, c, budgets), chosen(losses, c).sum()))
     return best, max(bound for _, bound in found)
@@ -67,14 +85,15 @@ def _fits(costs: np.ndarray, choice: np.ndarray, budgets: np.ndarray) -> bool:
 
 
 def _at_lowest_price(
-    losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray, mix: np.ndarray
+    losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray, mix: np.ndarray, bundles: np.ndarray | None
 ) -> tuple[np.ndarray, float]:
     mixed = np.tensordot(mix, costs, 1)
     extra, spare = mixed - mixed.min(1, keepdims=True), mix @ budgets - mixed.min(1).sum()
     low, high = -300.0, float(np.log(losses.max() + 1)) + 10  # Log prices. At `high`, no byte is worth buying.
     for _ in range(48):
         middle = (low + high) / 2
-        fits = _fits(costs, (losses + np.exp(middle) * extra).argmin(1), budgets)
+        fits = _fits(costs, _least(losses + np.exp(middle) * extra, bundles), budgets)
         low, high = (low, middle) if fits else (middle, high)
     priced = losses + np.exp(high) * extra
-    return priced.argmin(1), float(priced.min(1).sum() - np.exp(high) * max(spare, 0))
+    choice = _least(priced, bundles)
+    return choice, float(chosen(priced, choice).sum() - np.exp(high) * max(spare, 0))

@@ -10,6 +10,12 @@ import jax.numpy as jnp
 
 T = TypeVar("T")
 
+_GPU_LANES = 8
+
+
+def device_lanes() -> int:
+    return 1 if jax.default_backend() == "cpu" else _GPU_LANES
+
 
 def run(calls: Sequence["functools.partial[T]"], lanes: int) -> list[T]:
     """The calls' results. Their arguments are positional pytrees, in which Python's own integers are static.

@@ -3,31 +3,38 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-import harness_kernels as kernels
-from harness.compress import sizes, tables
+from harness.compress import tables
 from harness.compress.design import Design
 from harness.compress.job import Job
 from harness.compress.original import Original
 from harness.compress.profile import Profile
 from harness.data import windows
 from harness.models import artifact, stream
+from harness.models.mixed import Mixed
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
-_VERSION = 2
-_NOTES = "notes"  # Stored beside a block's arrays, as lines of UTF-8.
+_VERSION = 3
+# Stored beside a block's arrays, and left out of the artifact.
+_NOTES = "notes"  # Lines of UTF-8.
+_COVERAGE = "coverage"
 
 
-def block_entry(matrices: Mapping[str, kernels.Packed], vectors: Mapping[str, object], notes: Iterable[str]) -> Arrays:
-    """A packed block as it is stored, with what had to be worked around."""
+def block_entry(
+    matrices: Mapping[str, Mixed],
+    vectors: Mapping[str, object],
+    notes: Iterable[str] = (),
+    coverage: Sequence[int] = (),
+) -> Arrays:
+    """A packed block as it is stored, with what had to be worked around and each expert's calibration tokens."""
     stored = artifact.flatten(matrices) | {name: np.asarray(vector) for name, vector in vectors.items()}
-    if text := "\n".join(notes):
-        stored[_NOTES] = np.frombuffer(text.encode(), np.uint8)
-    return stored
+    beside: Arrays = {_NOTES: np.frombuffer("\n".join(notes).encode(), np.uint8), _COVERAGE: np.array(coverage, int)}
+    return stored | {name: array for name, array in beside.items() if array.size}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +64,8 @@ class Compressed:
         if recipe.distillation:
             swept = self.undistilled.key
             return [store.key("block", 1, swept, recipe.distillation, layer) for layer in layers]
-        keys, common = [self.ends], job.key("blocks", _VERSION, self.profile.key, recipe.fold, recipe.block_tuning)
+        whole = (recipe.fold, recipe.block_tuning, recipe.router_alignment)
+        keys, common = [self.ends], job.key("blocks", _VERSION, self.profile.key, *whole)
         for layer in layers:
             keys.append(
                 store.key("block", 1, common, layer, self.design.treatments(layer), recipe.sequential and keys[-1])
@@ -77,7 +85,8 @@ class Compressed:
         job, fold, bits = self.job, self.original.fold, self.design.table_bits
 
         def block(layer: int) -> Arrays:
-            return {name: a for name, a in job.workspace.get(self.blocks[layer]).items() if name != _NOTES}
+            stored = job.workspace.get(self.blocks[layer])
+            return {name: array for name, array in stored.items() if name not in (_NOTES, _COVERAGE)}
 
         def ends() -> Arrays:
             stored = job.workspace.arrays(
@@ -85,8 +94,7 @@ class Compressed:
             )
             return stored | {"signs": fold.signs} if fold else stored
 
-        blocks = ({t.matrix: t.steps.format(t.bits) for t in self.design.treatments(i)} for i in range(job.arch.layers))
-        return artifact.PackedModel(job.arch, artifact.Formats(tuple(blocks), sizes.table_format(bits)), block, ends)
+        return artifact.PackedModel(job.arch, self.design.formats, block, ends)
 
     def search_kl(self, title: str, count: int | None = None) -> np.ndarray:
         """Measured on each window of the search text, or on `count` of them."""
@@ -102,21 +110,30 @@ class Compressed:
             model, window, errors = self.model(), self.job.search[:1], []
             theirs, ours = self.original.embed(window), stream.embed(model.bound_ends(), window)
             for layer in range(self.job.arch.layers):
-                theirs = stream.advance(self.original.block(layer), theirs)
-                ours = stream.advance(model.dense_block(layer), ours)
+                theirs = stream.advance(self.original.layer(layer), theirs)
+                ours = stream.advance(model.layer(layer), ours)
                 errors.append(float(np.median(((ours - theirs) ** 2).sum(-1) / ((theirs**2).sum(-1) + 1e-30))))
             return errors
 
         return np.array(self.job.workspace.fact(store.key("errors by depth", 1, self.key, self.job.search), measure))
 
-    def notes(self) -> list[str]:
-        """What the sweep had to work around."""
+    def _records(self) -> dict[str, Any]:
         workspace, swept = self.job.workspace, self.undistilled
 
-        def count() -> dict[str, int]:
-            texts = (workspace.get(key).get(_NOTES, np.empty(0)).tobytes().decode() for key in swept.blocks)
-            return collections.Counter(line for text in texts for line in text.splitlines())
+        def gather() -> dict[str, Any]:
+            notes, coverage = collections.Counter[str](), []
+            for stored in map(workspace.get, swept.blocks):
+                notes.update(stored.get(_NOTES, np.empty(0)).tobytes().decode().splitlines())
+                coverage.append(stored.get(_COVERAGE, np.empty(0)).tolist())
+            return {_NOTES: notes, _COVERAGE: coverage}
 
-        counts = workspace.fact(store.key("workarounds", 1, swept.key), count)
-        total = self.job.arch.layers * sum(count for count, _, _ in self.job.arch.matrices.values())
-        return [f"In {count} of {total} matrices, {note}." for note, count in sorted(counts.items())]
+        return workspace.fact(store.key("records", 1, swept.key), gather)
+
+    def notes(self) -> list[str]:
+        """What the sweep had to work around."""
+        total = self.job.arch.layers * len(self.job.arch.slots)
+        return [f"In {count} of {total} matrices, {note}." for note, count in sorted(self._records()[_NOTES].items())]
+
+    def coverage(self) -> list[list[int]]:
+        """For each layer, the calibration tokens that reached each expert. Empty if it was packed without text."""
+        return self._records()[_COVERAGE]

@@ -1,31 +1,35 @@
-"""Gives every matrix its option: a width, and maybe another codebook or sparsity."""
+"""Gives every matrix, or every expert's, its option: a width, and maybe another codebook, sparsity or pruning."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from harness.compress import allocate, importance, prior, sizes
+from harness.compress import allocate, importance, prior, sizes, units
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import Recipe, Steps
 from harness.models.architecture import MATRICES, Architecture
+from harness.models.artifact import Formats
 from harness.plan.memory import Limits
-from harness_kernels import WIDTHS
+from harness_kernels import WIDTHS, Format
 
 
 class Treatment(NamedTuple):
     matrix: str
     steps: Steps
     bits: int
+    expert: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Design:
     """A recipe with an option for each matrix: all that the sweep needs, and what it is predicted to give."""
 
+    arch: Architecture
     recipe: Recipe
-    bits: np.ndarray  # [layers, matrices]
-    variants: np.ndarray  # [layers, matrices]: the name of each one's `Variant`.
+    bits: np.ndarray  # [layers, slots]; 0 for a pruned expert.
+    variants: np.ndarray  # [layers, slots]: the name of each one's `Variant`.
     table_bits: int
     losses: np.ndarray  # [layers, matrices]: predicted KL.
     table_loss: float
@@ -39,12 +43,31 @@ class Design:
     def predicted_kl(self) -> float:
         return float(self.losses.sum()) + self.table_loss
 
+    def of_matrix(self, table: np.ndarray, matrix: str) -> np.ndarray:
+        """From [layers, slots] to [layers, experts]."""
+        return table[:, [name == matrix for name, _ in self.arch.slots]]
+
+    @functools.cached_property
+    def _steps(self) -> dict[tuple[str, str], Steps]:
+        pairs = ((matrix, variant) for matrix in MATRICES for variant in self.recipe.variants)
+        return {pair: importance.as_packed(self.recipe.fitted(self.arch, *pair)) for pair in pairs}
+
     def treatments(self, layer: int) -> list[Treatment]:
-        options = zip(MATRICES, self.variants[layer].tolist(), self.bits[layer].tolist(), strict=True)
+        """A pruned expert has none."""
+        options = zip(self.arch.slots, self.variants[layer].tolist(), self.bits[layer].tolist(), strict=True)
         return [
-            Treatment(name, importance.as_packed(self.recipe.steps(name).variant(variant)), bits)
-            for name, variant, bits in options
+            Treatment(name, self._steps[name, kind], bits, expert) for (name, expert), kind, bits in options if bits
         ]
+
+    @functools.cached_property
+    def formats(self) -> Formats:
+        format_of, blocks = functools.cache(lambda matrix, kind, bits: self._steps[matrix, kind].format(bits)), []
+        for kinds, widths in zip(self.variants.tolist(), self.bits.tolist(), strict=True):
+            block: dict[str, list[Format | None]] = {matrix: [] for matrix in MATRICES}
+            for (matrix, _), kind, bits in zip(self.arch.slots, kinds, widths, strict=True):
+                block[matrix].append(format_of(matrix, kind, bits) if bits else None)
+            blocks.append({matrix: tuple(experts) for matrix, experts in block.items()})
+        return Formats(tuple(blocks), sizes.table_format(self.table_bits))
 
     def draft(self) -> "Design":
         return dataclasses.replace(self, recipe=self.recipe.draft())
@@ -85,52 +108,78 @@ def _sensitivity(proxy: Proxy, recipe: Recipe) -> np.ndarray:
     return proxy.profile.sensitivity[:, np.arange(len(MATRICES)), kinds]
 
 
+def _by_unit(table: Options, its: units.Units) -> Options:
+    """Each array as [layers, units, options]. With bundles, there is one more option, to be pruned."""
+    kl, stored, moved, step = (array[:, its.matrix].reshape(*its.loss.shape, -1) for array in table)
+    kl, stored = kl * its.loss[..., None], stored // its.parts[:, None]
+    costs = [stored, *((array * its.reads[..., None]).astype(np.int64) for array in (moved, step))]
+    if its.bundles is None:
+        return Options(kl, *costs)
+    return Options(np.dstack([kl, its.pruning_loss]), *(np.pad(cost, ((0, 0), (0, 0), (0, 1))) for cost in costs))
+
+
 def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | float = 1.0) -> Design:
     """The recipe's best options within the limits. `emphasis` [layers, matrices] multiplies the losses for the solver.
 
     So does the recipe's prior. The embedding and the head are one more unit, with an option for each allowed width.
     """
-    arch, table, table_losses = proxy.profile.arch, options(proxy, recipe, limits.batch), proxy.table_losses()
-    count = len(recipe.variants) * len(WIDTHS)
+    arch, its, table_losses = proxy.profile.arch, units.of(proxy.profile, recipe), proxy.table_losses()
+    table = _by_unit(options(proxy, recipe, limits.batch), its)
+    count, shape = table.kl.shape[-1], its.loss.shape
     widths = limits.table_widths if recipe.allocation == "profile" else (limits.table_bits,)
     widths = tuple(np.resize(widths, count).tolist())
     table_bytes = np.array([sizes.table(arch, bits) for bits in widths])
 
-    def units(blocks: np.ndarray, tables: np.ndarray | list[float]) -> np.ndarray:
+    def listed(blocks: np.ndarray, tables: np.ndarray | list[float]) -> np.ndarray:
         return np.vstack([blocks.reshape(-1, count), tables])
 
-    losses = units(table.kl * np.asarray(emphasis)[..., None, None], [table_losses[bits] for bits in widths])
-    costs = [units(table.stored_bytes, len(arch.tables) * table_bytes)]
+    emphasis = np.broadcast_to(emphasis, (arch.layers, len(MATRICES)))[:, its.matrix]
+    losses = listed(table.kl * emphasis[..., None], [table_losses[bits] for bits in widths])
+    costs = [listed(table.stored_bytes, len(arch.tables) * table_bytes)]
     budgets = [limits.block_bytes + len(arch.tables) * sizes.table(arch, limits.table_bits)]
     if limits.step_bytes is not None:
-        costs, budgets = [*costs, units(table.step_bytes, table_bytes)], [*budgets, limits.step_bytes]
-    solver = allocate.uniform if recipe.allocation == "uniform" else allocate.knapsack
+        costs, budgets = [*costs, listed(table.step_bytes, table_bytes)], [*budgets, limits.step_bytes]
+    solver = (
+        allocate.uniform
+        if recipe.allocation == "uniform"
+        else functools.partial(allocate.knapsack, bundles=its.bundles)
+    )
     problem = (losses, np.array(costs), np.array(budgets))
 
-    def solve(solver: allocate.Solver) -> tuple[np.ndarray, float]:
-        return solver(*problem) if limits.kl is None else allocate.smallest(solver, *problem, limits.kl)
+    def solve(weighed: np.ndarray) -> tuple[np.ndarray, float]:
+        """The solver sees `weighed`. A floor is held against the plain losses."""
+        if limits.kl is None:
+            return solver(weighed, *problem[1:])
+        return allocate.smallest(lambda _, costs, budgets: solver(weighed, costs, budgets), *problem, limits.kl)
 
-    choice, gap = solve(solver)
+    if recipe.allocation == "frequency":
+        choice, gap = solve(listed(units.manual_losses(proxy.profile, its), np.zeros(count)))
+    else:
+        favoured = losses * np.r_[its.favour.reshape(-1), 1][:, None]
+        choice, gap = solve(favoured)
     if recipe.prior and recipe.allocation == "profile":
-        factors = np.tile(prior.factors(recipe.prior, arch, _sensitivity(proxy, recipe)), len(recipe.variants))
-        # The blocks' total stays a KL, which the tables' loss is compared with. A floor is held against plain losses.
+        by_width = prior.factors(recipe.prior, arch, _sensitivity(proxy, recipe))[:, its.matrix]
+        factors = by_width[..., np.arange(count) % len(WIDTHS)]  # Pruning has the narrowest width's.
+        # The blocks' total stays a KL, which the tables' loss is compared with.
         plain = allocate.chosen(losses, choice)[:-1] + 1e-30
         factors /= np.average(allocate.chosen(factors.reshape(-1, count), choice[:-1]), weights=plain)
-        weights = units(factors, np.ones(count))
-        choice, gap = solve(lambda losses, costs, budgets: solver(losses * weights, costs, budgets))
+        choice, gap = solve(favoured * listed(factors, np.ones(count)))
 
-    table_bits, shape = widths[choice[-1]], (arch.layers, len(MATRICES))
+    table_bits = widths[choice[-1]]
     kl, stored, _, step = (allocate.chosen(a.reshape(-1, count), choice[:-1]).reshape(shape) for a in table)
-    variants, bits = np.divmod(choice[:-1].reshape(shape), len(WIDTHS))
+    slots = np.array([arch.matrices[MATRICES[i]][0] for i in its.matrix]) // its.parts
+    variants, bits = np.divmod(np.repeat(choice[:-1].reshape(shape), slots, axis=1), len(WIDTHS))
+    read = np.array([arch.active_share(matrix) for matrix in MATRICES])[its.matrix] * its.parts * its.reads
     return Design(
+        arch=arch,
         recipe=recipe,
-        bits=np.array(WIDTHS)[bits],
-        variants=np.array(recipe.variants)[variants],
+        bits=np.where(variants < len(recipe.variants), np.array(WIDTHS)[bits], 0),
+        variants=np.array([*recipe.variants, "pruned"])[variants],
         table_bits=table_bits,
-        losses=kl,
+        losses=kl @ np.eye(len(MATRICES))[its.matrix],
         table_loss=table_losses[table_bits],
         stored_bytes=int(stored.sum()),
-        bytes_per_token=int((stored @ [arch.active_share(matrix) for matrix in MATRICES]).sum()),
+        bytes_per_token=int((stored * read).sum()),
         total_bytes=int(stored.sum()) + len(arch.tables) * sizes.table(arch, table_bits),
         step_bytes=int(step.sum()) + sizes.table(arch, table_bits),
         gap=gap,

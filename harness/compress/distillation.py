@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import harness_kernels as kernels
 from harness.compress import tuning
 from harness.compress.compressed import Compressed, block_entry
 from harness.compress.tuning import Gains
@@ -14,7 +15,7 @@ from harness.models import stream
 from harness.models.block import Block
 from harness.models.checkpoint import as_float32
 from harness.models.decoder import Ends
-from harness.models.linear import dequantized
+from harness.models.layer import exact
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 from harness.workspace.scan import scan
@@ -42,9 +43,7 @@ def distil(one: Compressed) -> None:
 
     def tuned(layer: int) -> Arrays:
         matrices, vectors = model.block(layer)
-        return block_entry(
-            {name: tuning.with_gains(m, gains[layer][name]) for name, m in matrices.items()}, vectors, ()
-        )
+        return block_entry({name: tuning.with_gains(m, gains[layer][name]) for name, m in matrices.items()}, vectors)
 
     trial = job.judge.streamed_kl(key, model.with_blocks(tuned), job.search, "Checking the tuned model")
     helps = trial.mean() < base.search_kl("Checking the untuned model").mean()
@@ -59,7 +58,8 @@ def _gains(one: Compressed) -> list[Gains]:
     start = tuning.no_gains(model.block(0)[0])
     leaves, structure = jax.tree.flatten((start, tuning.ADAM.init(start)))
     free = [tuning.movable(model.block(layer)[0]) for layer in layers]
-    ends, theirs = as_float32(model.bound_ends(dequantized)), as_float32(job.checkpoint.ends())
+    ends = as_float32(model.bound_ends(lambda table: exact(kernels.dequantize(table))))
+    theirs = as_float32(job.checkpoint.ends())
     reference, done = (
         job.judge.reference(job.calibration),
         [store.key("distilled", 1, one.key, i) for i in range(len(steps))],
@@ -78,12 +78,12 @@ def _gains(one: Compressed) -> list[Gains]:
             for layer in layers:
                 places.append(spill.tell())
                 np.save(spill, states)
-                block, gains = model.dense_block(layer), of_layer(state, layer)[0]
+                block, gains = model.layer(layer).whole(), of_layer(state, layer)[0]
                 states = np.stack([_forward(block, gains, x) for x in states])
             gradients = [_at_output(ends, theirs, x, reference[i]) for x, i in zip(states, batch, strict=True)]
             for layer in reversed(layers):
                 spill.seek(places[layer])
-                block, (gains, adam) = model.dense_block(layer), of_layer(state, layer)
+                block, (gains, adam) = model.layer(layer).whole(), of_layer(state, layer)
                 results = [_backward(block, gains, x, g) for x, g in zip(np.load(spill), gradients, strict=True)]
                 gradients = [earlier for _, earlier in results]
                 moved = tuning.descend(gains, adam, [own for own, _ in results], free[layer], rate)

@@ -5,8 +5,8 @@ gradient of the log-probability of tokens sampled from the model itself.
 """
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,9 @@ from harness.models import stream
 from harness.models.architecture import ATTENTION, MLP
 from harness.models.block import Block
 from harness.models.decoder import Ends
+from harness.models.layer import Layer, chunks, gated_outputs
 from harness.models.linear import Dense
+from harness.models.spread import spread
 
 
 class Correlations(NamedTuple):
@@ -44,7 +46,7 @@ class Curvature(NamedTuple):
     inputs: jax.Array
     # For two halves of the text, the gradients' summed outer products [2, rows, rows]; in an MLP, only their diagonals.
     outputs: np.ndarray
-    broad: Correlations | None  # None for `gate`, whose gradients are hardly correlated.
+    broad: Correlations | None  # None for `gate`, whose gradients are hardly correlated, and for an expert's `up`.
 
 
 @jax.jit
@@ -76,29 +78,63 @@ def at_embedding(states: np.ndarray, gradient: np.ndarray) -> np.ndarray:
 
 
 @jax.jit
-def _backward(block: Block, x: jax.Array, gradient: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+def _backward(block: Block, x: jax.Array, gradient: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """In a mixture, `gradient` has three parts: at the stream after attention, the experts' input and their gates."""
     arch = block.arch
 
-    def run(x: jax.Array, nudges: dict[str, jax.Array]) -> tuple[jax.Array, dict[str, jax.Array]]:
+    def run(x: jax.Array, nudges: dict[str, jax.Array]) -> tuple[Any, dict[str, jax.Array]]:
         seen: dict[str, jax.Array] = {}
 
         def tap(name: str, value: jax.Array) -> jax.Array:
             return value + nudges[name] if name in nudges else seen.setdefault(name, value)
 
         attend = functools.partial(kernels.attention, backend="xla")  # The differentiable one.
-        return block(x[None], stream.window_rotary(arch, len(x)), attend, tap)[0], seen
+        arguments = (x[None], stream.window_rotary(arch, len(x)), attend, tap)
+        if not arch.experts:
+            return block(*arguments)[0], seen
+        halfway, inputs = block.attended(*arguments)
+        chosen, gates = block.route(inputs)
+        return (halfway, inputs, (jax.nn.one_hot(chosen, arch.experts) * gates[..., None]).sum(1)), seen
 
-    widths = {name: arch.matrices[name][1] for name in ATTENTION} | {"mlp_out": arch.hidden}
+    widths = {name: arch.matrices[name][1] for name in ATTENTION}
     _, pull_back, inputs = jax.vjp(run, x, {n: jnp.zeros((len(x), w)) for n, w in widths.items()}, has_aux=True)
     earlier, at_taps = pull_back(gradient)
     return earlier, {name: inputs[name] for name in moments.INPUTS} | at_taps
 
 
-def backward(block: Block, states: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, Trace]:
-    """The gradient at a block's input, and a trace with its matrices' inputs and their outputs' gradients."""
-    results = (jax.device_get(_backward(block, x, g)) for x, g in zip(states, gradients, strict=True))
+@jax.jit
+def _expert_backward(expert: Block, x: jax.Array, gates: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.vjp(functools.partial(gated_outputs, expert), x, gates)[1](gradient)
+
+
+def _through_experts(layer: Layer, x: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From the gradient at a mixture's output to those at its input, and at its gates [tokens, experts]."""
+    routes, at_inputs, at_gates = layer.routes(x), np.zeros_like(x), np.zeros((len(x), layer.arch.experts), np.float32)
+
+    def pull_back(number: int) -> list[np.ndarray]:
+        (rows, gates), expert = routes[number], layer.expert(number)
+        parts = (_expert_backward(expert, *part) for part in chunks(x[rows], gates, gradient[rows]))
+        return [np.concatenate(arrays)[: len(rows)] for arrays in zip(*parts, strict=True)]
+
+    for number, (at_rows, at_its_gates) in enumerate(spread(pull_back, range(len(routes)))):
+        at_inputs[routes[number][0]] += at_rows
+        at_gates[routes[number][0], number] = at_its_gates
+    return at_inputs, at_gates
+
+
+def backward(layer: Layer, states: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, Trace]:
+    """The gradient at a layer's input, and a trace with its matrices' inputs and their outputs' gradients.
+
+    In a mixture, the trace also has the gradient at the "gates".
+    """
+    found = {"mlp_out": np.float32(layer.arch.residual_scale) * gradients.reshape(-1, layer.arch.hidden)}
+    at_ends: Iterable[Any] = gradients
+    if layer.arch.experts:
+        at_inputs, found["gates"] = _through_experts(layer, stream.attended(layer, states)[1], found["mlp_out"])
+        at_ends = zip(gradients, *(np.split(a, len(states)) for a in (at_inputs, found["gates"])), strict=True)
+    results = (jax.device_get(_backward(layer.block, x, g)) for x, g in zip(states, at_ends, strict=True))
     earlier, taps = zip(*results, strict=True)
-    return stream.checked(np.stack(earlier)), moments.join(taps)
+    return stream.checked(np.stack(earlier)), {**moments.join(taps), **found}
 
 
 @jax.jit
@@ -120,16 +156,16 @@ def _unit_factors(x: jax.Array) -> jax.Array:
 def _alike(x: np.ndarray) -> jax.Array:
     """The second moment of rows that are each brought to an RMS of 1."""
     total = moments.zero_moment(x.shape[1])
-    for (part,) in moments.chunks(x):
+    for (part,) in chunks(x):
         total = moments.accumulate(total, part, _unit_factors(part))
     return total
 
 
 @jax.jit
-def _at_up(block: Block, expert: jax.Array, x: jax.Array, gradients: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _at_up(block: Block, x: jax.Array, gradients: jax.Array) -> tuple[jax.Array, jax.Array]:
     """What the gate multiplies `up`'s outputs by, and their gradients."""
-    openings = block.activation(moments.apply(block, "gate", expert, x), jnp.ones(()))
-    return openings, openings * jnp.matmul(gradients, block.weight("down", expert), precision="highest")
+    openings = block.activation(moments.apply(block, "gate", x), jnp.ones(()))
+    return openings, openings * jnp.matmul(gradients, block.weight("down"), precision="highest")
 
 
 @jax.jit
@@ -139,37 +175,36 @@ def _through(down: jax.Array, at_down: jax.Array, openings: jax.Array) -> jax.Ar
     return jnp.linalg.multi_dot([down.T, at_down, down], precision="highest") * openings
 
 
-def _mlp_correlations(
-    block: Block, expert: int, x: np.ndarray, gradients: np.ndarray, half: np.ndarray
-) -> dict[str, Correlations]:
-    down, first, held_out = block.weight("down", expert), half == 0, gradients[half == 1]
+def _correlations(gradients: np.ndarray, half: np.ndarray) -> Correlations:
+    early, held_out = _alike(gradients[half == 0]), gradients[half == 1]
+    return Correlations(early + _alike(held_out), early, moments.second_moment(held_out))
+
+
+def _up_correlations(
+    block: Block, x: np.ndarray, gradients: np.ndarray, half: np.ndarray, at_down: Correlations
+) -> Correlations:
+    down = block.weight("down")
     openings, at_up = [moments.zero_moment(down.shape[1])] * 2, moments.zero_moment(down.shape[1])
     for i in range(2):
-        for part, its_gradients, real in moments.chunks(x[half == i], gradients[half == i], half[half == i] >= 0):
-            opened, passed = _at_up(block, expert, part, its_gradients)
+        for part, its_gradients, real in chunks(x[half == i], gradients[half == i], half[half == i] >= 0):
+            opened, passed = _at_up(block, part, its_gradients)
             openings[i] = moments.accumulate(openings[i], opened, real * _unit_factors(opened))
             at_up = moments.accumulate(at_up, passed, real) if i else at_up
-    early = _alike(gradients[first])
-    whole = early + _alike(held_out)
-    return {
-        "up": Correlations(_through(down, whole, openings[0] + openings[1]), _through(down, early, openings[0]), at_up),
-        "down": Correlations(whole, early, moments.second_moment(held_out, np.ones(len(held_out), np.float32))),
-    }
+    return Correlations(
+        _through(down, at_down.whole, openings[0] + openings[1]), _through(down, at_down.half, openings[0]), at_up
+    )
 
 
 @jax.jit
 def _add_expert(
     totals: dict[str, tuple[jax.Array, jax.Array]],
     block: Block,
-    expert: jax.Array,
     x: jax.Array,
     gradients: jax.Array,
     half: jax.Array,
 ) -> dict[str, tuple[jax.Array, jax.Array]]:
-    middle, through_activation = jax.vjp(
-        block.activation, *(moments.apply(block, n, expert, x) for n in ("gate", "up"))
-    )
-    weights = {name: block.weight(name, expert).astype(jnp.float32) for name in MLP}
+    middle, through_activation = jax.vjp(block.activation, *(moments.apply(block, n, x) for n in ("gate", "up")))
+    weights = {name: block.weight(name) for name in MLP}
     at_gate, at_up = through_activation(jnp.matmul(gradients, weights["down"], precision="highest"))
     pairs, halves = {"gate": (x, at_gate), "up": (x, at_up), "down": (middle, gradients)}, jax.nn.one_hot(half, 2).T
     return {
@@ -178,22 +213,33 @@ def _add_expert(
     }
 
 
-def curvatures(block: Block, trace: Trace, window: int) -> Iterator[Curvature]:
-    tokens = len(trace["mlp_in"])
+def curvatures(layer: Layer, trace: Trace, window: int) -> Iterator[Curvature]:
+    """A layer's experts share the correlations at `down`: each alone has too few tokens to show them."""
+    arch, block, tokens = layer.arch, layer.block, len(trace["mlp_in"])
     scale, half = 0.5 / tokens, np.arange(tokens) // min(window, max(tokens // 2, 1)) % 2
     for name in ATTENTION:
         factors = np.asarray(_token_factors(block.weight(name), trace[name]))
         inputs = moments.second_moment(trace["mixed" if name == "o" else "attention_in"], factors)
-        parts = (trace[name][half == i] for i in range(2))
-        outputs = np.stack([moments.second_moment(part, np.ones(len(part), np.float32)) for part in parts])
-        early, late = (_alike(trace[name][half == i]) for i in range(2))
-        yield Curvature(name, 0, tokens, scale * inputs, outputs, Correlations(early + late, early, outputs[1]))
-    for expert, (rows, gates) in enumerate(moments.routes(block, trace["mlp_in"])):
-        shapes = {name: block.arch.matrices[name] for name in MLP}
+        broad = _correlations(trace[name], half)
+        outputs = np.stack([moments.second_moment(trace[name][half == 0]), broad.held_out])
+        yield Curvature(name, 0, tokens, scale * inputs, outputs, broad)
+    routes, shared = layer.routes(trace["mlp_in"]), {"down": _correlations(trace["mlp_out"], half)}
+    if not arch.experts:
+        shared["up"] = _up_correlations(block, trace["mlp_in"], trace["mlp_out"], half, shared["down"])
+
+    def of_expert(number: int) -> list[Curvature]:
+        (rows, gates), expert, shapes = (
+            routes[number],
+            layer.expert(number),
+            {name: arch.matrices[name] for name in MLP},
+        )
         totals = {name: (moments.zero_moment(columns), jnp.zeros((2, n))) for name, (_, n, columns) in shapes.items()}
-        its_tokens = (trace["mlp_in"][rows], trace["mlp_out"][rows] * gates[:, None], half[rows])
-        for chunk in moments.chunks(*its_tokens):
-            totals = _add_expert(totals, block, expert, *chunk)
-        broad = _mlp_correlations(block, expert, *its_tokens)
-        for name, (inputs, diagonals) in totals.items():
-            yield Curvature(name, expert, len(rows), scale * inputs, np.asarray(diagonals), broad.get(name))
+        for chunk in chunks(trace["mlp_in"][rows], trace["mlp_out"][rows] * gates[:, None], half[rows]):
+            totals = _add_expert(totals, expert, *chunk)
+        return [
+            Curvature(name, number, len(rows), scale * inputs, np.asarray(diagonals), shared.get(name))
+            for name, (inputs, diagonals) in totals.items()
+        ]
+
+    for found in spread(of_expert, range(len(routes))):
+        yield from found

@@ -74,13 +74,21 @@ def broaden(narrow: Importance, moment: jax.Array, tokens_per_dimension: float) 
     return Importance(diagonal - (factors**2).sum(1), factors)
 
 
-def gains(weight: jax.Array, halves: np.ndarray, broad: Correlations | None, tokens: int, hidden: int) -> np.ndarray:
+def rescaled(broad: Importance, narrow: Importance) -> Importance:
+    """The correlations of one, with the diagonal of the other."""
+    ratios = (narrow.diagonal + (narrow.factors**2).sum(1)) / (broad.diagonal + (broad.factors**2).sum(1))
+    return Importance(broad.diagonal * ratios, broad.factors * np.sqrt(ratios)[:, None])
+
+
+def gains(
+    weight: jax.Array, halves: np.ndarray, broad: Correlations | None, tokens: int, tokens_per_dimension: float
+) -> np.ndarray:
     """For each of `TREATMENTS`, its KL over that of rows kept apart: fitted to half of the text, scored on the rest."""
     block = RowHadamard().shape_format(kernels.Format(2)).row_hadamard_block(len(weight))
     fitted = summarize(halves[0], tokens // 2)
     found = np.asarray(_gains(weight, fitted, halves[1], block, False))
     if broad:
-        fitted = broaden(fitted, broad.half, tokens / 2 / hidden)
+        fitted = broaden(fitted, broad.half, tokens_per_dimension / 2)
     found = np.append(found, _gains(weight, fitted, broad.held_out, block, True)[-1] if broad else found[-1])
     return np.where(np.isfinite(found) & (found > 0), found, 1)
 

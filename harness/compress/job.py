@@ -8,7 +8,8 @@ from harness.data import windows
 from harness.evaluate.judge import Judge
 from harness.models.architecture import Architecture
 from harness.models.checkpoint import Checkpoint
-from harness.plan.cost import DRAFT_WINDOWS
+from harness.models.spread import Workers, spread
+from harness.plan.cost import draft_windows
 from harness.workspace import store
 
 
@@ -22,6 +23,7 @@ class Job:
     calibration: np.ndarray  # [windows, t] tokens
     search: np.ndarray
     seed: int
+    workers: Workers = spread  # They round the matrices. No result depends on them.
 
     @property
     def arch(self) -> Architecture:
@@ -34,7 +36,7 @@ class Job:
     def brief(self) -> "Job":
         """With only as much calibration text as comparing designs needs."""
         return dataclasses.replace(
-            self, calibration=self.calibration[windows.spaced(len(self.calibration), DRAFT_WINDOWS)]
+            self, calibration=self.calibration[windows.spaced(len(self.calibration), draft_windows(self.arch))]
         )
 
     def key(self, stage: str, version: int, *inputs: object) -> store.Key:

@@ -3,20 +3,19 @@
 import concurrent.futures
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness.compress import quantize
+from harness.compress import batching, quantize
 from harness.compress.original import Fold
 from harness.compress.profile import SAMPLED_ROWS, Profile, Sample
 from harness.compress.recipe import Steps
 from harness.plan import local
 from harness_kernels import WIDTHS
 
-_GPU_LANES = 4  # On a CPU, lanes are slower than taking turns.
 _MOST_THREADS = 4  # Each holds the Hessians of a whole batch.
 _METADATA_BITS = 0.3
 
@@ -80,7 +79,7 @@ class Meter:
     def _costs(self, many: Sequence[Steps], sample: Sample) -> np.ndarray:
         """The KL that the sampled matrix would cost if all its rows were alike, over its sensitivity."""
         posed = quantize.pose(sample.rows[: self.sampling.rows], sample.column_rms, sample.moment, self.seed)
-        lanes = self.lanes or (1 if jax.default_backend() == "cpu" else _GPU_LANES)
+        lanes = self.lanes or batching.device_lanes()
         solved, curvature = quantize.solve_all(posed, many, self.sampling.widths, lanes), jnp.asarray(sample.curvature)
         costs = [[_cost(quantize.error(solution), curvature) for solution in solutions] for solutions in solved]
         return np.array(costs, np.float64) / sample.sensitivity[[[int(steps.rounding.feedback)] for steps in many]]
@@ -93,12 +92,13 @@ def _folded(sample: Sample, matrix: str, fold: Fold) -> Sample:
         return fold.columns(matrix, fold.columns(matrix, moment, undo).T, undo)
 
     rows = fold.columns(matrix, sample.rows, sample.norm)
-    starts = None if sample.moment.starts is None else both_sides(sample.moment.starts)
+    parts = {name: getattr(sample.moment, name) for name in ("hessian", "starts", "pooled")}
+    turned: dict[str, Any] = {name: both_sides(part) for name, part in parts.items() if part is not None}
     return dataclasses.replace(
         sample,
         rows=rows,
         column_rms=np.asarray(quantize.column_rms(rows)),
-        moment=sample.moment._replace(hessian=both_sides(sample.moment.hessian), starts=starts),
+        moment=sample.moment._replace(**turned),
         curvature=both_sides(sample.curvature),
     )
 

@@ -1,7 +1,7 @@
 """The second moments of what a block's matrices are given. Experts come one at a time."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from harness.compress.quantize import Moment
+from harness.data.windows import spaced
 from harness.models import stream
 from harness.models.block import Block
+from harness.models.layer import Layer, Watch, chunks
+from harness.models.spread import spread
 
 # The block's tap from which each class's input follows.
 TAPS = {"qkv": "attention_in", "o": "mixed", "gate_up": "mlp_in", "down": "mlp_in"}
 INPUTS = tuple(dict.fromkeys(TAPS.values()))
-_ROWS = 512  # One compiled shape serves any number of tokens.
+_POOLED_TOKENS = 2  # For each of `down`'s columns.
 
 Trace = Mapping[str, np.ndarray]  # [tokens, width] for each tap.
 
@@ -23,48 +26,38 @@ Trace = Mapping[str, np.ndarray]  # [tokens, width] for each tap.
 @functools.partial(jax.jit, static_argnames="wanted")
 def _traced(block: Block, x: jax.Array, known: dict[str, jax.Array], wanted: tuple[str, ...]) -> dict[str, jax.Array]:
     seen = dict(known)  # A tap goes on with the known value, so the compiler drops the work that led up to it.
-    seen["output"] = block(x[None], stream.window_rotary(block.arch, len(x)), tap=seen.setdefault)[0]
+    arguments = (x[None], stream.window_rotary(block.arch, len(x)))
+    if block.arch.experts:
+        seen["halfway"], _ = block.attended(*arguments, tap=seen.setdefault)
+    else:
+        seen["output"] = block(*arguments, tap=seen.setdefault)[0]
     return {name: seen[name] for name in wanted if name in seen}
 
 
 def trace(
-    block: Block,
+    layer: Layer,
     states: np.ndarray,
     wanted: tuple[str, ...] = (*INPUTS, "middle", "output"),
     known: Trace | None = None,
+    watch: Watch | None = None,
 ) -> dict[str, np.ndarray]:
-    """Takes [windows, t, hidden] into a block up to the `wanted` taps, or its "output". Experts have no "middle"."""
+    """Takes [windows, t, hidden] into a layer up to the `wanted` taps, or its "output". Experts have no "middle"."""
     found: dict[str, np.ndarray] = {}
-    count, t, _ = states.shape
+    (count, t, _), mixes = states.shape, bool(layer.arch.experts) and "output" in wanted
+    taps = (*wanted, "halfway", "mlp_in") if mixes else wanted
     for i, x in enumerate(states):
         rows = slice(i * t, (i + 1) * t)
-        for name, value in _traced(block, x, {name: a[rows] for name, a in (known or {}).items()}, wanted).items():
+        for name, value in _traced(layer.block, x, {name: a[rows] for name, a in (known or {}).items()}, taps).items():
             if name not in found:
                 found[name] = np.empty((count * t, value.shape[1]), np.float32)
             found[name][rows] = stream.checked(value)
-    return found
+    if mixes:
+        found["output"] = stream.after_experts(layer, found.pop("halfway"), found["mlp_in"], watch)
+    return {name: found[name] for name in wanted if name in found}
 
 
 def join(traces: tuple[Trace, ...]) -> Trace:
     return {name: np.concatenate([part[name] for part in traces]) for name in traces[0]}
-
-
-def routes(block: Block, mlp_in: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each expert, the tokens that it gets and their gates. A dense MLP is one expert that gets all."""
-    if not block.arch.experts:
-        yield np.arange(len(mlp_in)), np.ones(len(mlp_in), np.float32)
-        return
-    chosen, gates = jax.device_get(jax.jit(Block.route)(block, mlp_in))
-    for expert in range(block.arch.experts):
-        tokens, places = np.nonzero(chosen == expert)
-        yield tokens, gates[tokens, places]
-
-
-def chunks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    """The arrays' rows in equal chunks, the last filled up with zeros. There is always at least one."""
-    for start in range(0, max(len(arrays[0]), 1), _ROWS):
-        parts = [array[start : start + _ROWS] for array in arrays]
-        yield tuple(np.pad(part, [(0, _ROWS - len(part))] + [(0, 0)] * (part.ndim - 1)) for part in parts)
 
 
 @jax.jit
@@ -78,20 +71,21 @@ def zero_moment(columns: int) -> jax.Array:
     return jnp.zeros((columns, columns))
 
 
-def second_moment(x: np.ndarray, factors: np.ndarray) -> jax.Array:
+def second_moment(x: np.ndarray, factors: np.ndarray | None = None) -> jax.Array:
     total = zero_moment(x.shape[1])
-    for part, its_factors in chunks(x, factors):
+    for part, its_factors in chunks(x, np.ones(len(x), np.float32) if factors is None else factors):
         total = accumulate(total, part, its_factors)
     return total
 
 
-def apply(block: Block, name: str, expert: jax.Array, x: jax.Array) -> jax.Array:
-    return block.linear(name, x[None], expert[None])[0]
+def apply(block: Block, name: str, x: jax.Array) -> jax.Array:
+    """One of the matrices of a `Layer.expert`."""
+    return block.linear(name, x[None], jnp.zeros(1, jnp.int32))[0]
 
 
 @jax.jit
-def _down_inputs(block: Block, expert: jax.Array, x: jax.Array) -> jax.Array:
-    return block.activation(apply(block, "gate", expert, x), apply(block, "up", expert, x))
+def _down_inputs(expert: Block, x: jax.Array) -> jax.Array:
+    return expert.activation(apply(expert, "gate", x), apply(expert, "up", x))
 
 
 @jax.jit
@@ -99,8 +93,15 @@ def _add_drift(total: jax.Array, half: int, lack: jax.Array, x: jax.Array, facto
     return total.at[half].add(jnp.matmul((lack * factors[:, None] ** 2).T, x, precision="highest"))
 
 
-def _moment(x: np.ndarray, gates: np.ndarray, lack: np.ndarray | None, inputs_of: Callable[[Any], Any]) -> Moment:
+def moment(
+    x: np.ndarray,
+    gates: np.ndarray | None = None,
+    lack: np.ndarray | None = None,
+    inputs_of: Callable[[Any], Any] = jnp.asarray,
+) -> Moment:
+    """Tokens count by the square of their gate. `lack` [tokens, width] is crossed with the inputs to give the drift."""
     hessian = drift = None
+    gates = np.ones(len(x), np.float32) if gates is None else gates
     for i, (part, its_gates, *lacks) in enumerate(chunks(x, gates, *([] if lack is None else [lack]))):
         inputs = inputs_of(jnp.asarray(part))
         hessian = accumulate(zero_moment(inputs.shape[1]) if hessian is None else hessian, inputs, its_gates)
@@ -108,31 +109,46 @@ def _moment(x: np.ndarray, gates: np.ndarray, lack: np.ndarray | None, inputs_of
             so_far = jnp.zeros((2, its_lack.shape[1], inputs.shape[1])) if drift is None else drift
             drift = _add_drift(so_far, i % 2, its_lack, inputs, its_gates)
     assert hessian is not None
-    return Moment(stream.checked(hessian), len(x), drift)
+    return Moment(stream.checked(hessian), len(x), None if drift is None else np.asarray(drift))
 
 
 def moments(
-    block: Block, tensors: str, inputs: Trace, window: int, lack: np.ndarray | None = None, only: int | None = None
+    layer: Layer,
+    tensors: str,
+    inputs: Trace,
+    window: int,
+    lack: np.ndarray | None = None,
+    experts: Sequence[int] | None = None,
+    pool: bool = False,
 ) -> Iterator[tuple[int, Moment]]:
-    """Yields the moment of one class of tensor for all experts, or `only` one. Tokens count by their gate.
+    """Yields the moment of one class of tensor for each of `experts`, by default all.
 
-    `lack` [tokens, width] is crossed with the inputs to give the drift. For `down` it is what the whole mixture's
-    output lacks, which a token's experts share in proportion to their gates.
+    For `down`, `lack` is what the whole mixture's output lacks, which a token's experts share in proportion to their
+    gates. An expert gets a pooled moment if `pool` is set, or if no token reaches it.
     """
     tap = "middle" if tensors == "down" and "middle" in inputs else TAPS[tensors]
-    if not block.arch.experts or tap != "mlp_in":
-        x, ones = inputs[tap], np.ones(len(inputs[tap]), np.float32)
-        starts = second_moment(x[::window], ones[::window]) if tensors == "qkv" else None
-        yield 0, _moment(x, ones, lack, jnp.asarray)._replace(starts=starts)
+    x = inputs[tap]
+    if not layer.arch.experts or tap != "mlp_in":
+        starts = moment(x[::window]).hessian if tensors == "qkv" else None
+        yield 0, moment(x, lack=lack)._replace(starts=starts)
         return
-    routed, totals = list(routes(block, inputs[tap])), np.zeros(len(inputs[tap]), np.float32)
-    for rows, gates in routed:
+    routes, totals = layer.routes(x), np.zeros(len(x), np.float32)
+    experts = range(layer.arch.experts) if experts is None else experts
+    for rows, gates in (routes[expert] for expert in experts):
         totals[rows] += gates**2
-    for expert, (rows, gates) in enumerate(routed):
-        if only in (None, expert):
-            shares = gates / np.maximum(totals[rows], 1e-12) if tensors == "down" else np.ones_like(gates)
-            inputs_of = functools.partial(_down_inputs, block, expert) if tensors == "down" else jnp.asarray
-            yield (
-                expert,
-                _moment(inputs[tap][rows], gates, None if lack is None else lack[rows] * shares[:, None], inputs_of),
-            )
+    pooling = {expert for expert in experts if pool or not len(routes[expert][0])}
+    of_all = moment(x).hessian if pooling and tensors == "gate_up" else None
+
+    def measure(expert: int) -> Moment:
+        rows, gates = routes[expert]
+        own_lack = None if lack is None else lack[rows]
+        if tensors == "gate_up":
+            return moment(x[rows], gates, own_lack)._replace(pooled=of_all if expert in pooling else None)
+        if own_lack is not None:
+            own_lack *= (gates / np.maximum(totals[rows], 1e-12))[:, None]
+        inputs_of = functools.partial(_down_inputs, layer.expert(expert, ("gate", "up")))
+        anywhere = spaced(len(x), _POOLED_TOKENS * layer.arch.mlp)
+        pooled = moment(x[anywhere], inputs_of=inputs_of).hessian if expert in pooling else None
+        return moment(x[rows], gates, own_lack, inputs_of)._replace(pooled=pooled)
+
+    yield from zip(experts, spread(measure, experts), strict=True)

@@ -13,7 +13,7 @@ from harness.compress.operators import common
 from harness.compress.operators.base import Array, Importance
 from harness.models import rotation, stream
 from harness.models.architecture import Architecture
-from harness.models.block import Block, dense_block
+from harness.models.layer import Layer
 from harness.workspace.arrays import Arrays
 
 NORM_OF = dict.fromkeys("qkv", "attention_norm") | dict.fromkeys(("gate", "up", "router"), "mlp_norm")
@@ -34,7 +34,10 @@ class Fold:
         return np.asarray(kernels.hadamard(jnp.asarray(x, jnp.float32), rotation.block_size(self.arch.head_dim), axis))
 
     def weights(self, stored: Arrays) -> Arrays:
-        """A block that computes the same on the turned stream, in float32: rounding a router would change routes."""
+        """Weights, with the norms among them, that compute the same on the turned stream.
+
+        They are float32: rounding a router would change routes.
+        """
         weights = {name: value.astype(np.float32) for name, value in stored.items()}
         weights |= {name: weights[name] * weights[norm] for name, norm in NORM_OF.items() if name in weights}
         weights |= {norm: np.ones_like(weights[norm]) for norm in set(NORM_OF.values())}
@@ -67,11 +70,18 @@ class Original:
     def fold(self) -> Fold | None:
         return Fold(self.job.arch, self.job.seed) if self.folded else None
 
-    def block(self, layer: int) -> Block:
-        """Its matrices are float32, as a dequantized block's are, so the two share their compiled programs."""
-        arch, weights = self.job.arch, self.job.checkpoint.block_arrays(layer)
-        weights = self.fold.weights(weights) if self.fold else weights
-        return dense_block(arch, layer, weights | {name: weights[name].astype(np.float32) for name in arch.matrices})
+    def layer(self, number: int) -> Layer:
+        arch, fold = self.job.arch, self.fold
+        if fold is None:
+            return self.job.checkpoint.layer(number)
+        stored = self.job.checkpoint.block_arrays(number)
+        norms = {norm: stored[norm] for norm in NORM_OF.values()}
+
+        def folded(name: str, expert: int) -> np.ndarray:
+            return fold.weights({name: stored[name][expert]} | norms)[name]
+
+        vectors = fold.weights({name: stored[name] for name in arch.vectors})
+        return Layer(arch, number, {name: functools.partial(folded, name) for name in arch.matrices}, vectors)
 
     def embed(self, windows: np.ndarray) -> np.ndarray:
         states = stream.embed(self.job.checkpoint.ends(), windows)

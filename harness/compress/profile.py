@@ -7,28 +7,33 @@ layers and the tables keep a sample of rows with their statistics, on which a re
 
 import collections
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from harness.compress import gradients, importance, moments
+from harness.compress import gradients, importance, moments, saliency
 from harness.compress.job import Job
 from harness.compress.operators.base import Importance
-from harness.compress.original import NORM_OF, Original
+from harness.compress.original import NORM_OF
 from harness.compress.quantize import Moment, column_rms, unit_rows
 from harness.compress.recipe import CLASS_OF, CLASSES
+from harness.data.windows import spaced
 from harness.models import stream
 from harness.models.architecture import MATRICES, MLP, Architecture
-from harness.models.block import Block
 from harness.models.checkpoint import as_float32
+from harness.models.layer import Layer
+from harness.models.spread import spread
 from harness.workspace import arrays, store
 from harness.workspace.arrays import Arrays
 from harness.workspace.scan import scan
 
 SAMPLED_LAYERS = 4
 SAMPLED_ROWS = 128
-_VERSION = 3
+_VERSION = 4
+_SAMPLED_LOADS = (0.5, 0.75, 0.25, 0.6)  # In each sampled layer, the quantile of the sampled expert's tokens.
+_GAIN_EXPERTS = 4  # In each layer, on which the gains of treating rows are measured.
 _SHRINKAGE = 0.25  # As in the `shrink` operator: without it, few tokens would make feedback look perfect.
 _FLOOR = 1e-3
 
@@ -58,6 +63,7 @@ class Profile:
     row_gains: np.ndarray  # [layers, matrices, treatments]: see `importance.gains`.
     samples: dict[str, list[Sample]]  # By matrix or table.
     checkpoint_reads: float  # The bytes that measuring it read, over the checkpoint's.
+    experts: saliency.Experts | None = None  # For a mixture.
 
 
 def sampled_layers(layers: int) -> list[int]:
@@ -78,66 +84,95 @@ def build(job: Job) -> Profile:
         _backward(job, activations, results)
     for spent in activations:
         workspace.drop(spent)
-    sensitivity, row_gains, read = [], [], 0
+    sensitivity, row_gains, by_expert, read = [], [], [], 0
     samples: dict[str, list[Sample]] = {name: [] for name in MATRICES}
     for layer, result in enumerate(results):
         stored = workspace.get(result)
         sensitivity.append(stored["sensitivity"])
         row_gains.append(stored["row_gains"])
+        by_expert.append(arrays.select(stored, "experts"))
         read += int(stored["read"][0])
         if layer == 0:
             samples |= {table: [_sample(stored, table, table)] for table in arch.tables}
         for name in MATRICES if layer in sampled_layers(arch.layers) else ():
             samples[name].append(_sample(stored, name, CLASS_OF[name]))
-    return Profile(key, arch, np.stack(sensitivity), np.stack(row_gains), samples, read / job.checkpoint.nbytes)
+    stacked = {name: np.stack([layer[name] for layer in by_expert]) for name in by_expert[0]}
+    experts = saliency.Experts(**stacked) if arch.experts else None
+    return Profile(
+        key, arch, np.stack(sensitivity), np.stack(row_gains), samples, read / job.checkpoint.nbytes, experts
+    )
 
 
-def importances(workspace: store.Workspace, profile: Profile, layer: int, broad: bool = False) -> dict[str, Importance]:
-    """One layer's, with a first axis for the experts. They are read when needed: all layers' would be large."""
-    stored, kind = workspace.get(_result(profile.key, layer)), "broad" if broad else "importance"
-    return {name: Importance(**arrays.select(stored, f"{kind}.{name}")) for name in MATRICES}
+def importances(workspace: store.Workspace, profile: Profile, layer: int) -> Callable[[str, int, bool], Importance]:
+    """One layer's, by matrix, expert, and whether it is to be broad. All layers' together would be large."""
+    stored = workspace.get(_result(profile.key, layer))
+
+    def of(matrix: str, expert: int, broad: bool) -> Importance:
+        narrow = Importance(*(stored[f"importance.{matrix}.{field}"][expert] for field in Importance._fields))
+        if not (broad and (fields := arrays.select(stored, f"broad.{matrix}"))):
+            return narrow
+        return importance.rescaled(Importance(**fields), narrow) if expert else Importance(**fields)
+
+    return of
 
 
 def _sample(stored: Arrays, matrix: str, tensors: str) -> Sample:
     inputs = arrays.select(stored, f"inputs.{tensors}")
-    moment = Moment(inputs["hessian"], int(inputs["tokens"][0]), starts=inputs.get("starts"))
+    moment = Moment(
+        inputs["hessian"], int(inputs["tokens"][0]), starts=inputs.get("starts"), pooled=inputs.get("pooled")
+    )
     return Sample(**arrays.select(stored, matrix), moment=moment)
 
 
 def _inputs(tensors: str, moment: Moment) -> Arrays:
-    parts = {"hessian": moment.hessian, "tokens": np.array([moment.tokens]), "starts": moment.starts}
+    parts = {
+        "hessian": moment.hessian,
+        "tokens": np.array([moment.tokens]),
+        "starts": moment.starts,
+        "pooled": moment.pooled,
+    }
     return {f"inputs.{tensors}.{name}": np.asarray(part) for name, part in parts.items() if part is not None}
 
 
 def _forward(job: Job, activations: list[store.Key]) -> None:
     """Stores each layer's input on the search text and, for sampled layers, the statistics that a draft gets."""
-    sampled, checkpoint = sampled_layers(job.arch.layers), job.checkpoint
+    sampled, checkpoint, window = sampled_layers(job.arch.layers), job.checkpoint, job.calibration.shape[1]
 
     def first() -> Arrays:
         before, ends = checkpoint.bytes_read, checkpoint.ends()
         states = {"calibration": stream.embed(ends, job.brief().calibration), "search": stream.embed(ends, job.search)}
         return states | {"read": np.array([checkpoint.bytes_read - before])}
 
-    def step(layer: int, state: Arrays) -> Arrays:
-        before, block, calibration = checkpoint.bytes_read, Original(job, False).block(layer), state["calibration"]
-        search = moments.trace(block, state["search"])
-        output = search["output"].reshape(state["search"].shape)
+    def step(number: int, state: Arrays) -> Arrays:
+        before, layer, calibration = checkpoint.bytes_read, checkpoint.layer(number), state["calibration"]
+        traffic = saliency.Traffic(job.arch.experts)
+        output = stream.advance(layer, state["search"], traffic)
         stored = {"input": state["search"], "read": state["read"] + checkpoint.bytes_read - before}
-        if layer == job.arch.layers - 1:
+        stored |= {f"experts.probed_{name}": traffic.arrays[name].copy() for name in ("tokens", "mass")}
+        if number == job.arch.layers - 1:
             stored["output"] = output
-        if layer in sampled:
-            busiest = int(np.argmax([len(tokens) for tokens, _ in moments.routes(block, search["mlp_in"])]))
-            inputs, stored["expert"] = moments.trace(block, calibration), np.array([busiest])
-            calibration = inputs["output"].reshape(calibration.shape)
+        if number in sampled:
+            inputs = moments.trace(layer, calibration, watch=traffic)
+            calibration = inputs.pop("output").reshape(calibration.shape)
+            probed = stored["experts.probed_tokens"]
+            expert = _typical(np.minimum(probed, traffic.arrays["tokens"] - probed), sampled.index(number))
+            stored["expert"] = np.array([expert])
             for tensors in CLASSES:
-                ((_, moment),) = moments.moments(block, tensors, inputs, job.calibration.shape[1], only=busiest)
+                ((_, moment),) = moments.moments(layer, tensors, inputs, window, None, [expert], True)
                 stored |= _inputs(tensors, moment)
-        elif layer < sampled[-1]:
-            calibration = stream.advance(block, calibration)
-        job.workspace.put(activations[layer], stored)
+        elif number < sampled[-1] or job.arch.experts:
+            calibration = stream.advance(layer, calibration, traffic)
+        stored |= {f"experts.{name}": array for name, array in traffic.arrays.items()}
+        job.workspace.put(activations[number], {name: array for name, array in stored.items() if array.size})
         return {"calibration": calibration, "search": output, "read": np.array([0])}
 
     scan(job.workspace, "Profiling, forwards", [[key] for key in activations], first, step)
+
+
+def _typical(tokens: np.ndarray, turn: int) -> int:
+    """An expert with a middling number of tokens. A recipe that was fitted to the busiest would not suit the rest."""
+    reached = [int(expert) for expert in np.argsort(tokens, kind="stable") if tokens[expert]] or [0]
+    return reached[int(len(reached) * _SAMPLED_LOADS[turn])]
 
 
 def _backward(job: Job, activations: list[store.Key], results: list[store.Key]) -> None:
@@ -153,7 +188,7 @@ def _backward(job: Job, activations: list[store.Key], results: list[store.Key]) 
 
     def step(from_top: int, state: Arrays) -> Arrays:
         layer, before = last - from_top, checkpoint.bytes_read
-        block, stored = Original(job, False).block(layer), workspace.get(activations[layer])
+        block, stored = checkpoint.layer(layer), workspace.get(activations[layer])
         stored.pop("output", None)
         x = stored.pop("input")
         gradient, trace = gradients.backward(block, x, state["gradient"])
@@ -167,29 +202,48 @@ def _backward(job: Job, activations: list[store.Key], results: list[store.Key]) 
     scan(workspace, "Profiling, backwards", [[key] for key in reversed(results)], first, step)
 
 
-def _measure(job: Job, block: Block, trace: moments.Trace, sampled_expert: int | None) -> Arrays:
+def _measure(job: Job, layer: Layer, trace: moments.Trace, sampled_expert: int | None) -> Arrays:
     """One layer's part of the profile. An expert's row gains count by its sensitivity."""
-    stored: Arrays = {}
-    sensitivity, gains = np.zeros((len(MATRICES), 2)), np.zeros((len(MATRICES), len(importance.TREATMENTS)))
-    found: dict[str, list[Importance]] = collections.defaultdict(list)
-    for matrix, expert, tokens, inputs, outputs, broad in gradients.curvatures(block, trace, job.search.shape[1]):
+    arch, routes = job.arch, layer.routes(trace["mlp_in"])
+    by_load = np.argsort([-len(tokens) for tokens, _ in routes], kind="stable")
+    gauged = by_load[spaced(len(by_load), _GAIN_EXPERTS)].tolist()
+
+    def measure(curvature: gradients.Curvature) -> tuple[str, np.ndarray, np.ndarray | None, Importance, Arrays]:
+        matrix, expert, tokens, inputs, outputs, broad = curvature
         own = stream.checked(_sensitivity(inputs, _SHRINKAGE * len(inputs) / max(tokens, 1)))
-        i, weight = MATRICES.index(matrix), block.weight(matrix, expert)
-        sensitivity[i] += own
-        its_gains = importance.gains(weight, stream.checked(outputs), broad, tokens, job.arch.hidden)
-        gains[i] += float(own[0]) * its_gains.astype(np.float64)
-        narrow = importance.summarize(outputs.sum(0), tokens)
-        found[f"importance.{matrix}"].append(narrow)
-        found[f"broad.{matrix}"].append(
-            importance.broaden(narrow, broad.whole, tokens / job.arch.hidden) if broad else narrow
-        )
+        narrow, gains = importance.summarize(outputs.sum(0), tokens), None
+        kept: Arrays = {}
+        if matrix not in MLP or expert in gauged:
+            weight = jnp.asarray(layer.matrices[matrix](expert), jnp.float32)
+            gains = importance.gains(weight, stream.checked(outputs), broad, tokens, job.search.size / arch.hidden)
+        if broad and expert == 0:
+            wide = importance.broaden(narrow, broad.whole, job.search.size / arch.hidden)
+            kept |= {f"broad.{matrix}.{field}": np.asarray(part) for field, part in wide._asdict().items()}
         if sampled_expert is not None and (matrix not in MLP or expert == sampled_expert):
-            stored |= _sample_rows(matrix, weight, block.vectors.get(NORM_OF.get(matrix, "")), job.seed)
-            stored |= {f"{matrix}.curvature": np.asarray(inputs), f"{matrix}.sensitivity": own}
-    for name, experts in found.items():
-        for field, parts in zip(Importance._fields, zip(*experts, strict=True), strict=True):
-            stored[f"{name}.{field}"] = np.stack(parts)
-    return stored | {"sensitivity": sensitivity, "row_gains": gains / sensitivity[:, :1]}
+            norm = layer.block.vectors.get(NORM_OF.get(matrix, ""))
+            kept |= _sample_rows(matrix, layer.matrices[matrix](expert), norm, job.seed)
+            kept |= {f"{matrix}.curvature": np.asarray(inputs), f"{matrix}.sensitivity": own}
+        return matrix, own, gains, jax.device_get(narrow), kept
+
+    stored: Arrays = {}
+    found: dict[str, list[tuple[np.ndarray, np.ndarray | None, Importance]]] = collections.defaultdict(list)
+    for matrix, own, gains, narrow, kept in spread(measure, gradients.curvatures(layer, trace, job.search.shape[1])):
+        found[matrix].append((own.astype(np.float64), gains, narrow))
+        stored |= kept
+    sensitivities, row_gains = [], []
+    for matrix in MATRICES:
+        sensitivities.append(np.stack([own for own, _, _ in found[matrix]]))
+        weights, measured = zip(*((own[0], gains) for own, gains, _ in found[matrix] if gains is not None), strict=True)
+        row_gains.append(np.average(np.array(measured, np.float64), axis=0, weights=weights))
+        for field in Importance._fields:
+            stored[f"importance.{matrix}.{field}"] = np.stack([getattr(its, field) for _, _, its in found[matrix]])
+    if arch.experts:
+        effects = (trace["gates"][tokens, expert] * gates for expert, (tokens, gates) in enumerate(routes))
+        stored["experts.removal"] = np.array(
+            [np.square(e, dtype=np.float64).sum() / 2 / job.search.size for e in effects]
+        )
+        stored["experts.sensitivity"] = np.stack(sensitivities[-len(MLP) :], axis=1)
+    return stored | {"sensitivity": np.stack([own.sum(0) for own in sensitivities]), "row_gains": np.stack(row_gains)}
 
 
 def _tables(job: Job, state: Arrays, embedding: np.ndarray) -> Arrays:

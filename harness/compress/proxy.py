@@ -11,10 +11,10 @@ import numpy as np
 
 from harness.compress import importance, sizes
 from harness.compress.meter import Batch, Measure, Meter, Sampling
-from harness.compress.operators import Correct, Gptq, RowHadamard, Sinks
+from harness.compress.operators import Correct, Gptq, RowHadamard
 from harness.compress.profile import Profile
-from harness.compress.recipe import CLASS_OF, Recipe, Steps, Variant
-from harness.models.architecture import MATRICES
+from harness.compress.recipe import Recipe, Steps, Variant
+from harness.models.architecture import MATRICES, Architecture
 from harness.workspace import store
 from harness_kernels import WIDTHS
 
@@ -39,11 +39,11 @@ class Proxy:
 
     def prepare(self, recipes: Iterable[Recipe], measure: Measure | None = None) -> None:
         """Measures all that a population's predictions will need, in one batch for each matrix."""
-        self._fetch((one for r in recipes for variant in r.variants for one in _wanted(r, variant)), measure)
+        self._fetch((one for r in recipes for variant in r.variants for one in self._wanted(r, variant)), measure)
 
     def losses(self, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
         """Predicted KL, [layers, matrices, widths]."""
-        by_matrix, wanted = [], _wanted(recipe, variant)
+        by_matrix, wanted = [], self._wanted(recipe, variant)
         for i, ((_, _, steps), curve) in enumerate(zip(wanted, self._fetch(wanted), strict=True)):
             sensitivity = self.profile.sensitivity[:, i, int(steps.rounding.feedback)]
             row_gains = self.profile.row_gains[:, i, importance.treatment(steps)]
@@ -59,11 +59,16 @@ class Proxy:
         losses = np.array([self.profile.samples[table][0].sensitivity[1] for table in tables]) @ np.array(curves)
         return dict(zip(WIDTHS, losses.tolist(), strict=True)) | {16: 0.0}
 
+    def _wanted(self, recipe: Recipe, variant: Variant) -> list[_Wanted]:
+        return [(matrix, recipe.fold, recipe.fitted(self.profile.arch, matrix, variant)) for matrix in MATRICES]
+
     def _key(self, wanted: _Wanted) -> store.Key:
         return store.key("curve", _VERSION, self.profile.key, self.meter.sampling, wanted)
 
     def _fetch(self, all_wanted: Iterable[_Wanted], measure: Measure | None = None) -> list[np.ndarray]:
-        all_wanted = [(matrix, folded, _as_sampled(matrix, steps)) for matrix, folded, steps in all_wanted]
+        all_wanted = [
+            (matrix, folded, _as_sampled(self.profile.arch, matrix, steps)) for matrix, folded, steps in all_wanted
+        ]
         missing = collections.defaultdict(list)
         new = [wanted for wanted in dict.fromkeys(all_wanted) if wanted not in self._curves]
         for wanted in new:
@@ -83,12 +88,8 @@ class Proxy:
         return np.exp(np.interp(WIDTHS, tried, logs)) * 4.0 ** (np.clip(WIDTHS, tried[0], tried[-1]) - WIDTHS)
 
 
-def _wanted(recipe: Recipe, variant: Variant) -> list[_Wanted]:
-    return [(matrix, recipe.fold, recipe.steps(matrix).variant(variant)) for matrix in MATRICES]
-
-
-def _as_sampled(matrix: str, steps: Steps) -> Steps:
+def _as_sampled(arch: Architecture, matrix: str, steps: Steps) -> Steps:
     """Without what makes no difference to a sample, which has no drift and no importance for its rows."""
-    kept = steps.without(Correct) if CLASS_OF.get(matrix) == "qkv" else steps.without(Correct, Sinks)
+    kept = [step for step in steps.without(Correct) if step.acts_on(arch, matrix)]
     blind: dict[type, dict[str, bool]] = {Gptq: {"outputs": False, "broad": False}, RowHadamard: {"weighted": True}}
     return Steps.of(step.model_copy(update=blind.get(type(step))) for step in kept)

@@ -25,6 +25,18 @@ class Moment(NamedTuple):
     # [2, rows, columns], for two halves of the text: of what the outputs lack through earlier errors, times the inputs.
     drift: Array | None = None
     starts: Array | None = None  # The part of the Hessian that is from the first tokens of windows. For `qkv` only.
+    pooled: Array | None = None  # For an expert: its Hessian, at any scale, if tokens came to it whatever their routes.
+
+
+class Order(NamedTuple):
+    """A matrix to be packed. Without a moment, its inputs count as white noise."""
+
+    steps: Steps
+    weight: Array
+    moment: Moment | None
+    bits: int
+    seed: int
+    importance: Importance | None = None
 
 
 class Solution(NamedTuple):
@@ -79,18 +91,18 @@ def pose(weight: Array, rms: Array, moment: Moment, seed: int, importance: Impor
         drift=drift[0] if drift else None,
         importance=importance,
         starts=None if moment.starts is None else jnp.pad(moment.starts, (0, len(hessian) - columns)),
+        pooled=None if moment.pooled is None else jnp.pad(moment.pooled, (0, len(hessian) - columns)),
     )
 
 
-def solve_all(posed: Problem, many: Sequence[Steps], widths: Sequence[int], lanes: int = 1) -> list[list[Solution]]:
-    """Codes for each list of operators, at each width.
+_Unrounded = tuple[Problem, int, Alphabet, str | None, "functools.partial[Rounded]"]
 
-    Lists that have the same transforms share them, and their factored Hessian. `lanes` roundings of one shape run as
-    one program.
-    """
+
+def _prepare(posed: Problem, many: Sequence[Steps], widths: Sequence[int]) -> list[_Unrounded]:
+    """All but the rounding. Lists that have the same transforms share them, and their factored Hessian."""
     transformed: dict[tuple[Operator, ...], Problem] = {}
     prepared: dict[tuple[Operator, ...], tuple[Callable[[Alphabet], Rounded], str | None]] = {}
-    unrounded, calls = [], []
+    unrounded = []
     for steps in many:
         format, transforms = steps.format(kernels.WIDTHS[0]), tuple(steps.transforms)
         if transforms not in transformed:
@@ -104,12 +116,18 @@ def solve_all(posed: Problem, many: Sequence[Steps], widths: Sequence[int], lane
             alphabet = steps.codebook.fit(problem, bits)
             if format.sparse:
                 alphabet = Pruning.of(alphabet, problem)
-            unrounded.append((problem, bits, alphabet, note))
-            calls.append(functools.partial(round_to, alphabet))
-    solutions = [
-        Solution(problem, bits, alphabet, rounded, note)
-        for (problem, bits, alphabet, note), rounded in zip(unrounded, batching.run(calls, lanes), strict=True)
-    ]
+            unrounded.append((problem, bits, alphabet, note, functools.partial(round_to, alphabet)))
+    return unrounded
+
+
+def _round(unrounded: Sequence[_Unrounded], lanes: int) -> list[Solution]:
+    results = zip(unrounded, batching.run([call for *_, call in unrounded], lanes), strict=True)
+    return [Solution(problem, bits, alphabet, rounded, note) for (problem, bits, alphabet, note, _), rounded in results]
+
+
+def solve_all(posed: Problem, many: Sequence[Steps], widths: Sequence[int], lanes: int = 1) -> list[list[Solution]]:
+    """Codes for each list of operators, at each width. `lanes` roundings of one shape run as one program."""
+    solutions = _round(_prepare(posed, many, widths), lanes)
     return [solutions[i * len(widths) : (i + 1) * len(widths)] for i in range(len(many))]
 
 
@@ -154,22 +172,32 @@ def pack(steps: Steps, solution: Solution) -> kernels.Packed:
     return kernels.pack(codes, **wanted, format=format, rows=rows, columns=columns)
 
 
+def _usable(order: Order) -> tuple[Moment, str | None]:
+    moment, noise = order.moment, functools.partial(white_noise, order.weight.shape[1])
+    if moment is None or moment.tokens:
+        return moment or noise(), None
+    stand_in = noise() if moment.pooled is None else Moment(moment.pooled, len(moment.pooled))
+    return stand_in, "calibration never reached an expert, so it was fitted to the tokens of the others"
+
+
+def fill(orders: Sequence[Order], lanes: int = 1) -> list[tuple[kernels.Packed, str | None]]:
+    """Each packed matrix in host memory, and what had to be worked around."""
+    unrounded, notes = [], []
+    for order in orders:
+        (moment, note), weight = _usable(order), jnp.asarray(order.weight, jnp.float32)
+        posed = pose(weight, column_rms(weight), moment, order.seed, order.importance)
+        unrounded += _prepare(posed, [order.steps], [order.bits])
+        notes.append(note)
+    results = zip(orders, _round(unrounded, lanes), notes, strict=True)
+    return [(jax.device_get(pack(order.steps, solution)), note or solution.note) for order, solution, note in results]
+
+
 def quantize(
     steps: Steps, weight: Array, moment: Moment | None, bits: int, seed: int, importance: Importance | None = None
 ) -> tuple[kernels.Packed, str | None]:
-    """The packed matrix, and what had to be worked around. Without a moment, inputs count as white noise."""
-    note = None
-    if moment is not None and not moment.tokens:
-        moment, note = None, "calibration never reached an expert, so its inputs were taken to be white noise"
-    moment = moment or white_noise(weight.shape[1])
-    (solution,) = solve(steps, weight, column_rms(weight), moment, [bits], seed, importance)
-    return pack(steps, solution), note or solution.note
+    """`fill` for one matrix."""
+    return fill([Order(steps, weight, moment, bits, seed, importance)])[0]
 
 
 def white_noise(columns: int) -> Moment:
     return Moment(np.eye(columns, dtype=np.float32), columns)
-
-
-def join(parts: list[kernels.Packed]) -> kernels.Packed:
-    """Matrices of one shape and format as one stack, in host memory."""
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

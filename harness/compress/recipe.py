@@ -12,6 +12,7 @@ from harness.compress.operators import OPERATORS, AnyOperator, Clip, Correct, Gr
 from harness.compress.operators.base import Codebook, Operator, Repair, Rounding, Transform
 from harness.compress.prior import PRIOR
 from harness.errors import InputError, choices
+from harness.models.architecture import Architecture
 from harness_kernels import Format
 
 # The matrices of a class share their input. In a mixture of experts, the last two are the experts'.
@@ -81,6 +82,9 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
             return Steps.of([*self.without(Codebook, Clip, Sparse, Hadamard, RowHadamard), Sparse(), Grid(group=128)])
         return Steps.of([*self.without(Codebook, Clip, Sparse), OPERATORS[name]()])
 
+    def has(self, kind: type[Operator]) -> bool:
+        return any(isinstance(step, kind) for step in self.root)
+
     @property
     def calibrated(self) -> bool:
         return any(step.calibrated for step in self.root)
@@ -108,7 +112,8 @@ class Tuning(pydantic.BaseModel):
 class Recipe(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
-    allocation: Literal["uniform", "profile"]  # One width for all matrices, or each its own from the profile.
+    # One width for all matrices; each its own from the profile; or a manual design, by how often each expert is chosen.
+    allocation: Literal["uniform", "profile", "frequency"]
     qkv: Steps
     o: Steps
     gate_up: Steps
@@ -118,6 +123,11 @@ class Recipe(pydantic.BaseModel):
     fold: bool = False  # Whether rotations are folded into the model first.
     block_tuning: Tuning | None = None
     distillation: Tuning | None = None
+    # These four do nothing to a dense model. The second and third need the first, and that needs the profile.
+    expert_allocation: bool = False  # Each expert's projections get their own options, by saliency.
+    expert_protection: bool = False  # The few experts with huge outputs get more bits, and are never pruned.
+    expert_pruning: bool = False  # Dropping an expert is one of the allocator's options.
+    router_alignment: bool = False  # Routers are refitted to give the original's scores on the packed model's inputs.
 
     @pydantic.field_validator("prior")
     @classmethod
@@ -128,6 +138,10 @@ class Recipe(pydantic.BaseModel):
         """The operators for a class of tensor, or for one matrix by its name."""
         return getattr(self, CLASS_OF.get(tensors, tensors))
 
+    def fitted(self, arch: Architecture, matrix: str, variant: Variant = "own") -> Steps:
+        """The operators that one of a model's matrices gets."""
+        return self.steps(matrix).variant(variant)
+
     @property
     def variants(self) -> tuple[Variant, ...]:
         return ("own", *self.alternatives) if self.allocation == "profile" else ("own",)
@@ -135,13 +149,12 @@ class Recipe(pydantic.BaseModel):
     @property
     def sequential(self) -> bool:
         """Whether a block's codes depend on the blocks before it."""
-        steps = (step for tensors in CLASSES for step in self.steps(tensors).root)
-        return bool(self.block_tuning) or any(isinstance(step, Correct) for step in steps)
+        return bool(self.block_tuning or self.router_alignment) or any(self.steps(t).has(Correct) for t in CLASSES)
 
     def draft(self) -> "Recipe":
         """The part that treats each matrix by itself, and that the proxy can judge."""
         steps = {tensors: Steps.of(self.steps(tensors).without(Correct)) for tensors in CLASSES}
-        return self.model_copy(update=steps | {"block_tuning": None, "distillation": None})
+        return self.model_copy(update=steps | {"block_tuning": None, "distillation": None, "router_alignment": False})
 
     def with_tuning(self, share: float) -> "Recipe":
         """With only a share of its passes of tuning."""

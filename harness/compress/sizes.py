@@ -22,7 +22,7 @@ def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.nd
         [
             [steps.format(bits).nbytes(rows, columns, count) for bits in WIDTHS]
             for matrix, (count, rows, columns) in arch.matrices.items()
-            for steps in [recipe.steps(matrix).variant(variant)]
+            for steps in [recipe.fitted(arch, matrix, variant)]
         ],
         np.int64,
     )
@@ -30,7 +30,7 @@ def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.nd
 
 def arithmetic(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
     """For one layer's matrices: the bytes that could be read in the time that it takes to decode them."""
-    formats = (recipe.steps(matrix).variant(variant).format(WIDTHS[0]) for matrix in arch.matrices)
+    formats = (recipe.fitted(arch, matrix, variant).format(WIDTHS[0]) for matrix in arch.matrices)
     rates = [_DECODING["sparse" if format.sparse else format.code] for format in formats]
     return np.prod(list(arch.matrices.values()), axis=1) * rates
 

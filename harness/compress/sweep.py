@@ -6,23 +6,25 @@ corrects or tunes has a sweep of its own, with a second stream of activations fr
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
-from harness.compress import distillation, moments, profile, quantize, tuning
+from harness.compress import batching, distillation, moments, profile, quantize, tuning
 from harness.compress.compressed import Compressed, block_entry
 from harness.compress.design import Treatment
 from harness.compress.importance import is_broad
-from harness.compress.operators.base import Importance
-from harness.compress.quantize import Moment
+from harness.compress.operators import Correct, Pool, Shrink
+from harness.compress.operators.base import Array, Importance
+from harness.compress.quantize import Moment, Order
 from harness.compress.recipe import CLASSES
 from harness.models import stream
-from harness.models.block import Block
-from harness.models.linear import dequantized
+from harness.models.architecture import MLP
+from harness.models.layer import Layer
+from harness.models.mixed import Mixed
 from harness.workspace.arrays import Arrays
 from harness.workspace.scan import scan
 
@@ -41,41 +43,75 @@ def sweep(wanted: Sequence[Compressed]) -> None:
 
 
 @dataclasses.dataclass
-class _Layer:
+class _Packer:
     """Packs the matrices of one block, each treatment once."""
 
     one: Compressed
     number: int
 
     def __post_init__(self) -> None:
-        self.block = self.one.original.block(self.number)
-        self.packed: dict[Treatment, kernels.Packed] = {}
-        self._notes: dict[Treatment, list[str]] = {}
-        self._importances = functools.cache(
-            functools.partial(profile.importances, self.one.job.workspace, self.one.profile, self.number)
-        )
+        self.original = self.one.original.layer(self.number)
+        self._packed: dict[Treatment, tuple[kernels.Packed, str | None]] = {}
+        self._coverage: list[int] = []
+        self._importances = profile.importances(self.one.job.workspace, self.one.profile, self.number)
 
     def importance(self, matrix: str, expert: int, broad: bool = False) -> Importance:
-        own, fold = Importance(*(array[expert] for array in self._importances(broad)[matrix])), self.one.original.fold
+        own, fold = self._importances(matrix, expert, broad), self.one.original.fold
         return fold.importance(matrix, own) if fold else own
 
-    def pack(self, treatments: Iterable[Treatment], statistics: Iterable[tuple[int, Moment | None]]) -> None:
-        """Treatments of one class of tensor, given each expert's moment in turn."""
-        parts: dict[Treatment, list[tuple[kernels.Packed, str | None]]] = {t: [] for t in treatments}
-        for expert, shared in statistics:
-            for (name, steps, bits), results in parts.items():
-                weight, moment = self.block.weight(name, expert), shared if steps.calibrated else None
-                if moment and moment.drift is not None and name not in ("o", "down"):  # It is the inputs' drift.
-                    moment = moment._replace(drift=jnp.matmul(weight, moment.drift, precision="highest"))
-                importance = self.importance(name, expert, is_broad(steps))
-                results.append(quantize.quantize(steps, weight, moment, bits, self.one.job.seed, importance))
-        for treatment, results in parts.items():
-            self.packed[treatment] = quantize.join([packed for packed, _ in results])
-            self._notes[treatment] = [note for _, note in results if note]
+    def _order(self, treatment: Treatment, moment: Moment | None) -> Order:
+        name, steps, bits, expert = treatment
+        weight = self.original.matrices[name](expert)
+        if moment and name not in ("o", "down"):
+            moment = _through(weight, moment)
+        importance = self.importance(name, expert, is_broad(steps))
+        return Order(steps, weight, moment if steps.calibrated else None, bits, self.one.job.seed, importance)
 
-    def entry(self, treatments: Sequence[Treatment]) -> Arrays:
-        notes = (note for t in treatments for note in self._notes[t])
-        return block_entry({t.matrix: self.packed[t] for t in treatments}, self.block.vectors, notes)
+    def pack(
+        self,
+        tensors: str,
+        treatments: Iterable[Treatment],
+        layer: Layer,
+        inputs: moments.Trace | None,
+        lack: np.ndarray | None = None,
+    ) -> None:
+        """The treatments of one class of tensor. `inputs` are what `layer` gives it, if there is any text."""
+        job, own = self.one.job, [t for t in dict.fromkeys(treatments) if t.matrix in CLASSES[tensors]]
+        own.sort(key=lambda t: t.expert)
+        by_expert = {expert: list(its) for expert, its in itertools.groupby(own, lambda t: t.expert)}
+        statistics: Iterable[tuple[int, Moment | None]] = dict.fromkeys(by_expert).items()
+        if inputs:
+            lack = lack if any(t.steps.has(Correct) for t in own) else None
+            pool = any(t.steps.has(Pool) for t in own)
+            statistics = moments.moments(layer, tensors, inputs, job.calibration.shape[1], lack, list(by_expert), pool)
+            if job.arch.experts and tensors == "gate_up":
+                self._coverage = [len(tokens) for tokens, _ in layer.routes(inputs["mlp_in"])]
+        orders = (self._order(t, moment) for expert, moment in statistics for t in by_expert[expert])
+        lanes = batching.device_lanes() if job.arch.experts and own[0].matrix in MLP else 1
+        results = job.workers(functools.partial(quantize.fill, lanes=lanes), _batches(orders, lanes))
+        self._packed |= zip(own, itertools.chain.from_iterable(results), strict=True)
+
+    def matrices(self, treatments: Sequence[Treatment]) -> dict[str, Mixed]:
+        packed = {(t.matrix, t.expert): self._packed[t][0] for t in treatments}
+        counts = {t.matrix: self.one.job.arch.matrices[t.matrix][0] for t in treatments}
+        return {name: Mixed.of([packed.get((name, e)) for e in range(count)]) for name, count in counts.items()}
+
+    def entry(self, treatments: Sequence[Treatment], matrices: Mapping[str, Mixed], layer: Layer) -> Arrays:
+        notes = filter(None, (self._packed[t][1] for t in treatments))
+        coverage = self._coverage if any(t.steps.calibrated for t in treatments) else ()
+        return block_entry(matrices, layer.block.vectors, notes, coverage)
+
+
+def _batches(orders: Iterator[Order], size: int) -> Iterator[list[Order]]:
+    while batch := list(itertools.islice(orders, size)):
+        yield batch
+
+
+def _through(weight: Array, moment: Moment) -> Moment:
+    """From the drift of a matrix's inputs to that of its outputs."""
+    if moment.drift is None:
+        return moment
+    return moment._replace(drift=np.asarray(jnp.matmul(weight.astype(np.float32), moment.drift, precision="highest")))
 
 
 def _independent(wanted: Sequence[Compressed]) -> None:
@@ -86,22 +122,16 @@ def _independent(wanted: Sequence[Compressed]) -> None:
         return {"states": wanted[0].original.embed(job.calibration)} if calibrated else {}
 
     def step(number: int, state: Arrays) -> Arrays:
-        layer, inputs = _Layer(wanted[0], number), {}
+        packer, inputs = _Packer(wanted[0], number), None
         designs = {one.blocks[number]: one.design.treatments(number) for one in wanted}
         missing = {key: treatments for key, treatments in designs.items() if not job.workspace.has(key)}
         if calibrated:
-            inputs = moments.trace(layer.block, state["states"])
+            inputs = moments.trace(packer.original, state["states"])
             state = {"states": inputs["output"].reshape(state["states"].shape)}
-        for tensors, matrices in CLASSES.items() if missing else ():
-            no_statistics = ((expert, None) for expert in range(job.arch.matrices[matrices[0]][0]))
-            layer.pack(
-                (t for treatments in missing.values() for t in treatments if t.matrix in matrices),
-                moments.moments(layer.block, tensors, inputs, job.calibration.shape[1])
-                if calibrated
-                else no_statistics,
-            )
+        for tensors in CLASSES if missing else ():
+            packer.pack(tensors, itertools.chain(*missing.values()), packer.original, inputs)
         for key, treatments in missing.items():
-            job.workspace.put(key, layer.entry(treatments))
+            job.workspace.put(key, packer.entry(treatments, packer.matrices(treatments), packer.original))
         return state
 
     scan(job.workspace, "Compressing", [[one.blocks[layer] for one in wanted] for layer in layers], first, step)
@@ -116,59 +146,72 @@ def _sequential(one: Compressed) -> None:
             "ours": stream.embed(model.bound_ends(), job.calibration),
         }
 
-    def step(number: int, state: Arrays) -> Arrays:
-        layer, treatments, shape = _Layer(one, number), one.design.treatments(number), state["ours"].shape
-        theirs = moments.trace(layer.block, state["theirs"], ("attention_in", "o", "mlp_in", "output"))
-        goal = theirs["output"].reshape(shape)
-        known: dict[str, np.ndarray] = {}
+    def store(number: int, state: Arrays) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Returns the original's output, and taps of the stored block."""
+        packer, treatments = _Packer(one, number), one.design.treatments(number)
+        theirs = moments.trace(packer.original, state["theirs"], ("attention_in", "o", "mlp_in", "output"))
+        goal, known = theirs["output"].reshape(state["ours"].shape), dict[str, np.ndarray]()
         if not job.workspace.has(one.blocks[number]):
-            block, known = _pack_in_turn(layer, treatments, state, theirs)
+            layer, matrices, known = _pack_in_turn(packer, treatments, state, theirs)
             if settings := one.design.recipe.block_tuning:
-                weights = np.mean([layer.importance("down", e).diagonal for e in range(job.arch.experts or 1)], axis=0)
-                matrices = {t.matrix: layer.packed[t] for t in treatments}
+                weights = np.mean([packer.importance("down", e).diagonal for e in range(job.arch.experts or 1)], axis=0)
                 known.clear()
-                tuned = tuning.tune_block(block, matrices, state["ours"], goal, weights, settings, job.seed)
-                layer.packed |= {t: tuned[t.matrix] for t in treatments}
-            job.workspace.put(one.blocks[number], layer.entry(treatments))
-        block = model.dense_block(number)
+                matrices = tuning.tune_block(layer, matrices, state["ours"], goal, weights, settings, job.seed)
+            job.workspace.put(one.blocks[number], packer.entry(treatments, matrices, layer))
+        return goal, known
+
+    def step(number: int, state: Arrays) -> Arrays:
+        goal, known = store(number, state)
+        layer = model.layer(number)
         if not (known or one.design.recipe.block_tuning):
-            known = _retraced(block, state["ours"])
-        ours = moments.trace(block, state["ours"], ("output",), known)["output"]
-        return {"theirs": goal, "ours": ours.reshape(shape)}
+            known = _retraced(layer, state["ours"])
+        ours = moments.trace(layer, state["ours"], ("output",), known)["output"]
+        return {"theirs": goal, "ours": ours.reshape(goal.shape)}
 
     scan(job.workspace, "Compressing", [[key] for key in one.blocks], first, step)
 
 
-def _retraced(block: Block, x: np.ndarray) -> dict[str, np.ndarray]:
+def _retraced(layer: Layer, x: np.ndarray) -> dict[str, np.ndarray]:
     """The taps of a block that was stored already. They take the same programs as below, and so have the same bits."""
-    taps = moments.trace(block, x, ("o", "mlp_in"), {"mixed": moments.trace(block, x, ("mixed", "o"))["mixed"]})
-    taps |= moments.trace(block, x, ("middle", "output"), taps)
+    taps = moments.trace(layer, x, ("o", "mlp_in"), {"mixed": moments.trace(layer, x, ("mixed", "o"))["mixed"]})
+    taps |= moments.trace(layer, x, ("middle", "output"), taps)
     del taps["output"]
     return taps
 
 
+def _aligned(layer: Layer, inputs: np.ndarray, lack: np.ndarray) -> Layer:
+    """With a router that makes up for what its inputs lack, as far as `correct` trusts the evidence."""
+    router = np.asarray(layer.block.vectors["router"])
+    moment = moments.moment(inputs, lack=lack @ router.astype(np.float32).T)
+    problem = Correct(strength=1).apply(Shrink().apply(quantize.pose(router, quantize.column_rms(router), moment, 0)))
+    return layer.replaced(vectors={"router": problem.weight[: len(router), : router.shape[1]].astype(router.dtype)})
+
+
 def _pack_in_turn(
-    layer: _Layer, treatments: Sequence[Treatment], state: Arrays, theirs: dict[str, np.ndarray]
-) -> tuple[Block, dict[str, np.ndarray]]:
+    packer: _Packer, treatments: Sequence[Treatment], state: Arrays, theirs: dict[str, np.ndarray]
+) -> tuple[Layer, Mapping[str, Mixed], dict[str, np.ndarray]]:
     """Each class sees the inputs that the packed ones before it give. Returns the block, and taps that still hold.
 
     A matrix that reads the residual stream makes up for what its inputs lack. One that writes to it makes up for all
     that the stream lacks after it.
     """
-    block, x, scale = layer.block, state["ours"], layer.block.arch.residual_scale
+    layer, x, arch, matrices = packer.original, state["ours"], packer.original.arch, {}
 
-    def pack(tensors: str, inputs: moments.Trace, lack: np.ndarray) -> Block:
-        own = [t for t in treatments if t.matrix in CLASSES[tensors]]
-        layer.pack(own, moments.moments(block, tensors, inputs, x.shape[1], lack))
-        return block.with_matrices({t.matrix: dequantized(jax.device_put(layer.packed[t])) for t in own})
+    def pack(tensors: str, inputs: moments.Trace, lack: np.ndarray) -> Layer:
+        packer.pack(tensors, treatments, layer, inputs, lack)
+        matrices.update(own := packer.matrices([t for t in treatments if t.matrix in CLASSES[tensors]]))
+        return layer.replaced({name: matrix.dequantize for name, matrix in own.items()})
 
-    taps = moments.trace(block, x, ("attention_in",))
-    block = pack("qkv", taps, theirs.pop("attention_in") - taps["attention_in"])
-    taps = moments.trace(block, x, ("mixed", "o"))
-    lack = (state["theirs"] - x).reshape(-1, x.shape[2]) / scale + theirs.pop("o") - taps.pop("o")
-    block = pack("o", taps, lack)
-    taps = moments.trace(block, x, ("o", "mlp_in"), taps)
-    block = pack("gate_up", taps, theirs.pop("mlp_in") - taps["mlp_in"])
-    taps |= moments.trace(block, x, ("middle", "output"), taps)
-    lack = (theirs["output"] - taps.pop("output")) / scale
-    return pack("down", taps, lack), taps
+    taps = moments.trace(layer, x, ("attention_in",))
+    layer = pack("qkv", taps, theirs.pop("attention_in") - taps["attention_in"])
+    taps = moments.trace(layer, x, ("mixed", "o"))
+    lack = (state["theirs"] - x).reshape(-1, arch.hidden) / arch.residual_scale + theirs.pop("o") - taps.pop("o")
+    layer = pack("o", taps, lack)
+    taps = moments.trace(layer, x, ("o", "mlp_in"), taps)
+    lack = theirs.pop("mlp_in") - taps["mlp_in"]
+    if arch.experts and packer.one.design.recipe.router_alignment:
+        layer = _aligned(layer, taps["mlp_in"], lack)
+    layer = pack("gate_up", taps, lack)
+    taps |= moments.trace(layer, x, ("middle", "output"), taps)
+    lack = (theirs["output"] - taps.pop("output")) / arch.residual_scale
+    return pack("down", taps, lack), matrices, taps

@@ -13,7 +13,9 @@ import harness_kernels as kernels
 from harness.compress.recipe import Tuning
 from harness.models import stream
 from harness.models.block import Block
-from harness.models.linear import Dense, Gained, dequantized
+from harness.models.layer import Layer
+from harness.models.linear import Dense, Gained
+from harness.models.mixed import Mixed
 
 BATCH = 2  # Windows in a step.
 ADAM = optax.scale_by_adam(b2=0.99, eps=1e-20)
@@ -21,16 +23,20 @@ ADAM = optax.scale_by_adam(b2=0.99, eps=1e-20)
 Gains = dict[str, dict[str, jax.Array]]  # By matrix: the logs of its "rows" and "columns", each [experts, n].
 
 
-def no_gains(matrices: Mapping[str, kernels.Packed]) -> Gains:
+def no_gains(matrices: Mapping[str, Mixed]) -> Gains:
     return {
-        name: {"rows": jnp.zeros((m.count, m.rows)), "columns": jnp.zeros((m.count, m.columns))}
-        for name, m in matrices.items()
+        name: {"rows": jnp.zeros((count, rows)), "columns": jnp.zeros((count, columns))}
+        for name, matrix in matrices.items()
+        for count, rows, columns in [matrix.shape]
     }
 
 
-def movable(matrices: Mapping[str, kernels.Packed]) -> dict[str, dict[str, float]]:
+def movable(matrices: Mapping[str, Mixed]) -> Gains:
     """0 for the gains that a format has nowhere to store."""
-    return {name: {"rows": 1.0, "columns": float(m.format.scaled)} for name, m in matrices.items()}
+    return {
+        name: {"rows": jnp.ones(()), "columns": jnp.array([[float(bool(f and f.scaled))] for f in matrix.formats])}
+        for name, matrix in matrices.items()
+    }
 
 
 def run(block: Block, gains: Gains, x: jax.Array) -> jax.Array:
@@ -45,7 +51,7 @@ def run(block: Block, gains: Gains, x: jax.Array) -> jax.Array:
 
 @jax.jit
 def descend(
-    gains: Gains, state: optax.OptState, gradients: list[Gains], free: dict[str, dict[str, float]], rate: float
+    gains: Gains, state: optax.OptState, gradients: list[Gains], free: Gains, rate: float
 ) -> tuple[Gains, optax.OptState]:
     steps, state = ADAM.update(jax.tree.map(lambda *parts: jnp.nan_to_num(sum(parts)), *gradients), state)
     return jax.tree.map(lambda gain, step, moves: gain - rate * moves * step, gains, steps, free), state
@@ -58,9 +64,13 @@ def schedule(settings: Tuning, windows: np.ndarray, *seed: int) -> list[tuple[np
     return [(order[i * BATCH : (i + 1) * BATCH], settings.rate * (1 - i / steps)) for i in range(steps)]
 
 
-def with_gains(matrix: kernels.Packed, gains: Mapping[str, jax.Array]) -> kernels.Packed:
-    """The matrix times its gains, in the same format."""
+def with_gains(matrix: Mixed, gains: Mapping[str, jax.Array]) -> Mixed:
+    """The matrix times its gains, in the same formats."""
     rows, columns = (np.exp(np.asarray(gains[axis])) for axis in ("rows", "columns"))
+    return matrix.map(lambda stack, experts: _times(stack, rows[experts], columns[experts]))
+
+
+def _times(matrix: kernels.Packed, rows: np.ndarray, columns: np.ndarray) -> kernels.Packed:
     padded_rows = np.pad(rows, ((0, 0), (0, -matrix.rows % kernels.TILE)), constant_values=1)
     factors = {
         "multipliers": np.pad(columns, ((0, 0), (0, -matrix.columns % kernels.CHUNK)), constant_values=1),
@@ -87,18 +97,18 @@ _value, _gradient = jax.jit(_loss), jax.jit(jax.grad(_loss))
 
 
 def tune_block(
-    block: Block,
-    matrices: Mapping[str, kernels.Packed],
+    layer: Layer,
+    matrices: Mapping[str, Mixed],
     states: np.ndarray,
     goals: np.ndarray,
     weights: np.ndarray,
     settings: Tuning,
     seed: int,
-) -> Mapping[str, kernels.Packed]:
+) -> Mapping[str, Mixed]:
     """Brings a block's outputs closer to the original's. If that fails on windows that were held out, nothing changes.
 
     Args:
-        block: the matrices, dequantized.
+        layer: the matrices, dequantized.
         matrices: the packed ones.
         states: the block's inputs [windows, t, hidden].
         goals: the original's outputs.
@@ -108,11 +118,11 @@ def tune_block(
     """
     every, start, free = np.arange(len(states)), no_gains(matrices), movable(matrices)
     held_out, used = (every[[0, -1]], every[1:-1]) if len(every) > 2 * BATCH else (every, every)
-    gains, state = start, ADAM.init(start)
+    block, gains, state = layer.whole(), start, ADAM.init(start)
     for batch, rate in schedule(settings, used, seed):
         gradients = [_gradient(gains, block, states[i], goals[i], weights) for i in batch]
         gains, state = descend(gains, state, gradients, free, rate)
     tuned = {name: with_gains(matrix, gains[name]) for name, matrix in matrices.items()}
-    as_stored = block.with_matrices({name: dequantized(jax.device_put(matrix)) for name, matrix in tuned.items()})
+    as_stored = layer.replaced({name: matrix.dequantize for name, matrix in tuned.items()}).whole()
     before, after = (sum(_value(start, b, states[i], goals[i], weights) for i in held_out) for b in (block, as_stored))
     return tuned if after < before else matrices

@@ -9,6 +9,7 @@ import numpy as np
 
 import harness_kernels as kernels
 from harness import progress
+from harness.data.windows import spaced
 from harness.evaluate import quality, speed
 from harness.models import stream
 from harness.models.artifact import PackedModel
@@ -16,8 +17,10 @@ from harness.models.checkpoint import Checkpoint, as_float32
 from harness.plan import local
 from harness.quantities import GIB
 from harness.workspace import store
+from harness.workspace.arrays import Arrays
 
 _LARGEST_FLOAT32_PEER = 2 * GIB
+_ROUTING_WINDOWS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +31,15 @@ class Judge:
     checkpoint: Checkpoint
     model: store.Key
 
+    def _original(self, windows: np.ndarray) -> Arrays:
+        def run() -> Arrays:
+            return stream.run(self.checkpoint.ends(), self.checkpoint.layer, windows, "Running the original")
+
+        return self.workspace.arrays(store.key("reference", 2, self.model, windows), run)
+
     def reference(self, windows: np.ndarray) -> np.ndarray:
         """The original's last-layer output."""
-
-        def run() -> dict[str, np.ndarray]:
-            return {"states": stream.final_states(self.checkpoint, windows, "Running the original")}
-
-        return self.workspace.arrays(store.key("reference", 1, self.model, windows), run)["states"]
+        return self._original(windows)["states"]
 
     def score(self, key: store.Key, packed: PackedModel, windows: np.ndarray, title: str) -> quality.Scores:
         """On the packed kernels."""
@@ -50,12 +55,21 @@ class Judge:
 
         def measure() -> list[float]:
             reference, ends = self.reference(windows), packed.bound_ends()
-            states = stream.embed(ends, windows)
-            for layer in progress.track(range(packed.arch.layers), title):
-                states = stream.advance(packed.dense_block(layer), states)
+            states = stream.run(ends, packed.layer, windows, title)["states"]
             return quality.compare(ends, states, as_float32(self.checkpoint.ends()), reference, windows)["kl"]
 
         return np.array(self.workspace.fact(store.key("streamed", 1, key, windows, kernels.default_backend()), measure))
+
+    def routing_agreement(self, key: store.Key, packed: PackedModel, windows: np.ndarray) -> list[float]:
+        """For each layer of a mixture, the share of the original's choices of expert that the packed model makes."""
+
+        def measure() -> list[float]:
+            few = spaced(len(windows), _ROUTING_WINDOWS)
+            theirs = self._original(windows)["routes"][:, few]
+            ours = stream.run(packed.bound_ends(), packed.layer, windows[few], "Comparing routes")["routes"]
+            return (theirs[..., None] == ours[..., None, :]).any(-1).mean((1, 2, 3)).tolist()
+
+        return self.workspace.fact(store.key("routing", 1, key, windows), measure)
 
     def speed(self, key: store.Key, packed: PackedModel) -> dict[str, Any]:
         """Decoding speed here; for a small model, beside the original's in float32."""

@@ -20,7 +20,7 @@ def uniformly(rng: np.random.Generator) -> Choose:
     return lambda _, values: values[int(rng.integers(len(values)))]
 
 
-def drawn(parent: Recipe, classes: Sequence[str], choose: Choose) -> Recipe:
+def drawn(parent: Recipe, classes: Sequence[str], choose: Choose, mixture: bool = False) -> Recipe:
     """The parent with a new allocation, and one new list of steps for all of `classes`."""
 
     def operator(name: str) -> Operator:
@@ -33,9 +33,11 @@ def drawn(parent: Recipe, classes: Sequence[str], choose: Choose) -> Recipe:
             names.append(name)
     chosen = [operator(name) for name in names]
     steps = {tensors: Steps.of(chosen + edits.unsearched(parent.steps(tensors))) for tensors in classes}
-    return parent.model_copy(update=steps | {edits.ALLOCATION: choose(edits.ALLOCATION, ["uniform", "profile"])})
+    fields = {edits.ALLOCATION: choose(edits.ALLOCATION, ["uniform", "profile"])}
+    fields |= {name: choose(name, [False, True]) for name in edits.EXPERT_OPTIONS * mixture}
+    return parent.model_copy(update=steps | fields)
 
 
 def propose(view: View, slot: Slot, rng: np.random.Generator) -> Candidate:
-    recipe = drawn(view.history.members[slot.parent].recipe, slot.classes, uniformly(rng))
+    recipe = drawn(view.history.members[slot.parent].recipe, slot.classes, uniformly(rng), view.history.brief.mixture)
     return slot.candidate(recipe=recipe, reason="Drawn at random.")

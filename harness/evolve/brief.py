@@ -29,6 +29,7 @@ class Brief(pydantic.BaseModel):
 
     profile: str
     context: Context
+    mixture: bool = False
     goal: str | None
     start: Recipe
     limits: Limits
@@ -49,6 +50,7 @@ class Brief(pydantic.BaseModel):
             context=Context(
                 family=arch.family, parameters=arch.parameters, bits=bits or _FLOOR_BITS, device=spec.hardware.device
             ),
+            mixture=bool(arch.experts),
             goal=spec.goal,
             start=start,
             limits=limits,

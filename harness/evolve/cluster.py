@@ -1,22 +1,27 @@
-"""Runs the proxy's batches on Ray, with one long-lived actor for each device.
+"""Runs the proxy's batches and the rounding of matrices on Ray, with one long-lived actor for each device.
 
-The actors get the profile's samples once, and touch no file, so the nodes need no disk in common.
+The actors are sent all that they need, and touch no file, so the nodes need no disk in common.
 """
 
 import collections
 import contextlib
+import functools
 import importlib.util
+import itertools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from harness import progress
-from harness.compress.meter import Batch, Curves, Meter
+from harness.compress.meter import Batch, Curves, Measure, Meter
 from harness.errors import InputError
 from harness.plan import local
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 LOCAL = "local"
-_MOST_DEATHS = 3  # Of actors on one batch.
+_MOST_DEATHS = 3  # Of actors on one piece of work.
 _START_SECONDS = 120
 _CORES_PER_ACTOR = 4  # Without GPUs. One process cannot fill more with programs this small.
 
@@ -27,25 +32,24 @@ def check() -> None:
 
 
 @contextlib.contextmanager
-def at(address: str | None, meter: Meter) -> Iterator["Cluster | None"]:
-    with contextlib.closing(Cluster(address, meter)) if address else contextlib.nullcontext() as opened:
+def at(address: str | None) -> Iterator["Cluster | None"]:
+    with contextlib.closing(Cluster(address)) if address else contextlib.nullcontext() as opened:
         yield opened
 
 
 class _Actor:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self) -> None:
         local.start_jax()
-        self._meter = meter
 
-    def curves(self, batch: Batch) -> Curves:
-        return self._meter.curves(batch)
+    def do(self, work: Callable[[T], R], item: T) -> R:
+        return work(item)
 
 
 class Cluster:
-    """A `Measure`. It connects when the first batch comes. A dead actor's batch goes to the next that is free."""
+    """`Workers` that connect when the first work comes. What a dead actor had goes to the next that is free."""
 
-    def __init__(self, address: str, meter: Meter) -> None:
-        self._address, self._meter = address, meter
+    def __init__(self, address: str) -> None:
+        self._address = address
         self._closing = contextlib.ExitStack()
         self._starting: dict[Any, Any] = {}  # Actors, by the call that ends when they are ready.
         self.actors: list[Any] = []  # The ready ones.
@@ -72,46 +76,70 @@ class Cluster:
         # This process may hold most of one GPU already, so an actor takes only what it needs.
         variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if gpus else {"JAX_PLATFORMS": "cpu"}
         needs = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": 1}
-        kind = ray.remote(**needs, scheduling_strategy="SPREAD", runtime_env={"env_vars": variables})(_Actor)
-        shared = ray.put(self._meter)
-        self._new_actor = lambda: kind.remote(shared)
+        self._kind = ray.remote(**needs, scheduling_strategy="SPREAD", runtime_env={"env_vars": variables})(_Actor)
         for _ in range(gpus or max(hosts, 1)):
             self._start()
 
     def _start(self) -> None:
-        actor = self._new_actor()
+        actor = self._kind.remote()
         self._starting[actor.__ray_ready__.remote()] = actor
 
-    def __call__(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, Curves]]:
+    def _shared(self, work: Callable[[T], R]) -> Any:
+        """Puts it where each node fetches it only once."""
         import ray
 
         if not (self.actors or self._starting):
             self._connect()
-        waiting, deaths = collections.deque(reversed(batches)), collections.Counter[Batch]()
-        running: dict[Any, tuple[Any, Batch]] = {}
+        return ray.put(work)
+
+    def __call__(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        early, due = dict[int, R](), 0
+        for number, result in self._as_done(self._shared(work), items):
+            early[number] = result
+            while due in early:
+                yield early.pop(due)
+                due += 1
+
+    def measure(self, meter: Meter) -> Measure:
+        curves = functools.cache(lambda: self._shared(meter.curves))
+
+        def measured(batches: Sequence[Batch]) -> Iterator[tuple[Batch, Curves]]:
+            slowest_first = batches[::-1]
+            return ((slowest_first[number], result) for number, result in self._as_done(curves(), slowest_first))
+
+        return measured
+
+    def _as_done(self, work: Any, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        """Results with their items' numbers. An item is drawn only when an actor is free for it."""
+        import ray
+
+        fresh, deaths = enumerate(items), collections.Counter[int]()
+        waiting = collections.deque(itertools.islice(fresh, 1))
+        running: dict[Any, tuple[Any, int, Any]] = {}
         while waiting or running:
-            busy = [actor for actor, _ in running.values()]
-            for actor in [actor for actor in self.actors if actor not in busy][: len(waiting)]:
-                batch = waiting.popleft()
-                running[actor.curves.remote(batch)] = (actor, batch)
+            busy = [actor for actor, _, _ in running.values()]
+            for actor in (actor for actor in self.actors if actor not in busy and waiting):
+                number, item = waiting.popleft()
+                running[actor.do.remote(work, item)] = (actor, number, item)
+                waiting.extend(itertools.islice(fresh, int(not waiting)))
             done, _ = ray.wait([*self._starting, *running], timeout=None if running else _START_SECONDS)
             if not done:
                 raise OSError(f"the Ray cluster started no actor within {_START_SECONDS} s; it may have nothing free")
             if done[0] in self._starting:
                 self._admit(done[0])
                 continue
-            actor, batch = running.pop(done[0])
+            actor, number, item = running.pop(done[0])
             try:
-                yield batch, ray.get(done[0])
+                yield number, ray.get(done[0])
             except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError):
-                deaths[batch] += 1
-                if deaths[batch] >= _MOST_DEATHS:
-                    raise OSError(f"{_MOST_DEATHS} Ray actors died on one batch, perhaps short of memory") from None
+                deaths[number] += 1
+                if deaths[number] >= _MOST_DEATHS:
+                    raise OSError(f"{_MOST_DEATHS} Ray actors died on the same work, perhaps short of memory") from None
                 progress.say("A Ray actor died. Another takes its work over.")
                 self.deaths += 1
                 self.actors.remove(actor)
                 ray.kill(actor)
-                waiting.appendleft(batch)
+                waiting.appendleft((number, item))
                 self._start()
 
     def _admit(self, ready: Any) -> None:

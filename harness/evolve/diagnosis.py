@@ -12,6 +12,7 @@ from harness.compress.importance import TREATMENTS
 from harness.compress.operators.base import Array
 from harness.compress.profile import Profile, Sample
 from harness.compress.recipe import CLASSES, Recipe
+from harness.compress.saliency import Experts
 from harness.evolve.candidate import Member
 from harness.models.architecture import MATRICES, MLP
 
@@ -51,7 +52,7 @@ class Doctor:
             weighted, fed_back, broad = (gains[TREATMENTS.index(name)] for name in ("weighted", "fed back", "broad"))
             faults |= {"uneven-outputs": -weighted, "correlated-outputs": weighted - fed_back}
             faults["broadly-correlated-outputs"] = fed_back - broad
-            if arch.experts and matrices[0] in MLP:  # The samples are the busiest experts'; this is the mean expert.
+            if arch.experts and matrices[0] in MLP:
                 tokens = profile.samples["q"][0].moment.tokens * arch.active_experts / arch.experts
                 faults["starved-experts"] = math.log1p(2 * arch.matrices[matrices[0]][2] / max(tokens, 1))
             self._in_model[tensors] = faults
@@ -64,9 +65,12 @@ class Doctor:
         found = self._in_model[tensors] | {"metadata-overhead": math.log(4) * overhead, "coarse-grid": min(room, 1)}
         return {fault: float(np.clip(severity, 0, room)) for fault, severity in found.items()}
 
-    @staticmethod
-    def of_allocation(member: Member) -> dict[str, float]:
-        return {"uneven-sensitivity": math.log1p(member.metrics.allocation_gap)}
+    def of_allocation(self, member: Member) -> dict[str, float]:
+        """In a mixture, what the allocation loses has up to three causes, and is blamed on the first that holds."""
+        recipe, lost = member.recipe, math.log1p(member.metrics.allocation_gap)
+        if not self._arch.experts or recipe.allocation != "profile":
+            return {"uneven-sensitivity": lost}
+        return {"idle-experts" if recipe.expert_allocation else "uneven-experts": lost}
 
     def pace(self, recipe: Recipe, tensors: str, bits: float) -> float:
         """The time that decoding spends on a class, over the time that reading its codes takes."""
@@ -89,3 +93,9 @@ def of_packed(errors: np.ndarray, measured_kl: float, predicted_kl: float) -> di
         "error-growth": float(np.clip(growth / 4, 0, 0.3)),
         "unmodelled-loss": min(abs(math.log((measured_kl + 1e-30) / (predicted_kl + 1e-30))), 0.3),
     }
+
+
+def of_packed_mixture(experts: Experts, agreement: float) -> dict[str, float]:
+    """`agreement` is the share of the original's choices of expert that the packed model makes."""
+    towering = math.log10((experts.peak.max() + 1e-30) / (np.median(experts.peak) + 1e-30))
+    return {"routing-flips": min(1 - agreement, 0.3), "huge-experts": min(towering / 20, 0.3)}

@@ -12,7 +12,12 @@ from harness.compress.recipe import CLASSES, EXCLUSIVE, Recipe, Steps
 
 ALLOCATION = "allocation"
 SLOTS: Mapping[str, type[Operator]] = {"codebook": Codebook, "rounding": Rounding}  # Each has exactly one operator.
-FIELDS = (ALLOCATION, "prior", "fold", "block_tuning", "distillation")  # Of the whole recipe.
+EXPERT_OPTIONS = ("expert_allocation", "expert_pruning")  # What the proxy can judge. Each needs the one before.
+# Of the whole recipe.
+FIELDS = (
+    *(ALLOCATION, "prior", "fold", "block_tuning", "distillation"),
+    *(*EXPERT_OPTIONS, "expert_protection", "router_alignment"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +145,12 @@ def between(parent: Steps, child: Steps) -> list[Edit]:
     old, new = ({step.op: step for step in steps.root} for steps in (parent, child))
     removed = [Edit(name, _on(step), False) for name, step in old.items() if name not in new and not slot(name)]
     return removed + [edit for name, step in new.items() for edit in _towards(parent, old.get(name), step)]
+
+
+def freer_allocation(recipe: Recipe, mixture: bool) -> list[Edit]:
+    """The edits that would give the allocator more to choose from, in the order in which they can be made."""
+    wanted = {ALLOCATION: "profile"} | dict.fromkeys(EXPERT_OPTIONS * mixture, True)
+    return of_fields(recipe, recipe.model_copy(update=wanted))
 
 
 def of_fields(parent: Recipe, child: Recipe) -> list[Edit]:

@@ -12,7 +12,7 @@ from harness.compress.recipe import CLASSES
 from harness.evolve import selection
 from harness.evolve.brief import Brief
 from harness.evolve.candidate import Candidate
-from harness.evolve.edits import ALLOCATION
+from harness.evolve.edits import ALLOCATION, freer_allocation
 from harness.evolve.history import History
 from harness.spec import ProposerName
 
@@ -59,7 +59,7 @@ class Slot(pydantic.BaseModel):
 
 def split(subgoal: str, brief: Brief) -> list[str]:
     """Its parts, without those that hold nothing to gain."""
-    pointless = {KERNEL: not brief.wants_speed, ALLOCATION: brief.start.allocation == "profile"}
+    pointless = {KERNEL: not brief.wants_speed, ALLOCATION: not freer_allocation(brief.start, brief.mixture)}
     return [part for part in _PARTS.get(subgoal, ()) if not pointless.get(part)]
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterable
 
 from harness.compress import design, importance
-from harness.compress.operators import Gptq, Grid, Hadamard, RowHadamard, Sinks
+from harness.compress.operators import Gptq, Grid, Hadamard, RowHadamard
 from harness.compress.recipe import CLASSES, Recipe, Steps
 from harness.evolve.candidate import ProposalError
 from harness.models.architecture import MLP, Architecture
@@ -29,9 +29,8 @@ def _signature(arch: Architecture, tensors: str, steps: Steps) -> Hashable:
         elif isinstance(step, Gptq):  # Without weighted rows it does act, but the proxy cannot see that.
             treatment = importance.TREATMENTS[importance.treatment(steps)]
             values |= {"outputs": treatment == "fed back" and matrices[0] not in MLP, "broad": treatment == "broad"}
-        elif isinstance(step, Sinks) and tensors != "qkv":
-            continue
-        effective.append(tuple(values.items()))
+        if step.acts_on(arch, matrices[0]):
+            effective.append(tuple(values.items()))
     return tensors, *effective
 
 

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from harness.compress import design as designs
-from harness.compress import sizes
+from harness.compress import refine, sizes
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import CLASSES, Recipe
+from harness.evolve import edits
 from harness.evolve.brief import Brief
 from harness.evolve.candidate import Metrics
 from harness.models.architecture import MATRICES, Architecture
@@ -30,15 +31,24 @@ def metrics(proxy: Proxy, recipe: Recipe, brief: Brief) -> Metrics | None:
     return Metrics(
         predicted_kl=design.predicted_kl,
         class_kl={tensors: design.losses[:, its].sum() for tensors, its in _COLUMNS.items()},
-        class_bits={tensors: design.bits[:, its].mean() for tensors, its in _COLUMNS.items()},
+        class_bits={t: np.mean([design.of_matrix(design.bits, m).mean() for m in its]) for t, its in CLASSES.items()},
         class_excess=excess,
         stored_bytes=design.stored_bytes,
         bytes_per_token=design.bytes_per_token,
         step_bytes=design.step_bytes,
         size=design.total_bytes
         + (bytes_between(proxy.profile.arch, design.predicted_kl, limits.kl) if limits.kl else 0),
-        allocation_gap=design.gap,
+        allocation_gap=_allocation_gap(proxy, design, limits),
     )
+
+
+def _allocation_gap(proxy: Proxy, design: designs.Design, limits: Limits) -> float:
+    """In a mixture, the best allocation is one that may treat each expert apart, or prune it."""
+    freer = {edit.knob: edit.after for edit in edits.freer_allocation(design.recipe, mixture=True)}
+    if not (design.arch.experts and freer):
+        return design.gap
+    best = designs.design(proxy, design.recipe.model_copy(update=freer), refine.at_own_size(design, limits))
+    return max((1 + best.gap) * (design.predicted_kl + 1e-30) / (best.predicted_kl + 1e-30) - 1, 0.0)
 
 
 def bytes_between(arch: Architecture, kl: float, wanted: float) -> float:

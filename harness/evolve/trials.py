@@ -57,6 +57,9 @@ class Trials:
         (draft,) = refine.drafts(self.job, self.proxy, [design(self.proxy, recipe, limits)])
         kl = float(draft.search_kl("Scoring the best so far").mean())
         faults = diagnosis.of_packed(draft.errors_by_depth(), kl, draft.design.predicted_kl)
+        if experts := self.proxy.profile.experts:
+            agreement = self.job.judge.routing_agreement(draft.key, draft.model(), self.job.search)
+            faults |= diagnosis.of_packed_mixture(experts, float(np.mean(agreement)))
         trial = self._proposed(view, best, number, faults).model_copy(update={"trial": True})
         if trial.recipe is None:
             return trial
@@ -102,6 +105,8 @@ def _beyond_the_proxy(view: View, recipe: Recipe) -> Iterator[Recipe]:
     fields: list[dict[str, Any]] = [{"fold": True}]
     fields += [{name: getattr(shipped("tuned"), name)} for name in ("block_tuning", "distillation")]
     fields += [{"prior": prior} for prior in view.reasoner.formulas["prior"] if recipe.allocation == "profile"]
+    if view.history.brief.mixture:
+        fields += [{"router_alignment": True}, *[{"expert_protection": True}] * recipe.expert_allocation]
     children = (recipe.model_copy(update=update) for update in fields)
     yield from (child for child in children if edits.of_fields(recipe, child))
     if not any(isinstance(step, Correct) for tensors in CLASSES for step in recipe.steps(tensors).root):

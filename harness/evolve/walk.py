@@ -60,8 +60,8 @@ class _Walk:
         recipe = parent.recipe.model_copy(
             update={tensors: base.recipe.steps(tensors) for tensors, base in bases.items()}
         )
-        if ALLOCATION in slot.leaves and self._should_allocate():
-            recipe = recipe.model_copy(update={ALLOCATION: "profile"})
+        if ALLOCATION in slot.leaves:
+            recipe = recipe.model_copy(update=self._allocation())
         reason = "Each class has the best steps known for it."
         if slot.subgoal == KERNEL and (quicker := self._quicker(recipe, bases)):
             recipe, reason = quicker
@@ -96,10 +96,13 @@ class _Walk:
         rivals = (member for member in holders if self._allows(tensors, member.recipe.steps(tensors)))
         return history.better(tensors, self.parent, rivals)
 
-    def _should_allocate(self) -> bool:
-        edit, faults = edits.Edit(ALLOCATION, "uniform", "profile"), self.view.doctor.of_allocation(self.parent)
-        (link,) = self.view.reasoner.chain(ALLOCATION, self.parent.number, (), [edit], faults)
-        return link.predicted + _DARING * link.doubt * self.rng.normal() > 0
+    def _allocation(self) -> dict[str, object]:
+        """The next freedom for the allocator, if a draw of its gain favours it."""
+        view, faults = self.view, self.view.doctor.of_allocation(self.parent)
+        move = edits.freer_allocation(self.parent.recipe, view.history.brief.mixture)[:1]
+        links = view.reasoner.chain(ALLOCATION, self.parent.number, (), move, faults)
+        draws = (link.predicted + _DARING * link.doubt * self.rng.normal() for link in links)
+        return {edit.knob: edit.after for edit, gain in zip(move, draws, strict=True) if gain > 0}
 
     def _options(self, tensors: str, base: Member, steps: Steps) -> list[_Option]:
         """The moves that lie on a path from one of the base's faults."""

@@ -13,13 +13,18 @@ from harness import progress
 from harness.errors import InputError
 from harness.models import artifact, rotation, source, tensors
 from harness.models.families import FAMILIES
+from harness.models.mixed import Mixed
 from harness.plan import cost
 from harness.workspace import files
 
+Weight = Mixed | kernels.Packed | np.ndarray
 
-def _floats(weight: kernels.Packed | np.ndarray, dtype: np.dtype) -> np.ndarray:
+
+def _floats(weight: Weight, dtype: np.dtype) -> np.ndarray:
     if isinstance(weight, kernels.Packed):
-        return np.stack([np.asarray(kernels.dequantize(weight, i)).astype(dtype) for i in range(weight.count)])
+        weight = Mixed.of([weight])
+    if isinstance(weight, Mixed):
+        return np.stack([np.asarray(weight.dequantize(e)).astype(dtype) for e in range(len(weight.formats))])
     return weight.astype(dtype)
 
 
@@ -37,7 +42,7 @@ def export(folder: Path, destination: Path, dtype_name: str) -> None:
         shard_of: dict[str, str] = {}
         tables, norm, signs = model.ends()
         for layer in progress.track(range(shards), "Exporting"):
-            weights: dict[str, kernels.Packed | np.ndarray]
+            weights: dict[str, Weight]
             if layer < arch.layers:
                 matrices, vectors = model.block(layer)
                 weights, names = {**matrices, **vectors}, tensors.block(arch, FAMILIES[arch.family].layouts[0], layer)

@@ -42,6 +42,7 @@ class Architecture:
     residual_scale: float
     logit_divisor: float
     original_itemsize: int  # Bytes per parameter in the checkpoint, as its config declares.
+    shards: int = 1  # The devices over which its packed form is laid out. The spec sets this, not the config.
 
     @property
     def matrices(self) -> dict[str, tuple[int, int, int]]:
@@ -56,6 +57,11 @@ class Architecture:
             "up": (count, self.mlp, self.hidden),
             "down": (count, self.hidden, self.mlp),
         }
+
+    @property
+    def slots(self) -> tuple[tuple[str, int], ...]:
+        """Each matrix of a block with each of its experts: what can have a format of its own."""
+        return tuple((name, expert) for name, (count, _, _) in self.matrices.items() for expert in range(count))
 
     @property
     def vectors(self) -> dict[str, tuple[int, ...]]:
@@ -126,7 +132,7 @@ class _Config(pydantic.BaseModel):
     logits_scaling: PositiveFloat = 1.0
 
 
-def from_config(config: Mapping[str, Any]) -> Architecture:
+def from_config(config: Mapping[str, Any], shards: int = 1) -> Architecture:
     """Refuses, by name, an unknown family and any key that asks for maths that the decoder lacks."""
     name = str(config.get("model_type"))
     if name not in FAMILIES:
@@ -139,7 +145,7 @@ def from_config(config: Mapping[str, Any]) -> Architecture:
             raise _unsupported(key, config[key])
     values = {**family.defaults, **{k: v for k, v in config.items() if v is not None or k in family.defaults}}
     try:
-        return _architecture(name, family, values)
+        return dataclasses.replace(_architecture(name, family, values), shards=shards)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(["rope_scaling"] * (error.title == "Rope") + [str(part) for part in problem["loc"]])

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,17 @@ import numpy as np
 
 import harness_kernels as kernels
 from harness.errors import InputError
-from harness.models import architecture, source
+from harness.models import architecture, binding, mixed, source
 from harness.models.architecture import Architecture
-from harness.models.block import Block, dense_block
-from harness.models.decoder import Decoder, Ends, Tower
-from harness.models.linear import Dense, Quantized, dequantized
+from harness.models.decoder import Decoder, Ends
+from harness.models.layer import Layer
+from harness.models.linear import Dense, Quantized
+from harness.models.mixed import ExpertFormats, Mixed
 from harness.workspace import arrays
 from harness.workspace.arrays import Arrays
 
-FORMAT_VERSION = 2  # Version 1 has only integer grids and no rotation of the stream, and reads the same way.
+# Earlier versions read the same way: 2 has one format for all of a layer's experts, and 1 has only integer grids.
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 
 
@@ -29,19 +31,48 @@ MANIFEST = "manifest.json"
 class Formats:
     """The format of every packed matrix of a model."""
 
-    blocks: tuple[Mapping[str, kernels.Format], ...]
+    blocks: tuple[Mapping[str, ExpertFormats], ...]
     tables: kernels.Format | None  # None keeps the embedding and the head in 16-bit floats.
 
 
-def flatten(weights: Mapping[str, kernels.Packed | np.ndarray]) -> Arrays:
-    """Weights as they are stored: a packed matrix `q` becomes `q.words`, `q.scales` and so on."""
+def _stack_names(name: str, formats: ExpertFormats) -> dict[kernels.Format, str]:
+    return {f: f"{name}.{i}" if len(set(formats)) > 1 else name for i, f in enumerate(mixed.distinct(formats))}
+
+
+def flatten(weights: Mapping[str, Mixed | kernels.Packed | np.ndarray]) -> Arrays:
+    """Weights as they are stored: `q` becomes `q.words`, `q.scales` and so on; with several formats, `up.0.words`."""
     flat: Arrays = {}
     for name, value in weights.items():
-        if isinstance(value, kernels.Packed):
+        if isinstance(value, Mixed):
+            flat |= flatten({its: value.stacks[format] for format, its in _stack_names(name, value.formats).items()})
+        elif isinstance(value, kernels.Packed):
             flat |= {f"{name}.{field}": np.asarray(array) for field, array in value.arrays().items()}
         else:
             flat[name] = value
     return flat
+
+
+def _mixed(stored: Arrays, name: str, formats: ExpertFormats, rows: int, columns: int) -> Mixed:
+    names = _stack_names(name, formats).items()
+    return Mixed(formats, {f: _packed(stored, its, f, (formats.count(f), rows, columns)) for f, its in names})
+
+
+def _described(formats: ExpertFormats) -> dict[str, Any]:
+    """A matrix's entry in the manifest."""
+    used = mixed.distinct(formats)
+    if len(set(formats)) == 1:
+        return dataclasses.asdict(used[0])
+    return {"formats": list(map(dataclasses.asdict, used)), "experts": [f and used.index(f) for f in formats]}
+
+
+def _expert_formats(described: Mapping[str, Any], count: int) -> ExpertFormats:
+    if "experts" not in described:
+        return (kernels.Format(**described),) * count
+    used = [kernels.Format(**one) for one in described["formats"]]
+    formats = tuple(None if number is None else used[number] for number in described["experts"])
+    if len(formats) != count or not any(formats):
+        raise ValueError(f"a matrix has {count} experts, and one at least must have a format")
+    return formats
 
 
 def _packed(stored: Arrays, name: str, format: kernels.Format, shape: tuple[int, int, int]) -> kernels.Packed:
@@ -64,10 +95,10 @@ class PackedModel:
         self._block = block
         self._ends = ends
 
-    def block(self, layer: int) -> tuple[dict[str, kernels.Packed], Arrays]:
+    def block(self, layer: int) -> tuple[dict[str, Mixed], Arrays]:
         """A layer's matrices and vectors."""
         stored, formats = self._block(layer), self.formats.blocks[layer]
-        matrices = {name: _packed(stored, name, formats[name], shape) for name, shape in self.arch.matrices.items()}
+        matrices = {name: _mixed(stored, name, formats[name], *size) for name, (_, *size) in self.arch.matrices.items()}
         return matrices, {name: stored[name] for name in self.arch.vectors}
 
     def ends(self) -> tuple[dict[str, kernels.Packed | np.ndarray], np.ndarray, np.ndarray | None]:
@@ -80,11 +111,10 @@ class PackedModel:
         """Other weights in the same formats."""
         return PackedModel(self.arch, self.formats, block, self._ends)
 
-    def dense_block(self, layer: int) -> Block:
-        """A layer in float32, for running the model a block at a time."""
-        matrices, vectors = self.block(layer)
-        weights = {name: dequantized(jax.device_put(matrix)).weight for name, matrix in matrices.items()}
-        return dense_block(self.arch, layer, weights | vectors)
+    def layer(self, number: int) -> Layer:
+        """Dequantized, for running the model a block at a time. One compiled block serves every mix of formats."""
+        matrices, vectors = self.block(number)
+        return Layer(self.arch, number, {name: matrix.dequantize for name, matrix in matrices.items()}, vectors)
 
     def bound_ends(
         self, bind: Callable[[kernels.Packed], Dense | Quantized] = lambda table: Quantized([table])
@@ -95,12 +125,7 @@ class PackedModel:
 
     def decoder(self) -> Decoder:
         """Binds the weights to the kernels. They stay packed."""
-        blocks = [self.block(layer) for layer in range(self.arch.layers)]
-        matrices = {name: _stack([packed.pop(name) for packed, _ in blocks]) for name in self.arch.matrices}
-        vectors = {
-            name: jnp.asarray(np.stack([own[name] for _, own in blocks]), jnp.float32) for name in self.arch.vectors
-        }
-        return Decoder(self.bound_ends(), Tower(self.arch, matrices, vectors))
+        return binding.decoder(self.bound_ends(), self.formats.blocks, self.block)
 
     def save(self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any]) -> None:
         """Writes the artifact into an empty folder. Nothing in it depends on the time or the place."""
@@ -109,21 +134,10 @@ class PackedModel:
         arrays.write(folder / "ends", self._ends())
         for layer in range(self.arch.layers):
             arrays.write(folder / "blocks" / str(layer), self._block(layer))
-        manifest = {"format_version": FORMAT_VERSION, **about, "formats": dataclasses.asdict(self.formats)}
+        blocks = [{name: _described(its) for name, its in block.items()} for block in self.formats.blocks]
+        formats = {"blocks": blocks, "tables": self.formats.tables and dataclasses.asdict(self.formats.tables)}
+        manifest = {"format_version": FORMAT_VERSION, **about, "formats": formats, "shards": self.arch.shards}
         (folder / MANIFEST).write_text(json.dumps(manifest, sort_keys=True))
-
-
-def _stack(layers: Sequence[kernels.Packed]) -> Quantized:
-    """One matrix of every layer, gathered into a stack for each format."""
-    formats = sorted({matrix.format for matrix in layers})
-    members: list[list[kernels.Packed]] = [[] for _ in formats]
-    places = []
-    for matrix in layers:
-        number = formats.index(matrix.format)
-        places.append((number, len(members[number]) * matrix.count))
-        members[number].append(matrix)
-    stacks = [jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *group) for group in members]
-    return Quantized(stacks, *jnp.asarray(places, jnp.int32).T)
 
 
 def find(run: Path) -> Path:
@@ -141,11 +155,14 @@ def load(folder: Path) -> PackedModel:
             f"The artifact {folder} has format version {version}, and this harness reads up to {FORMAT_VERSION}. "
             "Upgrade harness."
         )
-    arch = architecture.from_config(source.read_json(folder / source.CONFIG))
+    arch = architecture.from_config(source.read_json(folder / source.CONFIG), manifest.get("shards", 1))
     try:
         blocks, tables = manifest["formats"]["blocks"], manifest["formats"]["tables"]
         formats = Formats(
-            tuple({name: kernels.Format(**blocks[i][name]) for name in arch.matrices} for i in range(arch.layers)),
+            tuple(
+                {name: _expert_formats(blocks[i][name], count) for name, (count, _, _) in arch.matrices.items()}
+                for i in range(arch.layers)
+            ),
             tables and kernels.Format(**tables),
         )
     except (LookupError, TypeError, ValueError) as error:

@@ -1,7 +1,6 @@
 """One decoder layer: attention, then a gated MLP or a mixture of them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +39,18 @@ class Block(nnx.Module):
         self, x: jax.Array, rotary: Rotary, attend: Attend = kernels.attention, tap: Tap = _untouched
     ) -> jax.Array:
         """[batch, t, hidden] -> the same. Taps see [batch * t, width]."""
+        arch, (stream, inputs) = self.arch, self.attended(x, rotary, attend, tap)
+        if arch.experts:
+            outputs = experts.mix(self.mlp, inputs, *self.route(inputs), arch.experts)
+        else:
+            middle = self.activation(self._project("gate", inputs), self._project("up", inputs))
+            outputs = self._project("down", tap("middle", middle))
+        return (stream + arch.residual_scale * tap("mlp_out", outputs)).reshape(x.shape)
+
+    def attended(
+        self, x: jax.Array, rotary: Rotary, attend: Attend = kernels.attention, tap: Tap = _untouched
+    ) -> tuple[jax.Array, jax.Array]:
+        """The first half: the residual stream after attention, and the MLP's input. Both are [batch * t, hidden]."""
         arch, (batch, t, hidden) = self.arch, x.shape
         x = x.reshape(-1, hidden)
         inputs = tap("attention_in", self._norm("attention", x))
@@ -48,14 +59,7 @@ class Block(nnx.Module):
             q, k = self._norm("q", q), self._norm("k", k)
         mixed = attend(rotate(q, rotary) * arch.attention_scale, rotate(k, rotary), v, self.window)
         x += arch.residual_scale * tap("o", self._project("o", tap("mixed", mixed.reshape(batch * t, -1))))
-
-        inputs = tap("mlp_in", self._norm("mlp", x))
-        if arch.experts:
-            outputs = experts.mix(self._mlp, inputs, *self.route(inputs), arch.experts)
-        else:
-            middle = self.activation(self._project("gate", inputs), self._project("up", inputs))
-            outputs = self._project("down", tap("middle", middle))
-        return (x + arch.residual_scale * tap("mlp_out", outputs)).reshape(batch, t, hidden)
+        return x, tap("mlp_in", self._norm("mlp", x))
 
     def with_matrices(self, matrices: Mapping[str, Linear]) -> "Block":
         """A copy in which some matrices are replaced."""
@@ -83,7 +87,7 @@ class Block(nnx.Module):
     def activation(gate: jax.Array, up: jax.Array) -> jax.Array:
         return jax.nn.silu(gate) * up
 
-    def _mlp(self, x: jax.Array, expert: jax.Array) -> jax.Array:
+    def mlp(self, x: jax.Array, expert: jax.Array) -> jax.Array:
         return self.linear(
             "down", self.activation(self.linear("gate", x, expert), self.linear("up", x, expert)), expert
         )
@@ -93,8 +97,3 @@ class Block(nnx.Module):
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
         return rms_norm(x, self.vectors[f"{name}_norm"], self.arch.norm_epsilon)
-
-
-def dense_block(arch: Architecture, layer: int, weights: Mapping[str, Any]) -> Block:
-    matrices = {name: Dense(jnp.asarray(weights[name])) for name in arch.matrices}
-    return Block(arch, matrices, {n: jnp.asarray(weights[n]) for n in arch.vectors}, jnp.int32(arch.windows[layer]))

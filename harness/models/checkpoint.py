@@ -11,9 +11,9 @@ import safetensors
 
 from harness.errors import InputError
 from harness.models import architecture, source, tensors
-from harness.models.block import Block, dense_block
 from harness.models.decoder import Decoder, Ends
 from harness.models.families import FAMILIES
+from harness.models.layer import Layer
 from harness.models.linear import Dense
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
@@ -24,10 +24,10 @@ _ITEMSIZES = {"BF16": 2, "F16": 2, "F32": 4}
 class Checkpoint:
     """Opening one checks every tensor's name, shape and type against the config, from the headers alone."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shards: int = 1) -> None:
         self.folder = folder
         self.bytes_read = 0
-        self.arch = architecture.from_config(source.read_json(folder / source.CONFIG))
+        self.arch = architecture.from_config(source.read_json(folder / source.CONFIG), shards)
         self._shard_of: dict[str, Path] = {}
         headers: dict[str, tuple[tuple[int, ...], str]] = {}
         for shard in source.shards(folder):
@@ -86,8 +86,9 @@ class Checkpoint:
             raise InputError(f"{self.folder} has a head of its own. Set tie_word_embeddings to false in its config.")
         return weights
 
-    def block(self, layer: int) -> Block:
-        return dense_block(self.arch, layer, self.block_arrays(layer))
+    def layer(self, number: int) -> Layer:
+        weights = self.block_arrays(number)
+        return Layer(self.arch, number, {name: weights[name].__getitem__ for name in self.arch.matrices}, weights)
 
     def ends(self) -> Ends:
         weights = jax.device_put(self.ends_arrays())
@@ -95,7 +96,7 @@ class Checkpoint:
 
     def float32_decoder(self) -> Decoder:
         """The whole model in memory: for small ones only."""
-        layers = [as_float32(self.block(layer)) for layer in range(self.arch.layers)]
+        layers = [as_float32(self.layer(layer).whole()) for layer in range(self.arch.layers)]
         return Decoder(as_float32(self.ends()), layers)
 
 

@@ -57,7 +57,7 @@ class Tower(nnx.Module):
         self.vectors = nnx.data(dict(vectors))
 
     def layer(self, i: jax.Array) -> Block:
-        matrices = {name: Quantized(m.stacks, m.stack[i], m.first[i]) for name, m in self.matrices.items()}
+        matrices = {name: Quantized(m.stacks, m.stack[i], m.place[i]) for name, m in self.matrices.items()}
         vectors = {name: vector[i] for name, vector in self.vectors.items()}
         return Block(self.arch, matrices, vectors, jnp.asarray(self.arch.windows)[i])
 

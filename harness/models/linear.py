@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,31 +48,35 @@ class Gained(nnx.Module):
 
 
 class Quantized(nnx.Module):
-    """Packed matrices that lie, from position `first`, in stack number `stack` of `stacks`.
+    """Packed matrices. Expert `e` lies at `place[e]` in stack number `stack[e]` of `stacks`; in stack -1 if pruned.
 
-    There is one stack for each format, shared by all layers. `stack` and `first` are run-time data, so
-    the compiled program has a kernel call for each format, not for each layer.
+    There is one stack for each format, shared by all layers. `stack` and `place` are run-time data, so
+    the compiled program has a kernel call for each format, not for each layer or expert.
     """
 
-    def __init__(
-        self, stacks: Sequence[kernels.Packed], stack: jax.Array | int = 0, first: jax.Array | int = 0
-    ) -> None:
+    def __init__(self, stacks: Sequence[kernels.Packed], stack: Any = (0,), place: Any = (0,)) -> None:
         self.stacks = nnx.data(tuple(stacks))
         self.stack = nnx.data(jnp.asarray(stack))
-        self.first = nnx.data(jnp.asarray(first))
+        self.place = nnx.data(jnp.asarray(place))
 
     def __call__(self, x: jax.Array, index: jax.Array) -> jax.Array:
-        index = jnp.where(index >= 0, self.first + index, -1)
-        return jax.lax.switch(self.stack, [functools.partial(kernels.matmul, x, m, index) for m in self.stacks])
+        """A call reads only the experts that `index` names, and a stack that has none of them is not called."""
+        places = jnp.where((index >= 0) & (self.stack[index] >= 0), self.place[index], -1)
+        if len(self.stack) == 1 or len(self.stacks) == 1:
+            return jax.lax.switch(self.stack[0], [functools.partial(kernels.matmul, x, m, places) for m in self.stacks])
+        total = jnp.zeros((*x.shape[:2], self.stacks[0].rows))
+        for number, stack in enumerate(self.stacks):
+            own = jnp.where(self.stack[index] == number, places, -1)
+            total = jax.lax.cond((own >= 0).any(), functools.partial(_add_product, x, stack, own), lambda y: y, total)
+        return total
 
     def take(self, rows: jax.Array) -> jax.Array:
         (table,) = self.stacks
         return kernels.take_rows(table, rows)
 
 
-def dequantized(matrices: kernels.Packed) -> Dense:
-    """One compiled block then serves every mix of formats."""
-    return Dense(jnp.stack([kernels.dequantize(matrices, i) for i in range(matrices.count)]))
+def _add_product(x: jax.Array, stack: kernels.Packed, places: jax.Array, total: jax.Array) -> jax.Array:
+    return total + kernels.matmul(x, stack, places)
 
 
 Linear = Dense | Gained | Quantized

@@ -1,4 +1,6 @@
-"""Running the original model on many windows while holding one block at a time."""
+"""Running a model on many windows while holding one block at a time."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,8 @@ from harness import progress
 from harness.errors import InputError
 from harness.models.architecture import Architecture
 from harness.models.block import Block
-from harness.models.checkpoint import Checkpoint
 from harness.models.decoder import Ends
+from harness.models.layer import Layer, Watch
 from harness.models.rope import Rotary
 
 
@@ -27,9 +29,27 @@ def _advance(block: Block, x: jax.Array) -> jax.Array:
     return block(x[None], window_rotary(block.arch, len(x)))[0]
 
 
-def advance(block: Block, states: np.ndarray) -> np.ndarray:
-    """Takes [windows, t, hidden] through a block."""
-    return checked(np.stack([_advance(block, x) for x in states]))
+@jax.jit
+def _attended(block: Block, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return block.attended(x[None], window_rotary(block.arch, len(x)))
+
+
+def attended(layer: Layer, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`Block.attended` for [windows, t, hidden]."""
+    halfway, inputs = zip(*(jax.device_get(_attended(layer.block, x)) for x in states), strict=True)
+    return np.concatenate(halfway), np.concatenate(inputs)
+
+
+def after_experts(layer: Layer, halfway: np.ndarray, inputs: np.ndarray, watch: Watch | None = None) -> np.ndarray:
+    """A mixture's second half, given `attended`."""
+    return checked(halfway + np.float32(layer.arch.residual_scale) * layer.mixture(inputs, watch))
+
+
+def advance(layer: Layer, states: np.ndarray, watch: Watch | None = None) -> np.ndarray:
+    """Takes [windows, t, hidden] through a layer."""
+    if layer.arch.experts:
+        return after_experts(layer, *attended(layer, states), watch).reshape(states.shape)
+    return checked(np.stack([_advance(layer.block, x) for x in states]))
 
 
 def checked(values: np.ndarray | jax.Array) -> np.ndarray:
@@ -39,9 +59,20 @@ def checked(values: np.ndarray | jax.Array) -> np.ndarray:
     return values
 
 
-def final_states(checkpoint: Checkpoint, windows: np.ndarray, title: str) -> np.ndarray:
-    """The last layer's output. It stands for the logits, at a fraction of their size."""
-    states = embed(checkpoint.ends(), windows)
-    for layer in progress.track(range(checkpoint.arch.layers), title):
-        states = advance(checkpoint.block(layer), states)
-    return states
+def run(ends: Ends, layers: Callable[[int], Layer], windows: np.ndarray, title: str) -> dict[str, np.ndarray]:
+    """The last layer's output as "states"; it stands for the logits, at a fraction of their size.
+
+    A mixture also gives "routes" [layers, windows, t, k], each token's experts.
+    """
+
+    def step(layer: Layer, states: np.ndarray) -> np.ndarray:
+        if not layer.arch.experts:
+            return advance(layer, states)
+        halfway, inputs = attended(layer, states)
+        routes.append(layer.route(inputs)[0].reshape(*windows.shape, -1).astype(np.int16))
+        return after_experts(layer, halfway, inputs).reshape(states.shape)
+
+    states, routes = embed(ends, windows), list[np.ndarray]()
+    for number in progress.track(range(ends.arch.layers), title):
+        states = step(layers(number), states)
+    return {"states": states} | ({"routes": np.stack(routes)} if routes else {})

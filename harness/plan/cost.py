@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from harness.errors import InputError
+from harness.models.architecture import Architecture
 from harness.plan import local
 from harness.plan.memory import Deployment
 from harness.quantities import GIB, format_duration, format_size
 from harness.spec import SELF, Spec
 
-DRAFT_WINDOWS = 16  # Of calibration text, for the quick versions on which designs are compared.
 FLOOR_BUILDS = 3  # The most models that are built to meet a floor on quality.
 
 # Whole-run rates, well below the peaks. The CPU's is set from measured runs; the GPU's is an assumption.
@@ -25,6 +25,11 @@ _PROPOSAL_SECONDS = 0.3
 _LLM_SECONDS = 2.0  # For each evaluation, about one in five of which is the LLM's.
 _TUNING_SHARES = 16
 _WORKING_BYTES = 3 * GIB // 2
+
+
+def draft_windows(arch: Architecture) -> int:
+    """Of calibration text, for the quick versions on which designs are compared. An expert gets 4 or so at least."""
+    return max(16, 4 * arch.experts // max(arch.active_experts, 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -152,7 +157,7 @@ def _seconds(spec: Spec, deployment: Deployment, methods: list[Method], mixed_in
 
     written = (calibration + search) * (spec.data.calibration == SELF) + evaluation * (spec.data.evaluation == SELF)
     fixed = (written + window * mixed_in) * scoring + evaluation * (forward + len(methods) * scoring)
-    brief = min(calibration, DRAFT_WINDOWS * window)
+    brief = min(calibration, draft_windows(arch) * window)
     fixed += brief * forward + search * (4 * forward + 2 * moments) + factoring  # The profile.
     fixed += calibration * (forward + moments) * any(not method.sequential for method in methods)
     tuning = 0.0

@@ -11,6 +11,7 @@ from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.patches import Arc
 
 from harness.report import Section, drawing
@@ -28,6 +29,9 @@ def draw(report: Section) -> dict[str, str]:
     plots = {"memory": (_memory, 1.6)}
     if report["status"] == "measured":
         plots |= {"quality": (_quality, 3.8), "sensitivity": (_sensitivity, 2.4), "bits": (_bits, 2.4)}
+        if experts := report.get("experts"):
+            plots |= {"expert_bits": (_expert_bits, 3.2), "routing": (_routing, 1.8)}
+            plots |= {"coverage": (_coverage, 3.2)} if experts["coverage"] else {}
         if report["search"]["evaluations"]:
             plots |= {"progress": (_progress, 3.2), "lineage": (_lineage, 2.4)}
         if report["search"]["graph"]["edges"]:
@@ -105,9 +109,40 @@ def _bits(axes: Axes, report: Section) -> None:
     mesh = _heat_map(axes, by_matrix, cmap=matplotlib.colormaps["YlGnBu"].resampled(7), vmin=1.5, vmax=8.5)
     if bits.shape[1] <= 48:
         for (row, layer), width in np.ndenumerate(bits):
-            label = f"{width}{'' if variants[row][layer] == 'own' else variants[row][layer][0]}"
+            label = f"{width:.2g}{'' if variants[row][layer] == 'own' else variants[row][layer][0]}"
             axes.text(layer, row, label, ha="center", va="center", size=7, color="white" if width > 5 else "black")
     axes.figure.colorbar(mesh, label="bits", ticks=range(2, 9), pad=0.02)
+
+
+def _expert_map(axes: Axes, table: np.ndarray, **style: Any) -> AxesImage:
+    """A raster: a large mixture has over ten thousand cells."""
+    image = axes.imshow(table.T, aspect="auto", interpolation="none", **style)
+    axes.set(xlabel="layer", ylabel="expert")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(ticker.MaxNLocator(integer=True))
+    return image
+
+
+def _expert_bits(axes: Axes, report: Section) -> None:
+    bits = np.mean(list(report["experts"]["bits"].values()), axis=0)
+    image = _expert_map(axes, np.ma.masked_equal(bits, 0), cmap=matplotlib.colormaps["YlGnBu"].with_extremes(bad="red"))
+    for layer, expert in report["experts"]["protected"]:
+        axes.plot(layer, expert, "*", color="darkorange")
+    axes.figure.colorbar(image, label="bits", pad=0.02)
+
+
+def _coverage(axes: Axes, report: Section) -> None:
+    tokens = np.array(report["experts"]["coverage"]["tokens"])
+    shades = matplotlib.colormaps["viridis"].with_extremes(bad="red")
+    axes.figure.colorbar(_expert_map(axes, tokens, cmap=shades, norm=colors.LogNorm()), label="tokens", pad=0.02)
+
+
+def _routing(axes: Axes, report: Section) -> None:
+    axes.plot(report["experts"]["routing_agreement_by_layer"], marker=".")
+    axes.set(xlabel="layer", ylabel="agreement")
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.grid(alpha=0.25)
 
 
 def _scored(report: Section) -> list[Section]:

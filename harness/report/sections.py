@@ -5,6 +5,7 @@ import importlib.metadata
 import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import mode
 
 import numpy as np
 
@@ -122,13 +123,19 @@ def method(design: Design, swaps: Sequence[Swap]) -> Section:
     return {
         "recipe": design.recipe.model_dump(mode="json", exclude_none=True),
         "steps": {tensors: str(design.recipe.steps(tensors)) for tensors in CLASSES},
-        "bits": _by_matrix(design.bits),
-        "variants": _by_matrix(design.variants),
+        "bits": {matrix: [_plain(row.mean()) for row in design.of_matrix(design.bits, matrix)] for matrix in MATRICES},
+        "variants": {
+            matrix: [mode(row) for row in design.of_matrix(design.variants, matrix).tolist()] for matrix in MATRICES
+        },
         "embedding_bits": design.table_bits,
         "predicted_kl": design.predicted_kl,
         "allocation_gap": design.gap,
         "swaps": [dataclasses.asdict(swap) for swap in swaps],
     }
+
+
+def _plain(number: float) -> float:
+    return int(number) if number == int(number) else float(number)
 
 
 def _by_matrix(table: np.ndarray) -> Section:

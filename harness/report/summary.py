@@ -47,6 +47,11 @@ def _proposer(name: str, search: Section) -> str:
     return f"{line}; {llm['tokens']:,} tokens in {llm['requests']} requests" if name == "llm" else line
 
 
+def _experts(experts: Section) -> str:
+    routes = f"{experts['routing_agreement']:.1%} of routes as in the original"
+    return f"{routes}; {len(experts['protected'])} protected, {len(experts['pruned'])} pruned"
+
+
 def of_report(report: Section) -> str:
     if report["status"] == "planned":
         return f"{of_plan(report['plan'])}\nThis machine cannot do the run, so nothing was downloaded or measured."
@@ -65,6 +70,7 @@ def of_report(report: Section) -> str:
             ("Baseline", f"{b['name']}: KL {b['kl']:.4f} at {b['bits_per_weight']:.3f} bits")
             for b in report["baselines"]
         ),
+        *([("Experts", _experts(report["experts"]))] if "experts" in report else []),
         ("Decoding", decoding),
         (
             "Search",

@@ -1,4 +1,7 @@
+import contextlib
+
 import pytest
+import tiny
 
 from harness.compress import profile
 from harness.compress.compressed import Compressed
@@ -31,9 +34,20 @@ class Bench:
 
 
 @pytest.fixture(scope="session")
-def bench(tmp_path_factory, make_job, llama):
-    with store.open_workspace(tmp_path_factory.mktemp("bench")) as workspace:
-        yield Bench(make_job(workspace, llama))
+def shared_bench(tmp_path_factory, make_job):
+    """Makes one that lasts, from what `tiny.save` takes."""
+    with contextlib.ExitStack() as closing:
+
+        def make(family, edit=None):
+            workspace = closing.enter_context(store.open_workspace(tmp_path_factory.mktemp("bench")))
+            return Bench(make_job(workspace, tiny.save(tmp_path_factory.mktemp("model"), family, edit)))
+
+        yield make
+
+
+@pytest.fixture(scope="session")
+def bench(shared_bench):
+    return shared_bench("llama")
 
 
 @pytest.fixture

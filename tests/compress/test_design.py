@@ -39,7 +39,8 @@ def test_tables_trade_bytes_with_the_blocks(bench):
 
 
 def test_a_floor_on_speed_moves_bits_to_the_experts(make_bench, moe):
-    bench, attention = make_bench(moe), np.isin(MATRICES, ATTENTION)
+    bench = make_bench(moe)
+    attention = [matrix in ATTENTION for matrix, _ in bench.job.arch.slots]
     free, head = bench.design(FAST, 5), sizes.table(bench.job.arch, 16)
     quick = bench.design(FAST, 5, step_bytes=head + int(0.9 * free.bytes_per_token))
     assert quick.bytes_per_token <= 0.9 * free.bytes_per_token

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import tiny
 
-import harness_kernels as kernels
 from harness.compress import moments, profile
 from harness.compress.operators import Correct, Gptq, Sinks
 from harness.compress.original import Original
@@ -35,7 +34,7 @@ def test_moments_are_those_of_the_inputs_that_transformers_gives_each_matrix(lla
         module.register_forward_pre_hook(lambda _, x, name=name: seen.update({name: x[0].flatten(0, 1).numpy()}))
     tiny.logits(model, tokens)
     checkpoint = Checkpoint(llama)
-    block = checkpoint.block(0)
+    block = checkpoint.layer(0)
     inputs = moments.trace(block, stream.embed(checkpoint.ends(), tokens))
     for tensors in modules:
         ((_, moment),) = moments.moments(block, tensors, inputs, tokens.shape[1])
@@ -78,7 +77,7 @@ def test_sensitivities_predict_the_kl_of_noise_added_in_transformers(workspace, 
 @pytest.mark.parametrize("name", ["rtn", "gptq", "quarot", "default"])
 def test_designs_fit_and_measure_as_predicted(bench, name):
     one = bench.pack(shipped(name).draft(), 5.6)
-    matrices = [one.model().block(layer)[0] for layer in range(bench.job.arch.layers)]
+    matrices = [m.stacks for layer in range(bench.job.arch.layers) for m in one.model().block(layer)[0].values()]
     assert sum(a.nbytes for a in jax.tree.leaves(matrices)) == one.design.stored_bytes <= bench.limits(5.6).block_bytes
     on_kernels = np.mean(bench.job.judge.score(one.key, one.model(), bench.job.search, name)["kl"])
     assert on_kernels == pytest.approx(one.search_kl(name).mean(), rel=0.01)
@@ -128,9 +127,9 @@ def test_folding_leaves_what_the_model_computes(workspace, make_job, tmp_path, f
     job = make_job(workspace, tiny.save(tmp_path / "model", family, attention_bias=True))
     folded = Original(job, True)
     states = folded.embed(job.search)
-    assert np.abs(folded.block(0).weight("o") - job.checkpoint.block(0).weight("o")).mean() > 0.05
+    assert np.abs(folded.layer(0).block.weight("o") - job.checkpoint.layer(0).block.weight("o")).mean() > 0.05
     for layer in range(job.arch.layers):
-        states = stream.advance(folded.block(layer), states)
+        states = stream.advance(folded.layer(layer), states)
     logits = job.checkpoint.ends().logits(rotation.turn(states, folded.fold.signs, back=True))
     np.testing.assert_allclose(logits, tiny.logits(job.checkpoint.folder, job.search), atol=1e-3)
 
@@ -144,7 +143,7 @@ def test_an_expert_that_is_never_reached_is_still_compressed(make_bench, tmp_pat
     bench = make_bench(tiny.save(tmp_path / "model", "qwen3_moe", starve))
     one = bench.pack(shipped("default").model_copy(update={"allocation": "uniform"}), 7)
     original = bench.job.checkpoint.block_arrays(1)["up"][3]
-    assert np.mean((kernels.dequantize(one.model().block(1)[0]["up"], 3) - original) ** 2) < 0.01 * np.mean(original**2)
+    assert np.mean((one.model().block(1)[0]["up"].dequantize(3) - original) ** 2) < 0.01 * np.mean(original**2)
     assert "never reached an expert" in one.notes()[0]
 
 
@@ -156,10 +155,11 @@ def test_sinks_and_broad_feedback_work_on_a_mixture_in_either_sweep(make_bench, 
     broad = Steps.of([*plain.down.without(Gptq), Gptq(block=4, outputs=True, broad=True)])
     changed = plain.model_copy(update={"qkv": Steps.of([*plain.qkv.root, Sinks()]), "gate_up": broad, "down": broad})
     before, after = (bench.pack(recipe, 3.8).model().block(0)[0] for recipe in (plain, changed))
-    assert not np.array_equal(before["v"].words, after["v"].words)
+    assert not np.array_equal(before["v"].dequantize(0), after["v"].dequantize(0))
     assert bench.kl(changed, 3.8) < 1.3 * bench.kl(plain, 3.8)
     assert (bench.proxy.losses(changed) != bench.proxy.losses(plain))[:, MATRICES.index("v")].all()
-    assert profile.importances(bench.job.workspace, bench.proxy.profile, 0, broad=True)["up"].factors.any((1, 2)).all()
+    importances = profile.importances(bench.job.workspace, bench.proxy.profile, 0)
+    assert all(importances("down", expert, True).factors.any() for expert in range(bench.job.arch.experts))
 
 
 def test_a_dead_matrix_does_not_mislead_the_other_layers(make_bench, tmp_path):

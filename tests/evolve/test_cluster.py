@@ -1,4 +1,4 @@
-"""A search on a real Ray cluster of two nodes, both on this machine."""
+"""A search, and the rounding of experts, on a real Ray cluster of two nodes, both on this machine."""
 
 import collections
 import contextlib
@@ -6,9 +6,14 @@ import os
 import secrets
 import signal
 
+import jax
+import numpy as np
 import pytest
 
+from harness.compress import quantize
+from harness.compress.recipe import shipped
 from harness.evolve import cluster
+from harness.models.checkpoint import Checkpoint
 
 ray = pytest.importorskip("ray")
 
@@ -28,7 +33,7 @@ def two_nodes(monkeypatch):
     nodes.shutdown()
 
 
-def test_a_worker_killed_in_mid_search_changes_nothing(search, two_nodes):
+def test_a_worker_killed_in_mid_search_changes_nothing(search, two_nodes, moe):
     wanted, measured, nodes = collections.Counter(), collections.Counter(), set()
 
     def counting(meter):
@@ -40,11 +45,12 @@ def test_a_worker_killed_in_mid_search_changes_nothing(search, two_nodes):
         return ray.get(actor.__ray_call__.remote(lambda _: function()))
 
     def killing(meter):
-        pool = closing.enter_context(cluster.at(two_nodes, meter))
+        pool = closing.enter_context(cluster.at(two_nodes))
         pools.append(pool)
+        on_actors = pool.measure(meter)
 
         def measure(batches):
-            for batch, curves in pool(batches):
+            for batch, curves in on_actors(batches):
                 measured.update((batch.matrix, steps) for steps in batch.steps)
                 if len(nodes) < 2 and len(pool.actors) == 2 and len(measured) > 7:
                     nodes.update(on(actor, lambda: ray.get_runtime_context().get_node_id()) for actor in pool.actors)
@@ -56,6 +62,10 @@ def test_a_worker_killed_in_mid_search_changes_nothing(search, two_nodes):
     pools = []
     with contextlib.ExitStack() as closing:
         found = search(4, search__batch=2, measure=killing)
+        steps, experts = shipped("rtn").down, Checkpoint(moe).block_arrays(0)["down"]
+        orders = [[quantize.Order(steps, weight, None, 2 + i, 0)] for i, weight in enumerate(experts)]
+        rounded = list(pools[0](quantize.fill, iter(orders)))
+    np.testing.assert_equal(jax.tree.leaves(rounded), jax.tree.leaves(list(map(quantize.fill, orders))))
     assert (len(nodes), pools[0].deaths) == (2, 1)
     assert found.candidates == expected.candidates
     assert measured == wanted

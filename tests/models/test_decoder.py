@@ -45,7 +45,8 @@ CASES = {
 
 def streamed_logits(folder, tokens):
     checkpoint = Checkpoint(folder)
-    return np.asarray(checkpoint.ends().logits(stream.final_states(checkpoint, tokens, "test")))
+    ends = checkpoint.ends()
+    return np.asarray(ends.logits(stream.run(ends, checkpoint.layer, tokens, "test")["states"]))
 
 
 @pytest.mark.parametrize(("family", "changes"), CASES.values(), ids=CASES)

@@ -83,7 +83,7 @@ def test_checkpoints(llama, tmp_path, damage, message):
     folder = shutil.copytree(llama, tmp_path / "model")
     damage(folder / "model.safetensors")
     with pytest.raises(InputError, match=message):
-        Checkpoint(folder).block(1)
+        Checkpoint(folder).layer(1)
 
 
 def test_a_mistyped_folder(tmp_path):

@@ -7,7 +7,7 @@ from harness.compress.operators.grid import Grid
 from harness.compress.operators.residuals import LowRank, Outliers
 from harness.compress.operators.rounding import Gptq, Nearest
 from harness.compress.operators.sparsity import Sparse
-from harness.compress.operators.statistics import Correct, Shrink, Sinks
+from harness.compress.operators.statistics import Correct, Pool, Shrink, Sinks
 from harness.compress.operators.table import Table
 from harness.compress.operators.transforms import Hadamard, RowHadamard, Scale
 from harness.compress.operators.trellis import Trellis
@@ -15,7 +15,7 @@ from harness.compress.operators.written import Clip, Levels, Saliency, Written
 
 # In the order in which they apply.
 AnyOperator = (
-    Shrink | Correct | Sinks | Outliers | Scale | Saliency | Hadamard | RowHadamard | Sparse | Clip
+    Pool | Shrink | Correct | Sinks | Outliers | Scale | Saliency | Hadamard | RowHadamard | Sparse | Clip
     | Grid | Table | Levels | Trellis
     | Nearest | Gptq
     | LowRank

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pydantic
 
+from harness.models.architecture import Architecture
 from harness_kernels import Format
 
 Array = jax.Array | np.ndarray
@@ -36,6 +37,7 @@ class Problem(NamedTuple):
     drift: jax.Array | None  # See `Moment`.
     importance: Importance | None  # In the original basis.
     starts: jax.Array | None = None  # See `Moment`.
+    pooled: jax.Array | None = None  # Likewise.
     counted: Array = np.ones((1, 1), np.float32)  # 0 for weights that will probably be pruned.
     residuals: Mapping[str, jax.Array] = {}  # By their field in `Packed`.
     clipping: Callable[[int], jax.Array] | None = None  # For a width, factors on the scales: [groups, rows].
@@ -84,6 +86,9 @@ class Operator(pydantic.BaseModel, abc.ABC):
     @property
     def calibrated(self) -> bool:
         """Whether it reads statistics of any text."""
+        return True
+
+    def acts_on(self, arch: Architecture, matrix: str) -> bool:
         return True
 
 

@@ -7,8 +7,31 @@ import jax.numpy as jnp
 import pydantic
 
 from harness.compress.operators.base import TINY, Problem, Transform, setting
+from harness.models.architecture import MLP, Architecture
 
 _RIDGE = 1e-3
+
+
+class Pool(Transform):
+    """Fills an expert's Hessian up with the tokens of the others, which count for more the fewer it has of its own."""
+
+    op: Literal["pool"] = "pool"
+    strength: float = setting(1.0, [0.25, 0.5, 1.0, 2.0, 4.0], "others' tokens added for each column", gt=0, le=100)
+
+    def acts_on(self, arch: Architecture, matrix: str) -> bool:
+        return bool(arch.experts) and matrix in MLP
+
+    def apply(self, problem: Problem) -> Problem:
+        if problem.pooled is None:
+            return problem
+        added = round(self.strength * problem.shape[1])
+        hessian = _blend(problem.hessian, problem.pooled, added / max(problem.tokens, 1))
+        return problem._replace(hessian=hessian, tokens=problem.tokens + added)
+
+
+@jax.jit
+def _blend(hessian: jax.Array, pooled: jax.Array, share: float) -> jax.Array:
+    return hessian + pooled / (jnp.trace(pooled) + TINY) * (share * jnp.trace(hessian))
 
 
 class Shrink(Transform):
@@ -67,6 +90,9 @@ class Sinks(Transform):
 
     op: Literal["sinks"] = "sinks"
     weight: float = setting(256.0, [16.0, 64.0, 256.0, 1024.0], "tokens that each first token adds", gt=0, le=10_000)
+
+    def acts_on(self, arch: Architecture, matrix: str) -> bool:
+        return matrix in ("q", "k", "v")
 
     def apply(self, problem: Problem) -> Problem:
         if problem.starts is None:

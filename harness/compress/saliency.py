@@ -1,0 +1,65 @@
+"""How much each expert of a mixture matters: how often it is chosen, its gate, and its effect on the model's output."""
+
+import dataclasses
+
+import numpy as np
+
+from harness.workspace.arrays import Arrays
+
+_TRUSTED_TOKENS = 32  # An expert that got this many has an effect halfway between the measured one and its layer's.
+_UNSEEN = 0.1  # Of an average expert's traffic, credited to each: other text has other routes.
+_HUGE_SHARE = 0.005  # The thresholds of Super Experts (arXiv 2507.23279): the top 0.5%, above a tenth of the largest.
+_HUGE_FLOOR = 0.1
+
+
+class Traffic:
+    """A `Watch` that sums up what reaches a layer's experts."""
+
+    def __init__(self, experts: int) -> None:
+        self.arrays: Arrays = {name: np.zeros(experts) for name in ("tokens", "mass", "peak")}
+
+    def __call__(self, expert: int, gates: np.ndarray, outputs: np.ndarray) -> None:
+        self.arrays["tokens"][expert] += len(gates)
+        self.arrays["mass"][expert] += np.square(gates, dtype=np.float64).sum()
+        self.arrays["peak"][expert] = max(self.arrays["peak"][expert], np.abs(outputs).max())
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experts:
+    """What the profile measures of a mixture. Arrays are [layers, experts, ...]."""
+
+    # On the calibration and search texts.
+    tokens: np.ndarray
+    mass: np.ndarray  # The sum of the tokens' squared gates.
+    peak: np.ndarray  # The largest value that the expert adds to the residual stream.
+    # On the search text alone, which has gradients.
+    probed_tokens: np.ndarray
+    probed_mass: np.ndarray
+    sensitivity: np.ndarray  # [..., gate up down, without and with feedback]
+    removal: np.ndarray  # The KL that an output of zeros would cost, to second order.
+
+    @property
+    def frequency(self) -> np.ndarray:
+        """Each expert's share of its layer's tokens."""
+        return self.tokens / self.tokens.sum(1, keepdims=True)
+
+    def shares(self, measured: np.ndarray) -> np.ndarray:
+        """How a layer's total of a measured KL [layers, experts] will fall on its experts on other text.
+
+        That is an expert's mass, times the effect of each unit of it. Few tokens give a noisy effect, and none give
+        none, so it is drawn towards the layer's.
+        """
+        effect = measured / (self.probed_mass + 1e-30)
+        usual = measured.sum(1, keepdims=True) / self.probed_mass.sum(1, keepdims=True) + 1e-30
+        trust = self.probed_tokens / (self.probed_tokens + _TRUSTED_TOKENS)
+        saliency = (self.mass + _UNSEEN * self.mass.mean(1, keepdims=True)) * (trust * effect + (1 - trust) * usual)
+        return saliency / saliency.sum(1, keepdims=True)
+
+    @property
+    def pruning_loss(self) -> np.ndarray:
+        return self.shares(self.removal) * self.removal.sum(1, keepdims=True)
+
+    @property
+    def huge(self) -> np.ndarray:
+        """The few experts that write a model's massive activations, which its attention sinks depend on."""
+        return (self.peak > np.quantile(self.peak, 1 - _HUGE_SHARE)) & (self.peak > _HUGE_FLOOR * self.peak.max())

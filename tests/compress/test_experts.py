@@ -1,0 +1,166 @@
+"""What is particular to a mixture: saliency, a width for each expert, pruning, protection and routing."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+import tiny
+
+from harness.compress import allocate, moments, quantize
+from harness.compress.compressed import Compressed
+from harness.compress.operators import Pool
+from harness.compress.recipe import Steps, shipped
+from harness.compress.sweep import sweep
+from harness.export import hf
+from harness.models import artifact, stream
+from harness.models.architecture import MLP
+from harness.models.checkpoint import Checkpoint
+from harness.report import experts as experts_section
+
+PLAIN = shipped("fast")
+SALIENT = PLAIN.model_copy(update={"expert_allocation": True})
+PRUNING = SALIENT.model_copy(update={"expert_pruning": True})
+LOUD, IDLE = 1, 2
+
+
+def make_uneven(model):
+    model.model.layers[0].mlp.experts.down_proj[LOUD] *= 6
+    model.model.layers[1].mlp.experts.down_proj[IDLE] *= 0.003
+
+
+@pytest.fixture(scope="module")
+def uneven(shared_bench):
+    return shared_bench("qwen3_moe", make_uneven)
+
+
+def log_softmax(logits):
+    logits = logits.astype(np.float64)
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+def routes_in_transformers(folder, tokens):
+    """For each layer: the experts' inputs, and each token's gates and experts."""
+    import torch
+    import transformers
+
+    model, seen = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _, x, y: seen.append([a.numpy() for a in (x[0], *y[1:])]))
+    tiny.logits(model, tokens)
+    return seen
+
+
+def test_an_experts_hessian_counts_its_own_tokens_by_their_squared_gates(moe):
+    checkpoint, tokens = Checkpoint(moe), tiny.tokens(4, 64)
+    x, gates, chosen = routes_in_transformers(moe, tokens)[0]
+    layer = checkpoint.layer(0)
+    inputs = moments.trace(layer, stream.embed(checkpoint.ends(), tokens))
+    for expert, moment in moments.moments(layer, "gate_up", inputs, 64, pool=True):
+        weighted = x * (gates * (chosen == expert)).sum(1, keepdims=True)
+        np.testing.assert_allclose(moment.hessian, weighted.T @ weighted, atol=2e-3)
+        np.testing.assert_allclose(moment.pooled, x.T @ x, atol=2e-2)
+        assert moment.tokens == (chosen == expert).sum()
+
+
+def test_pooling_helps_an_expert_with_few_tokens():
+    rng = np.random.default_rng(0)
+    weight, x = rng.normal(size=(32, 128)), rng.normal(size=(2000, 128)) @ rng.normal(size=(128, 128))
+    moment, plain = quantize.Moment(x[:12].T @ x[:12], 12, pooled=x.T @ x), shipped("gptq").down
+
+    def loss(steps):
+        (solution,) = quantize.solve(steps, weight, quantize.column_rms(weight), moment, [3], 0)
+        return np.mean((x @ np.asarray(quantize.error(solution)).T) ** 2)
+
+    assert loss(Steps.of([*plain.root, Pool()])) < 0.7 * loss(plain)
+
+
+def test_the_predicted_cost_of_pruning_is_that_of_silencing_the_expert_in_transformers(uneven):
+    import torch
+
+    job, model = uneven.job, tiny.model("qwen3_moe")
+    with torch.no_grad():
+        make_uneven(model)
+        original = log_softmax(tiny.logits(model, job.search))
+        model.model.layers[1].mlp.experts.down_proj[IDLE] = 0
+    kl = (np.exp(original) * (original - log_softmax(tiny.logits(model, job.search)))).sum(-1).mean()
+    assert uneven.proxy.profile.experts.removal[1, IDLE] == pytest.approx(kl, rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_bundles_are_dropped_whole_and_the_gap_holds_against_brute_force(seed):
+    rng, bundles = np.random.default_rng(seed), np.array([[1, 2], [3, 4]])
+    losses = rng.lognormal(0, 1, (5, 1)) * [1, 0.25, 0.06, rng.uniform(1, 3)]
+    costs, budget = np.tile([2, 3, 4, 0], (1, 5, 1)), np.array([rng.integers(7, 16)])
+
+    def allowed(choice):
+        whole = choice[0] != 3 and all((choice[a] == 3) == (choice[b] == 3) for a, b in bundles)
+        return whole and allocate.chosen(costs, choice).sum() <= budget[0]
+
+    choices = filter(allowed, map(np.array, itertools.product(range(4), repeat=5)))
+    best = min(allocate.chosen(losses, choice).sum() for choice in choices)
+    choice, gap = allocate.knapsack(losses, costs, budget, bundles)
+    assert allowed(choice)
+    assert allocate.chosen(losses, choice).sum() <= best * (1 + gap) + 1e-9
+
+
+def test_bits_follow_saliency_and_an_idle_expert_is_pruned(uneven):
+    salient, pruning = (uneven.design(recipe, 5) for recipe in (SALIENT, PRUNING))
+    down = salient.of_matrix(salient.bits, "down")
+    assert (down[0].argmax(), down[1, IDLE]) == (LOUD, 2)
+    for matrix in MLP:
+        assert np.argwhere(pruning.of_matrix(pruning.bits, matrix) == 0).tolist() == [[1, IDLE]]
+    assert pruning.stored_bytes <= uneven.limits(5).block_bytes
+    assert uneven.kl(PRUNING, 5) < uneven.kl(SALIENT, 5) < 0.9 * uneven.kl(PLAIN, 5)
+
+
+def test_a_huge_expert_is_found_and_spared(uneven):
+    assert np.argwhere(uneven.proxy.profile.experts.huge).tolist() == [[0, LOUD]]
+    plain, spared = (uneven.design(SALIENT.model_copy(update={"expert_protection": on}), 4.5) for on in (False, True))
+    assert all(spared.of_matrix(spared.bits, m)[0, LOUD] > plain.of_matrix(plain.bits, m)[0, LOUD] for m in MLP)
+
+
+def test_the_manual_design_gives_busier_experts_no_fewer_bits(uneven):
+    design = uneven.design(shipped("gptq-by-frequency"), 5)
+    bits = sum(design.of_matrix(design.bits, matrix) for matrix in MLP)
+    by_load = bits.flat[np.argsort(uneven.proxy.profile.experts.tokens, axis=None)]
+    assert (np.diff(by_load) >= 0).all()
+    assert by_load[0] < by_load[-1]
+
+
+def test_mixed_and_pruned_experts_run_on_the_kernels_as_in_transformers(uneven, tmp_path):
+    one, job = uneven.pack(PRUNING, 5), uneven.job
+    (folder := tmp_path / "artifact").mkdir()
+    one.model().save(folder, job.checkpoint.support_files, {})
+    hf.export(folder, tmp_path / "exported", "float32")
+    loaded, tokens = artifact.load(folder), job.search[:4]
+    assert all(len(set(block["up"])) > 1 for block in loaded.formats.blocks)
+    decoder = loaded.decoder()
+    for part in (tokens, tokens[:1, :1]):  # Sorted into tiles, and token by token.
+        expected = tiny.logits(tmp_path / "exported", part)
+        np.testing.assert_allclose(decoder.ends.logits(decoder(part)[0]), expected, atol=0.06)
+
+    theirs, ours = (routes_in_transformers(f, tokens) for f in (job.checkpoint.folder, tmp_path / "exported"))
+    shared = [
+        np.mean([len({*a} & {*b}) / 2 for a, b in zip(t[2], o[2], strict=True)])
+        for t, o in zip(theirs, ours, strict=True)
+    ]
+    section = experts_section.section(one, job.judge.routing_agreement(one.key, loaded, tokens))
+    assert section["routing_agreement_by_layer"] == pytest.approx(shared, abs=0.005)
+    assert section["pruned"] == [[1, IDLE]]
+    counts = [
+        np.bincount(chosen.ravel()).tolist()
+        for *_, chosen in routes_in_transformers(job.checkpoint.folder, job.calibration)
+    ]
+    assert section["coverage"]["tokens"] == counts
+
+
+def test_aligned_routers_agree_more_with_the_original(uneven):
+    job = dataclasses.replace(uneven.job, calibration=tiny.tokens(64, 64, seed=3))
+
+    def agreement(aligned):
+        recipe = shipped("rtn").model_copy(update={"router_alignment": aligned})
+        sweep([one := Compressed(job, uneven.proxy.profile, uneven.design(recipe, 3.2))])
+        return np.mean(job.judge.routing_agreement(one.key, one.model(), job.search))
+
+    assert agreement(True) > agreement(False)
