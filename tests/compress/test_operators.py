@@ -1,5 +1,7 @@
 """Each operator, on the property that defines it."""
 
+import re
+
 import numpy as np
 import pydantic
 import pytest
@@ -23,6 +25,7 @@ from harness.compress.operators import (
     Sparse,
     Table,
     Trellis,
+    feedback,
 )
 from harness.compress.operators.base import Importance
 from harness.compress.recipe import Steps, shipped
@@ -303,3 +306,15 @@ def test_a_hessian_that_will_not_factor_is_worked_around_and_reported():
 def test_steps_that_make_no_sense_are_refused(names):
     with pytest.raises(pydantic.ValidationError):
         Steps.model_validate([{"op": name} for name in names])
+
+
+@pytest.mark.parametrize("block", [1, 4, 64])
+def test_the_coupling_makes_a_metric_block_diagonal_without_a_batched_factoring(block):
+    """A batched one can deadlock when several threads compress at once."""
+    x, order = np.random.default_rng(0).normal(size=(512, 256)).astype(np.float32), np.arange(256)
+    lower, exists = feedback.coupling(x.T @ x, order, 0.0, block)
+    undo = np.linalg.inv(np.eye(256) + np.asarray(lower, np.float64))
+    assert exists
+    np.testing.assert_allclose((undo.T @ x.T @ x @ undo)[order[:, None] // block != order // block], 0, atol=0.01)
+    program = feedback.coupling.lower(x.T @ x, order, 0.0, block).as_text()
+    assert set(re.findall(r'num_batch_dims = "(\d+)"', program)) <= {"0"}

@@ -18,6 +18,20 @@ _ROW_DAMPING = 0.03
 _BROAD_BAND = 64  # Rows rounded at once. Correlations within so few are a small part of a broad metric.
 
 
+def _inverses(lower: jax.Array) -> jax.Array:
+    """Of a batch of lower triangles, by substitution.
+
+    On a CPU, JAX's batched factorings wait inside XLA's thread pool for work that they have queued there. As many
+    of them at once as it has threads never end.
+    """
+    eye = jnp.eye(lower.shape[1])
+
+    def next_row(i: jax.Array, known: jax.Array) -> jax.Array:
+        return known.at[:, i].set((eye[i] - (lower[:, i, :, None] * known).sum(1)) / lower[:, i, i, None])
+
+    return jax.lax.fori_loop(0, len(eye), next_row, jnp.zeros_like(lower))
+
+
 @functools.partial(jax.jit, static_argnames="block")
 def coupling(metric: jax.Array, order: jax.Array, damping: float, block: int) -> tuple[jax.Array, jax.Array]:
     """`L` in the given order, with zeros in and above its diagonal blocks; and whether it exists."""
@@ -26,7 +40,7 @@ def coupling(metric: jax.Array, order: jax.Array, damping: float, block: int) ->
     factor = jnp.linalg.cholesky(damped, symmetrize_input=False)[::-1, ::-1].T  # Fails with NaN; it does not raise.
     bands, number = factor.reshape(-1, block, n), jnp.arange(n) // block
     corners = jnp.einsum("ibic->ibc", bands.reshape(-1, block, n // block, block))
-    unit = jnp.matmul(jnp.linalg.inv(corners), bands, precision="highest").reshape(n, n)
+    unit = jnp.matmul(_inverses(corners), bands, precision="highest").reshape(n, n)
     return jnp.where(number[:, None] > number, unit, 0), jnp.isfinite(unit).all()
 
 
