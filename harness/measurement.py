@@ -1,14 +1,43 @@
 """The evaluation stage. The winner's figures belong to the very bytes that are shipped."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import jax
+
+from harness import progress
 from harness.compress.compressed import Compressed
+from harness.data import pinned, tasks
 from harness.data.texts import Texts
+from harness.evaluate import peers, subject
+from harness.evaluate.exam import Exam
+from harness.evaluate.judge import Judge
 from harness.models import artifact
-from harness.report import Section, experts, sections
+from harness.models.architecture import Architecture
+from harness.report import Section, claims, experts, sections
+from harness.report.tasks import ORIGINAL, WINNER, Entrant
+from harness.report.tasks import section as tasks_section
 from harness.spec import Spec
 from harness.workspace import store
+
+
+def check_inputs(spec: Spec, arch: Architecture | None = None) -> None:
+    """Refuses a bad peer, and says now if the tasks will be left out. With `arch`, peers' shapes are checked too."""
+    _peers(spec, arch)
+    for note in _items(spec)[1]:
+        progress.say(note)
+
+
+def _peers(spec: Spec, arch: Architecture | None) -> list[peers.Peer]:
+    return peers.load(spec.evaluation.peers, arch, taken=(ORIGINAL, WINNER, *spec.evaluation.baselines))
+
+
+def _items(spec: Spec) -> tuple[dict[str, list[tasks.Item]], list[str]]:
+    """Each task's items; or none at all, with a note, because a mean over the rest would be another figure."""
+    try:
+        return {task: tasks.load(task)[: spec.evaluation.task_items] for task in spec.evaluation.tasks}, []
+    except pinned.UnavailableError as error:
+        return {}, [f"The tasks are left out, so the claims are not tested. {error}"]
 
 
 def measure(
@@ -17,14 +46,38 @@ def measure(
     """The report's measured sections, for the artifact at `path`."""
     judge, windows = winner.job.judge, texts.evaluation.windows
     shipped, key = artifact.load(path), store.key("shipped", 1, size["artifact_sha256"])
+    arch, bits = shipped.arch, size["bits_per_weight"]
     scores = judge.score(key, shipped, windows, "Scoring the winner")
     other = judge.score(key, shipped, texts.other.windows, "Scoring on other text")
-    compared = []
+    measured: Section = {"quality": sections.quality(scores) | {"other": sections.quality(other)}}
+    measured |= {"baselines": [], "peers": [], "speed": judge.speed(key, shipped)}
+    entrants = [Entrant(WINNER, "winner", bits, subject.of_packed(key, shipped))]
     for name, one in baselines.items():
-        its_scores = judge.score(one.key, one.model(), windows, f"Scoring {name}")
-        bits = shipped.arch.bits_per_weight(one.design.stored_bytes)
-        compared.append(sections.baseline(name, bits, its_scores, scores))
-    measured = {"quality": sections.quality(scores) | {"other": sections.quality(other)}, "baselines": compared}
-    if shipped.arch.experts:
+        model, its_bits = one.model(), arch.bits_per_weight(one.design.stored_bytes)
+        its_scores = judge.score(one.key, model, windows, f"Scoring {name}")
+        measured["baselines"].append(sections.baseline(name, its_bits, its_scores, scores))
+        manual = claims.is_manual(name, one.design.recipe)
+        entrants.append(Entrant(name, "baseline", its_bits, subject.of_packed(one.key, model), manual))
+    for peer in _peers(spec, arch):
+        digests = peer.checkpoint.digests(judge.workspace)
+        name, its_bits, its_key = peer.name, peer.bits_per_weight, store.key("peer", 1, digests)
+        its_scores = judge.score_peer(its_key, peer.checkpoint, windows, f"Scoring {name}")
+        measured["peers"].append(sections.baseline(name, its_bits, its_scores, scores) | {"sha256": digests})
+        entrants.append(Entrant(name, "peer", its_bits, subject.of_checkpoint(its_key, peer.checkpoint), manual=True))
+    if arch.experts:
         measured["experts"] = experts.section(winner, judge.routing_agreement(key, shipped, windows))
-    return measured | {"speed": judge.speed(key, shipped), "notes": sections.upsets(compared, size["bits_per_weight"])}
+    items, notes = _items(spec)
+    if items:
+        measured["tasks"] = _examine(judge, items, entrants)
+    scope = claims.scope(arch, [device.device_kind for device in jax.devices()[: spec.hardware.count]])
+    return measured | {
+        "claims": claims.judged(arch, size, measured.get("tasks"), scope),
+        "notes": sections.upsets(measured["baselines"], bits) + notes,
+    }
+
+
+def _examine(judge: Judge, items: Mapping[str, Sequence[tasks.Item]], entrants: Sequence[Entrant]) -> Section:
+    exam, checkpoint = Exam(judge, items), judge.checkpoint
+    original = Entrant(ORIGINAL, "original", 8 * checkpoint.nbytes / checkpoint.arch.parameters, exam.original)
+    everyone = [original, *entrants]
+    return tasks_section(everyone, {one.name: exam.marks(one.subject, one.name) for one in everyone})

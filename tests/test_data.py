@@ -1,6 +1,12 @@
+import dataclasses
+import functools
+import http.server
 import json
+import shutil
+import threading
 from pathlib import Path
 
+import made_up
 import numpy as np
 import pytest
 import tiny
@@ -8,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import spec_file
-from harness.data import files, texts, windows
+from harness.data import files, pinned, tasks, texts, windows
 from harness.errors import InputError
 from harness.models.tokenizer import Tokenizer
 
@@ -89,3 +95,55 @@ def test_three_short_lines_are_packed_and_counted(workspace, llama, spec_path, t
     )
     assert chosen.calibration.windows.shape == chosen.search.windows.shape == (1, half)
     assert f"only {half} of the 512 tokens" in chosen.notes[0]
+
+
+@pytest.fixture
+def data(monkeypatch, tmp_path):
+    return made_up.pin(monkeypatch, tmp_path / "data")
+
+
+def test_a_pinned_text_gives_the_tokens_of_its_file(workspace, llama, spec_path, data):
+    named = load(workspace, llama, spec_path, calibration="wikitext2-valid", evaluation=data / "wikitext2-test")
+    shutil.rmtree(workspace.root / "entries" / "texts")
+    given = load(workspace, llama, spec_path, calibration=data / "wiki.valid.raw", evaluation=data / "wiki.test.raw")
+    assert (named.search.name, named.evaluation.name) == ("wikitext2-valid", "wikitext2-test")
+    assert named.evaluation.sha256 == pinned.CATALOGUE["wikitext2-test"].sha256
+    for role in ("calibration", "search", "evaluation"):
+        np.testing.assert_array_equal(getattr(named, role).windows, getattr(given, role).windows)
+
+
+def test_a_wrong_file_in_the_data_folder_is_refused(data):
+    (data / "piqa_valid-labels.lst").write_text("1\n")
+    with pytest.raises(InputError, match=r"piqa_valid-labels\.lst is not the pinned file"):
+        tasks.load("piqa")
+
+
+def test_a_download_is_verified_and_made_once(data, monkeypatch):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=data)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("HARNESS_DATA")
+        for name in ("lambada", "piqa", "arc_easy"):
+            pin = pinned.CATALOGUE[name]
+            address = f"http://127.0.0.1:{server.server_port}/{pin.file}"
+            monkeypatch.setitem(pinned.CATALOGUE, name, dataclasses.replace(pin, address=address))
+        (data / "piqa_valid.jsonl").write_text("<html>Please log in</html>")
+        (data / "arc_easy_test.jsonl").unlink()
+        for name, cause in (("piqa", "another SHA-256"), ("arc_easy", "not found")):
+            with pytest.raises(pinned.UnavailableError, match=f"{cause}.*HARNESS_DATA"):
+                pinned.fetch(name)
+        pinned.fetch("lambada").write_text("damaged")
+        cached = pinned.fetch("lambada")
+        server.shutdown()
+    assert pinned.fetch("lambada").read_bytes() == (data / "lambada_test.jsonl").read_bytes()
+    assert [path for path in (data / "cache").rglob("*") if path.is_file()] == [cached]
+
+
+def test_items_have_the_standard_prompts_in_a_shuffled_order(data):
+    arc, piqa, lambada = ({item.number: item for item in tasks.load(task)} for task in tasks.TASKS)
+    assert list(arc) != sorted(arc) == list(range(6))
+    assert arc[1].context == f"Question: {tiny.text(6, seed=[1])}\nAnswer:"
+    assert [(len(arc[n].choices), arc[n].right) for n in range(3)] == [(4, 0), (3, 1), (4, 2)]
+    assert (piqa[3].choices[1], piqa[3].right) == (tiny.text(5, seed=[3, 2]), 1)
+    assert f"{lambada[2].context} {lambada[2].choices[0]}" == tiny.text(20, seed=[2])

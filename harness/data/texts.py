@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.data import files, generated, windows
+from harness.data import files, generated, pinned, windows
 from harness.errors import InputError
 from harness.models.decoder import Decoder
 from harness.models.tokenizer import Tokenizer
@@ -22,7 +22,7 @@ _SAMPLE = Path(str(importlib.resources.files(__package__) / "technical.txt"))
 
 @dataclasses.dataclass(frozen=True)
 class Text:
-    name: str  # A file's name without its folder, or "self".
+    name: str  # A file's name without its folder, a pinned text's name, or "self".
     sha256: str | None  # Of the file.
     windows: np.ndarray  # [count, length] tokens
     generated: np.ndarray  # Further windows, which the model wrote.
@@ -49,10 +49,16 @@ def sources(spec: Spec) -> dict[str, str]:
     }
 
 
+def locate(source: str) -> Path:
+    """A text's file. A pinned text's name stands for it, unless a file has that name."""
+    path = Path(source)
+    return pinned.fetch(path.name) if path.name in pinned.TEXTS and not path.is_file() else path
+
+
 def check(spec: Spec) -> None:
     """Reads the named files, so that a bad one is found before any long work."""
     for source in set(sources(spec).values()) - {SELF}:
-        files.read(Path(source))
+        files.read(locate(source))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,13 +75,13 @@ class Library:
 
     def texts(self) -> Texts:
         spec, named = self.spec, sources(self.spec)
-        digests = {role: None if s == SELF else self.workspace.file_digest(Path(s)) for role, s in named.items()}
+        digests = {role: None if s == SELF else self.workspace.file_digest(locate(s)) for role, s in named.items()}
         counts = {
             "calibration": spec.data.calibration_windows,
             "search": spec.data.search_windows,
             "evaluation": spec.evaluation.windows,
         }
-        suffixes = {role: Path(source).suffix.lower() for role, source in named.items()}
+        suffixes = {role: "" if s == SELF else locate(s).suffix.lower() for role, s in named.items()}
         key = store.key("texts", 3, self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed)
         chosen = self.workspace.arrays(key, lambda: self._choose(named, counts))
 
@@ -124,7 +130,7 @@ class Library:
             "other": OTHER_WINDOWS,
         }
         pools = {
-            role: self._written(role, wanted[role]) if named[role] == SELF else self._read(Path(named[role]))
+            role: self._written(role, wanted[role]) if named[role] == SELF else self._read(locate(named[role]))
             for role in sorted(named, key=lambda role: named[role] == SELF)  # Files first: they can fail.
         }
         replaced = named["calibration"] != SELF and windows.is_repetitive(pools["calibration"])

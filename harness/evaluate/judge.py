@@ -50,6 +50,16 @@ class Judge:
 
         return self.workspace.fact(store.key("scores", 1, key, windows, kernels.default_backend()), measure)
 
+    def score_peer(self, key: store.Key, peer: Checkpoint, windows: np.ndarray, title: str) -> quality.Scores:
+        """Another tool's dequantized model, in float32 and one block at a time."""
+
+        def measure() -> quality.Scores:
+            reference, ends = self.reference(windows), as_float32(peer.ends())
+            states = stream.run(ends, peer.layer, windows, title)["states"]
+            return quality.compare(ends, states, as_float32(self.checkpoint.ends()), reference, windows)
+
+        return self.workspace.fact(store.key("peer-scores", 1, self.model, key, windows), measure)
+
     def streamed_kl(self, key: store.Key, packed: PackedModel, windows: np.ndarray, title: str) -> np.ndarray:
         """Each window's KL, holding one block at a time. It compiles nothing for a new mix of formats."""
 

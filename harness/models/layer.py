@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.models.architecture import ATTENTION, MATRICES, MLP, Architecture
 from harness.models.block import Block
-from harness.models.linear import Dense
+from harness.models.linear import Dense, Linear
 from harness.models.spread import spread
 
 Reader = Callable[[int], Any]  # Gives an expert's matrix [rows, columns]. A dense matrix is expert 0.
@@ -52,14 +52,14 @@ class Layer:
         number: int,
         matrices: Mapping[str, Reader],
         vectors: Mapping[str, Any],
-        bind: Callable[[Any], Dense] = exact,
+        bind: Callable[[Any], Linear] = exact,
     ) -> None:
         self.arch, self.matrices, self._bind = arch, dict(matrices), bind
         self._resident = ATTENTION if arch.experts else MATRICES
         on_device = {name: jnp.asarray(vectors[name]) for name in arch.vectors}
         self.block = Block(arch, self._bound(self._resident, 0), on_device, jnp.int32(arch.windows[number]))
 
-    def _bound(self, names: Iterable[str], expert: int) -> dict[str, Dense]:
+    def _bound(self, names: Iterable[str], expert: int) -> dict[str, Linear]:
         return {name: self._bind(self.matrices[name](expert)) for name in names}
 
     def expert(self, number: int, names: Iterable[str] = MLP) -> Block:

@@ -31,6 +31,14 @@ class Tokenizer:
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         return self.backend(text, add_special_tokens=special_tokens, verbose=False).input_ids
 
+    def encode_document(self, text: str) -> list[int]:
+        """With whatever the tokenizer puts around a text by default, unless the text brings its own start."""
+        return self.encode(text, special_tokens=not text.startswith(self._start_text))
+
+    @functools.cached_property
+    def _start_text(self) -> str:
+        return self.backend.decode(self.start_token, clean_up_tokenization_spaces=False)
+
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The prompt for the assistant's next turn."""
         if not self.backend.chat_template:

@@ -23,36 +23,24 @@ from harness.models.architecture import MATRICES
 from harness.plan import local
 from harness.plan.cost import Cost
 from harness.plan.memory import Limits
-from harness.report import Section
+from harness.report import Section, claims
 from harness.spec import SELF, Spec
 from harness.workspace import store
 from harness_kernels import WIDTHS
 
 FORMAT_VERSION = 1
-
-
-# The headline claims of arXiv 2606.25532. They need task accuracy and long contexts, which a run does not measure.
-_CLAIMS = {
-    "MoE-Salient-AQ": "3.7% better than the best manual mixture-of-experts designs under 3 bits",
-    "Q-Enhance": "less loss of accuracy at long contexts in dense models",
-    "Deployment": "a 235B model on two A100s, with 75% less memory and 0.64% less accuracy",
-}
 _CURVE_POINTS = 25
-_LARGEST_LOSS = 700.0  # JSON has no infinity.
+LARGEST_LOSS = 700.0  # JSON has no infinity.
 
 
 def head(spec: Spec, status: str) -> Section:
-    claims = [
-        {"name": name, "claimed": claimed, "measured": None, "scope": "as published", "verdict": "not tested"}
-        for name, claimed in _CLAIMS.items()
-    ]
     versions = {name: importlib.metadata.version(name) for name in ("harness", "jax", "flax", "transformers")}
     machine = {"system": platform.system(), "processor": platform.machine(), "cores": local.cores()}
     return {
         "format_version": FORMAT_VERSION,
         "status": status,
         "spec": _public(spec),
-        "claims": claims,
+        "claims": claims.untested(),
         "environment": versions | {"python": platform.python_version()} | machine,
     }
 
@@ -79,6 +67,7 @@ def _public(spec: Spec) -> Section:
             plain[section][key] = Path(name).expanduser().resolve().name
     for section, key in (("search", "knowledge"), ("llm", "replay")):
         plain[section][key] = plain[section][key] and Path(plain[section][key]).name
+    plain["evaluation"]["peers"] = [Path(folder).resolve().name for folder in plain["evaluation"]["peers"]]
     if plain["search"]["cluster"] not in (None, "local"):
         plain["search"]["cluster"] = "(a cluster)"
     plain["llm"]["base_url"] = plain["llm"]["base_url"] and "(a server)"
@@ -90,7 +79,7 @@ def quality(scores: Scores) -> Section:
     section = {"kl": float(np.mean(scores["kl"])), "kl_interval": [max(low, 0.0), high], "windows": scores}
     for name, losses in (("perplexity", scores["loss"]), ("original_perplexity", scores["original_loss"])):
         mean, *bounds = np.exp(
-            np.minimum([float(np.mean(losses)), *statistics.interval(losses)], _LARGEST_LOSS)
+            np.minimum([float(np.mean(losses)), *statistics.interval(losses)], LARGEST_LOSS)
         ).tolist()
         section |= {name: mean, f"{name}_interval": bounds}
     return section

@@ -1,0 +1,103 @@
+"""Public data, named by address and SHA-256. A file comes from `HARNESS_DATA`, the cache or its address."""
+
+import dataclasses
+import http.client
+import os
+import tempfile
+import urllib.request
+from pathlib import Path
+
+from harness import progress
+from harness.errors import InputError
+from harness.quantities import MIB
+from harness.workspace.files import file_digest
+
+FOLDER_VARIABLE = "HARNESS_DATA"
+_TIMEOUT_SECONDS = 20
+_LARGEST_DOWNLOAD = 64 * MIB
+
+
+@dataclasses.dataclass(frozen=True)
+class Pin:
+    file: str  # Its name in the data folder.
+    address: str
+    sha256: str
+
+
+_GITHUB = "https://raw.githubusercontent.com"
+TEXTS = {
+    "wikitext2-valid": Pin(
+        "wiki.valid.raw",
+        f"{_GITHUB}/DRAGNLabs/LLMHumanModeling/67cb89ec83ca316877b9101d6b8b1227aa7cf8e4/data/wiki.valid.raw",
+        "4cd0f6876d07a413aa911261ff6d363c72d757d47f0fdd6015702014c89cb9c7",
+    ),
+    "wikitext2-test": Pin(
+        "wiki.test.raw",
+        f"{_GITHUB}/DRAGNLabs/LLMHumanModeling/67cb89ec83ca316877b9101d6b8b1227aa7cf8e4/data/wiki.test.raw",
+        "173c87a53759e0201f33e0ccf978e510c2042d7f2cb78229d9a50d79b9e7dd08",
+    ),
+}
+CATALOGUE = TEXTS | {
+    "arc_easy": Pin(
+        "arc_easy_test.jsonl",
+        f"{_GITHUB}/zhaoxlpku/HKU-DASC7606-A2/fcca017f3468a25901ad298913e976c42ad9165e/data/ARC-Easy-test.jsonl",
+        "c9757629cb775832c3c67b4aa1425e3eda01708a2b02fa229b0c3ed1bcb70fe1",
+    ),
+    "piqa": Pin(
+        "piqa_valid.jsonl",
+        f"{_GITHUB}/ybisk/ybisk.github.io/21edab4/piqa/data/valid.jsonl",
+        "93503cc97c679e459b065c3d13e848282e44b2a25213985bed3e5d458abef72d",
+    ),
+    "piqa-labels": Pin(
+        "piqa_valid-labels.lst",
+        f"{_GITHUB}/ybisk/ybisk.github.io/21edab4/piqa/data/valid-labels.lst",
+        "b4192dc3a2a0363d9d60ccf79800cbbe2f32ebb17726efdde6970e0b8131bceb",
+    ),
+    "lambada": Pin(
+        "lambada_test.jsonl",
+        f"{_GITHUB}/cybertronai/bflm/620fff7/lambada_test.jsonl",
+        "4aa8d02cd17c719165fc8a7887fddd641f43fcafa4b1c806ca8abc31fabdb226",
+    ),
+}
+
+
+class UnavailableError(InputError):
+    """A file is neither on this machine nor to be had from its address."""
+
+
+def fetch(name: str) -> Path:
+    """The verified file of one of the catalogue's names."""
+    pin = CATALOGUE[name]
+    if (folder := os.environ.get(FOLDER_VARIABLE)) and (given := Path(os.path.expanduser(folder), pin.file)).is_file():
+        if file_digest(given) != pin.sha256:
+            raise InputError(
+                f"{given} is not the pinned file: its SHA-256 should be {pin.sha256}. "
+                f"Remove it, or replace it with {pin.address}."
+            )
+        return given
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    cached = cache / "harness" / "data" / pin.sha256[:16] / pin.file
+    if not cached.is_file() or file_digest(cached) != pin.sha256:
+        try:
+            _download(pin, cached)
+        except (OSError, http.client.HTTPException) as error:
+            absent = f"is not in {FOLDER_VARIABLE}'s folder, and " if folder else ""
+            cause = getattr(error, "reason", None) or getattr(error, "strerror", None) or error  # Without any path.
+            raise UnavailableError(
+                f"{pin.file} {absent}could not be downloaded ({cause}). Save {pin.address} "
+                f"as {pin.file} in a folder, and name that folder in the environment variable {FOLDER_VARIABLE}."
+            ) from None
+    return cached
+
+
+def _download(pin: Pin, path: Path) -> None:
+    """Only a whole and right file ever appears at `path`."""
+    progress.say(f"Downloading {pin.address}")
+    with urllib.request.urlopen(pin.address, timeout=_TIMEOUT_SECONDS) as response:
+        content = response.read(_LARGEST_DOWNLOAD)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        (partial := Path(scratch, pin.file)).write_bytes(content)
+        if file_digest(partial) != pin.sha256:
+            raise OSError("what came has another SHA-256")
+        partial.replace(path)

@@ -1,0 +1,139 @@
+"""Task accuracy. Answers are kept in the workspace for each model and group of items."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from harness.data import tasks
+from harness.data.tasks import Item, Request
+from harness.errors import InputError
+from harness.evaluate import forward, likelihood, subject, trees
+from harness.evaluate.judge import Judge
+from harness.evaluate.likelihood import Answer
+from harness.evaluate.subject import Subject
+from harness.models.tokenizer import Tokenizer
+from harness.workspace import store
+
+GROUP_ITEMS = 100
+BATCH_TOKENS = 2**16  # On the device together: enough to fill the chunks of a mixture's experts.
+
+
+@dataclasses.dataclass(frozen=True)
+class Marks:
+    """A model's results on one task, item by item."""
+
+    acc: np.ndarray
+    acc_norm: np.ndarray | None  # Where there are choices.
+    likelihood: np.ndarray  # Of the right choice.
+    kl: np.ndarray
+
+
+def mark(items: Sequence[Item], answers: Sequence[Answer]) -> Marks:
+    """`acc_norm` divides each likelihood by the choice's length in characters."""
+    both = list(zip(items, (np.array(answer["likelihoods"]) for answer in answers), strict=True))
+    of_right, kl = np.array([scores[item.right] for item, scores in both]), np.array([a["kl"] for a in answers])
+    if len(items[0].choices) == 1:
+        return Marks(np.array([answer["greedy"] for answer in answers]), None, of_right, kl)
+    acc = [scores.argmax() == item.right for item, scores in both]
+    with np.errstate(divide="ignore"):  # An empty choice comes last.
+        acc_norm = [(scores / list(map(len, item.choices))).argmax() == item.right for item, scores in both]
+    return Marks(np.array(acc), np.array(acc_norm), of_right, kl)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    task: str
+    requests: list[tuple[Request, ...]]
+    rights: list[int]
+
+    @functools.cached_property
+    def key(self) -> store.Key:
+        return store.key("items", 1, [[(r.tokens, r.scored) for r in its] for its in self.requests], self.rights)
+
+    @functools.cached_property
+    def forest(self) -> trees.Forest:
+        return trees.plant(self.requests)
+
+
+def _batches(groups: Sequence[_Group]) -> Iterator[list[_Group]]:
+    batch: list[_Group] = []
+    for group in groups:
+        if batch and sum(len(one.forest.tokens) for one in (*batch, group)) > BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(group)
+    if batch:
+        yield batch
+
+
+class Exam:
+    """Items put to the judge's original and to models made from it, all in the original's tokens."""
+
+    def __init__(self, judge: Judge, items: Mapping[str, Sequence[Item]]) -> None:
+        self.items, self._workspace, self._arch = items, judge.workspace, judge.checkpoint.arch
+        self.original = subject.of_checkpoint(judge.model, judge.checkpoint)
+        encode = functools.partial(tasks.requests, tokenizer=Tokenizer(judge.checkpoint.folder), arch=self._arch)
+        self._groups = [  # The tasks take turns, so that the smaller samples are the first to be whole.
+            _Group(task, list(map(encode, part)), [item.right for item in part])
+            for start in range(0, max(map(len, items.values())), GROUP_ITEMS)
+            for task, its in items.items()
+            if (part := its[start : start + GROUP_ITEMS])
+        ]
+
+    def marks(self, model: Subject, name: str) -> dict[str, Marks]:
+        return {task: mark(self.items[task], its) for task, its in self.answers(model, name).items()}
+
+    def answers(self, model: Subject, name: str) -> dict[str, list[Answer]]:
+        workspace = self._workspace
+        lacking = [group for group in self._groups if workspace.recall(self._answers_key(model, group)) is None]
+        if model is not self.original:
+            self._score(self.original, [g for g in lacking if not workspace.has(self._states_key(g))], "original")
+        self._score(model, lacking, name)
+        found: dict[str, list[Answer]] = {task: [] for task in self.items}
+        for group in self._groups:
+            found[group.task] += workspace.recall(self._answers_key(model, group))
+        return found
+
+    def _answers_key(self, model: Subject, group: _Group) -> store.Key:
+        return store.key("answers", 1, self.original.key, model.key, group.key)
+
+    def _states_key(self, group: _Group) -> store.Key:
+        return store.key("answer-states", 1, self.original.key, group.key)
+
+    def _score(self, model: Subject, groups: Sequence[_Group], name: str) -> None:
+        """A pass over the model takes as many batches as need the host memory of one 16-bit block."""
+        if not groups:
+            return
+        arch, ends, batches = self._arch, model.ends(), list(_batches(groups))
+        original = None if model is self.original else self.original.ends()
+        capacity = trees.power_of_two(max(sum(len(group.forest.tokens) for group in batch) for batch in batches))
+        per_pass = max(2 * arch.block_weights // arch.layers // (4 * arch.hidden * BATCH_TOKENS), 1)
+        passes = [batches[start : start + per_pass] for start in range(0, len(batches), per_pass)]
+        for number, its_batches in enumerate(passes, 1):
+            forests = [trees.join([group.forest for group in batch]) for batch in its_batches]
+            outputs = forward.run(model, ends, forests, capacity, f"Tasks: {name} ({number}/{len(passes)})")
+            for batch, forest in zip(its_batches, forests, strict=True):
+                states, theirs = outputs.pop(0), None
+                if original is not None:
+                    theirs = np.concatenate([self._workspace.get(self._states_key(g))["states"] for g in batch])
+                requests, rights = [r for g in batch for r in g.requests], [r for g in batch for r in g.rights]
+                found = likelihood.answers(ends, states, forest, requests, rights, original, theirs)
+                if not all(np.isfinite([*answer["likelihoods"], answer["kl"]]).all() for answer in found):
+                    raise InputError(
+                        f"The model {name!r} overflows float32 on the tasks. Check its weights for damage."
+                    )
+                self._keep(model, batch, found, states)
+
+    def _keep(self, model: Subject, batch: Sequence[_Group], found: Sequence[Answer], states: np.ndarray) -> None:
+        """The original's outputs on the right choices are kept too, for the other models' KL."""
+        remaining = iter(found)
+        for group in batch:
+            if model is self.original:
+                nodes = [its[right] for its, right in zip(group.forest.scored, group.rights, strict=True)]
+                self._workspace.put(self._states_key(group), {"states": states[np.concatenate(nodes)]})
+                states = states[len(group.forest.tokens) :]
+            own = list(itertools.islice(remaining, len(group.rights)))
+            self._workspace.remember({self._answers_key(model, group): own})

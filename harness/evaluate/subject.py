@@ -1,0 +1,63 @@
+"""A model as tasks see it: a block at a time, multiplied in the form in which it is stored."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import harness_kernels as kernels
+from harness.models.artifact import PackedModel
+from harness.models.checkpoint import Checkpoint
+from harness.models.decoder import Ends
+from harness.models.layer import Layer
+from harness.models.linear import Dense, Quantized
+from harness.workspace import store
+
+
+class _Bfloat16(Dense):
+    """One matrix, whose inputs are rounded to its own type. Sums are float32."""
+
+    def __call__(self, x: jax.Array, index: jax.Array) -> jax.Array:
+        rows = x.reshape(-1, x.shape[-1]).astype(jnp.bfloat16)
+        product = jnp.einsum("mk,nk->mn", rows, self.weight[0], preferred_element_type=jnp.float32)
+        return product.reshape(*x.shape[:-1], -1)
+
+
+def _as_stored(matrix: Any) -> Dense:
+    if matrix.dtype == jnp.bfloat16:
+        return _Bfloat16(jnp.asarray(matrix[None]))
+    return Dense(jnp.asarray(matrix[None], jnp.float32))
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    key: store.Key  # Stands for its contents and its arithmetic.
+    ends: Callable[[], Ends]
+    layer: Callable[[int], Layer]  # Its readers give None for a pruned expert.
+
+
+def of_checkpoint(key: store.Key, checkpoint: Checkpoint) -> Subject:
+    arch = checkpoint.arch
+
+    def ends() -> Ends:
+        weights = checkpoint.ends_arrays()
+        return Ends(arch, {name: _as_stored(weights[name][0]) for name in arch.tables}, jnp.asarray(weights["norm"]))
+
+    def layer(number: int) -> Layer:
+        weights = checkpoint.block_arrays(number)
+        return Layer(arch, number, {name: weights[name].__getitem__ for name in arch.matrices}, weights, _as_stored)
+
+    return Subject(key, ends, layer)
+
+
+def of_packed(key: store.Key, packed: PackedModel) -> Subject:
+    """On the packed kernels."""
+
+    def layer(number: int) -> Layer:
+        matrices, vectors = packed.block(number)
+        readers = {name: matrix.expert for name, matrix in matrices.items()}
+        return Layer(packed.arch, number, readers, vectors, lambda matrix: Quantized([jax.device_put(matrix)]))
+
+    return Subject(store.key("packed", 1, key, kernels.default_backend()), packed.bound_ends, layer)

@@ -1,0 +1,103 @@
+"""The headline claims of arXiv 2606.25532, and what a run says of them. docs/tasks.md gives the rules."""
+
+from collections.abc import Sequence
+
+from harness.compress.recipe import Recipe
+from harness.models.architecture import Architecture
+from harness.report import Section
+
+_CLAIMED = {
+    "MoE-Salient-AQ": "3.7% better than the best manual mixture-of-experts designs under 3 bits",
+    "Q-Enhance": "less loss of accuracy at long contexts in dense models",
+    "Deployment": "a 235B model on two A100s, with 75% less memory and 0.64% less accuracy",
+}
+_GAIN, _MOST_BITS = 3.7, 3.0
+_LOSS, _LEAST_CUT = 0.64, 0.75
+_FEWEST_ITEMS = 3000
+_SIZE_TOLERANCE = 0.1
+_READINGS = ("points", "relative")  # The paper's abstract does not say which its percentages are.
+
+
+def untested() -> list[Section]:
+    return [
+        {"name": name, "claimed": claimed, "measured": None, "scope": "as published", "verdict": "not tested"}
+        for name, claimed in _CLAIMED.items()
+    ]
+
+
+def is_manual(baseline: str, recipe: Recipe) -> bool:
+    """Whether a fixed rule sets its widths. Plain rounding is left out, as beating it would prove nothing."""
+    return recipe.allocation != "profile" and baseline != "rtn"
+
+
+def scope(arch: Architecture, device_kinds: Sequence[str]) -> str:
+    """`device_kinds` are those of the devices that really ran the packed model."""
+    is_the_model = arch.experts and round(arch.parameters / 1e9) == 235
+    on_the_cards = len(device_kinds) == 2 and all("A100" in kind for kind in device_kinds)
+    return "as published" if is_the_model and on_the_cards else "stand-in"
+
+
+def judged(arch: Architecture, size: Section, tasks: Section | None, its_scope: str) -> list[Section]:
+    """The claims of a measured run. One that it does not test says why."""
+    findings = {
+        "MoE-Salient-AQ": _salient(arch, size["bits_per_weight"], tasks),
+        "Q-Enhance": {"reason": "Long contexts were not measured."},
+        "Deployment": _deployment(1 - size["artifact_bytes"] / size["original_bytes"], tasks),
+    }
+    return [claim | {"scope": its_scope} | findings[claim["name"]] for claim in untested()]
+
+
+def _salient(arch: Architecture, bits: float, tasks: Section | None) -> Section:
+    if not arch.experts or bits >= _MOST_BITS:
+        return {"reason": f"It needs a mixture of experts under {_MOST_BITS:g} bits per weight."}
+    if not tasks:
+        return {"reason": "No tasks were scored."}
+    rivals = [m for m in tasks["models"] if m["manual"] and abs(m["bits_per_weight"] / bits - 1) <= _SIZE_TOLERANCE]
+    if not rivals:
+        return {"reason": f"No manual design is within {_SIZE_TOLERANCE:.0%} of the winner's size."}
+    best, names = max(rivals, key=lambda model: model["mean"]), [model["name"] for model in rivals]
+    setting = f"At {bits:.2f} bits, against {best['name']} at {best['bits_per_weight']:.2f}"
+    return _tested(tasks, best["name"], _GAIN, setting) | {"manual_designs": names}
+
+
+def _deployment(cut: float, tasks: Section | None) -> Section:
+    if cut < _LEAST_CUT:
+        return {"reason": f"It needs {_LEAST_CUT:.0%} less memory, and this run saves {cut:.2%}."}
+    if not tasks:
+        return {"reason": "No tasks were scored."}
+    return _tested(tasks, "original", -_LOSS, f"With {cut:.1%} less memory, against the original") | {"memory_cut": cut}
+
+
+def _verdict(interval: Sequence[float] | None, least: float) -> str:
+    if interval and interval[0] >= least:
+        return "reproduced"
+    return "not reproduced" if interval and interval[1] < least else "inconclusive"
+
+
+def _tested(tasks: Section, against: str, least: float, setting: str) -> Section:
+    """The claim is that the winner's mean accuracy differs by `least` or more."""
+    pair = next(pair for pair in tasks["pairs"] if (pair["model"], pair["against"]) == ("winner", against))
+    items = sum(tasks["items"].values())
+    readings = {name: _verdict(pair[f"{name}_interval"], least) for name in _READINGS}
+    verdict, reason = readings["points"], None
+    if items < _FEWEST_ITEMS:
+        readings = dict.fromkeys(_READINGS, verdict := "inconclusive")
+        reason = f"A verdict needs at least {_FEWEST_ITEMS:,} items."
+    elif readings["relative"] != verdict:
+        verdict = "inconclusive"
+        reason = f"Read in points it is {readings['points']}; read as a relative change, {readings['relative']}."
+    elif verdict == "inconclusive":
+        reason = "The interval includes the claimed figure."
+    figures = [
+        "{:+.2f}{} ({:+.2f} to {:+.2f})".format(pair[name], unit, *pair[f"{name}_interval"])
+        for name, unit in zip(_READINGS, (" points", "%"), strict=True)
+        if pair[name] is not None
+    ]
+    return {
+        "measured": f"{setting}: {', or '.join(figures)}, on {items:,} items.",
+        "verdict": verdict,
+        "reason": reason,
+        "readings": readings,
+        "items": items,
+        "comparison": {key: value for key, value in pair.items() if key != "by_task"},
+    }

@@ -1,0 +1,40 @@
+"""Small made-up files in the place of the pinned public data."""
+
+import hashlib
+import json
+
+import tiny
+
+from harness.data import pinned
+
+
+def pin(monkeypatch, folder, items=6):
+    """Writes the files into `folder`, which becomes the data folder. Their addresses lead nowhere."""
+
+    def words(count, *seed):
+        return tiny.text(count, seed=list(seed))
+
+    def lines(rows):
+        return "".join(json.dumps(row) + "\n" for row in rows)
+
+    def question(n):
+        labels = ["1", "2", "3"] if n % 2 else ["A", "B", "C", "D"]
+        choices = {"text": [words(2, n, i) for i in range(len(labels))], "label": labels}
+        return {"question": words(6, n), "choices": choices, "answerKey": labels[n % 3]}
+
+    contents = {
+        "wikitext2-valid": words(1500, 1),
+        "wikitext2-test": words(500, 2),
+        "arc_easy": lines(map(question, range(items))),
+        "piqa": lines({"goal": words(4, n), "sol1": words(3, n, 1), "sol2": words(5, n, 2)} for n in range(items)),
+        "piqa-labels": "".join(f"{n % 2}\n" for n in range(items)),
+        "lambada": lines({"text": words(20, n)} for n in range(items)),
+    }
+    folder.mkdir(exist_ok=True)
+    for name, content in contents.items():
+        file, digest = pinned.CATALOGUE[name].file, hashlib.sha256(content.encode()).hexdigest()
+        (folder / file).write_bytes(content.encode())
+        monkeypatch.setitem(pinned.CATALOGUE, name, pinned.Pin(file, (folder / "absent" / file).as_uri(), digest))
+    monkeypatch.setenv(pinned.FOLDER_VARIABLE, str(folder))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+    return folder
