@@ -8,12 +8,14 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
+from harness.compress import alignment
 from harness.compress.operators import OPERATORS, AnyOperator, Clip, Correct, Grid, Hadamard, RowHadamard, Sparse
 from harness.compress.operators.base import Codebook, Operator, Repair, Rounding, Transform
 from harness.compress.prior import PRIOR
 from harness.errors import InputError, choices
 from harness.models.architecture import Architecture
-from harness_kernels import Format
+from harness.models.partition import partition
+from harness_kernels import WIDTHS, Format
 
 # The matrices of a class share their input. In a mixture of experts, the last two are the experts'.
 CLASSES: Mapping[str, tuple[str, ...]] = {
@@ -139,8 +141,12 @@ class Recipe(pydantic.BaseModel):
         return getattr(self, CLASS_OF.get(tensors, tensors))
 
     def fitted(self, arch: Architecture, matrix: str, variant: Variant = "own") -> Steps:
-        """The operators that one of a model's matrices gets."""
-        return self.steps(matrix).variant(variant)
+        """The operators that one of a model's matrices gets: aligned to its shards, if it has several."""
+        steps = self.steps(matrix).variant(variant)
+        if arch.shards == 1:
+            return steps
+        aligned = partition(arch, arch.shards).cuts[matrix].aligned(steps.format(WIDTHS[0]))
+        return Steps.of(alignment.narrowed(steps.root, aligned))
 
     @property
     def variants(self) -> tuple[Variant, ...]:

@@ -1,10 +1,13 @@
 """What a recipe stores, from shapes alone."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from harness.compress.operators import Gptq, Grid, Hadamard, Nearest, Scale, Shrink
 from harness.compress.recipe import Recipe, Steps, Variant
-from harness.models.architecture import Architecture
+from harness.models.architecture import MATRICES, Architecture
+from harness.plan.memory import Footprint
 from harness_kernels import WIDTHS, Format
 
 # A token's row must be read by itself, which rules out a trellis and a rotation of the rows.
@@ -48,3 +51,16 @@ def table_format(bits: int) -> Format | None:
 def table(arch: Architecture, bits: int) -> int:
     format = table_format(bits)
     return format.nbytes(arch.vocabulary, arch.hidden) if format else 2 * arch.vocabulary * arch.hidden
+
+
+def footprint(arch: Architecture, recipe: Recipe, table_widths: Iterable[int]) -> Footprint:
+    stored, variants = totals(arch, recipe), recipe.variants
+    times = [arch.layers * float(arithmetic(arch, recipe, variant).sum()) for variant in variants]
+    return Footprint(
+        least=stored[0],
+        most=stored[-1],
+        arithmetic=times[0],
+        least_arithmetic=min(times),
+        tables={bits: table(arch, bits) for bits in table_widths},
+        formats={name: [recipe.steps(name).variant(v).format(WIDTHS[0]) for v in variants] for name in MATRICES},
+    )

@@ -27,9 +27,20 @@ def _states(decoder: Decoder, tokens: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _compare(original: Ends, ours: Ends, theirs_x: jax.Array, ours_x: jax.Array, targets: jax.Array) -> jax.Array:
-    """[3, tokens]: KL, our log-loss and the original's."""
-    p, q, rows = original.logits(theirs_x), ours.logits(ours_x), jnp.arange(len(targets))
+def _logits(ends: Ends, states: jax.Array) -> jax.Array:
+    return ends.logits(states)
+
+
+def _compare(original: Ends, ours: Ends, theirs_x: np.ndarray, ours_x: np.ndarray, targets: np.ndarray) -> jax.Array:
+    """Each head runs where it lies. In one program with ours, the original's would be copied to all of a mesh."""
+    p, q = _logits(original, theirs_x), _logits(ours, ours_x)
+    return _divergence(p, jax.device_put(q, p.sharding), targets)
+
+
+@jax.jit
+def _divergence(p: jax.Array, q: jax.Array, targets: jax.Array) -> jax.Array:
+    """[3, tokens]: KL, our log-loss and the original's, from its logits `p` and our `q`."""
+    rows = jnp.arange(len(targets))
     # Two calls of `log_softmax` would be plainer, and take twice as long on a CPU.
     p_top, q_top = p.max(-1), q.max(-1)
     weights = jnp.exp(p - p_top[:, None])

@@ -20,7 +20,7 @@ def rms_norm(x: jax.Array, weight: jax.Array, epsilon: float) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight.astype(jnp.float32)
 
 
-def _untouched(name: str, value: jax.Array) -> jax.Array:
+def untouched(name: str, value: jax.Array) -> jax.Array:
     return value
 
 
@@ -36,7 +36,7 @@ class Block(nnx.Module):
         self.window = nnx.data(window)
 
     def __call__(
-        self, x: jax.Array, rotary: Rotary, attend: Attend = kernels.attention, tap: Tap = _untouched
+        self, x: jax.Array, rotary: Rotary, attend: Attend = kernels.attention, tap: Tap = untouched
     ) -> jax.Array:
         """[batch, t, hidden] -> the same. Taps see [batch * t, width]."""
         arch, (stream, inputs) = self.arch, self.attended(x, rotary, attend, tap)
@@ -48,7 +48,7 @@ class Block(nnx.Module):
         return (stream + arch.residual_scale * tap("mlp_out", outputs)).reshape(x.shape)
 
     def attended(
-        self, x: jax.Array, rotary: Rotary, attend: Attend = kernels.attention, tap: Tap = _untouched
+        self, x: jax.Array, rotary: Rotary, attend: Attend = kernels.attention, tap: Tap = untouched
     ) -> tuple[jax.Array, jax.Array]:
         """The first half: the residual stream after attention, and the MLP's input. Both are [batch * t, hidden]."""
         arch, (batch, t, hidden) = self.arch, x.shape

@@ -1,18 +1,26 @@
 """The whole model: embedding, layers and head."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import Mesh, PartitionSpec
 
 import harness_kernels as kernels
 from harness.models import rotation
 from harness.models.architecture import Architecture
-from harness.models.block import Block, rms_norm
+from harness.models.block import Block, Tap, rms_norm, untouched
 from harness.models.linear import Dense, Quantized
+from harness.models.partition import partition
+from harness.models.rope import Rotary
+from harness.models.sharding import AXIS, BY_KV_HEAD, STACKED, WHOLE, Piece, on_each, placement
+from harness.models.split_table import SplitTable
 
 State = tuple[jax.Array, kernels.Cache | None]
+Table = Dense | Quantized | SplitTable
 
 
 class Ends(nnx.Module):
@@ -21,7 +29,7 @@ class Ends(nnx.Module):
     def __init__(
         self,
         arch: Architecture,
-        tables: Mapping[str, Dense | Quantized],
+        tables: Mapping[str, Table],
         norm: jax.Array,
         signs: jax.Array | None = None,
     ) -> None:
@@ -47,19 +55,69 @@ class Ends(nnx.Module):
         return logits.reshape(*x.shape[:-1], -1) / self.arch.logit_divisor
 
 
+def _advance(
+    block: Block, layer: jax.Array, state: State, rotary: Rotary, start: jax.Array, tap: Tap = untouched
+) -> State:
+    x, cache = state
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array) -> jax.Array:
+        nonlocal cache
+        if cache is None:
+            return kernels.attention(q, k, v, window)
+        mixed, cache = kernels.cached_attention(q, k, v, window, cache, layer, start)
+        return mixed
+
+    x = block(x, rotary, attend, tap)
+    return x, cache
+
+
+def _summed(name: str, value: jax.Array) -> jax.Array:
+    """A device has only some heads and some of the inner axis, so these two outputs are partial sums."""
+    return jax.lax.psum(value, AXIS) if name in ("o", "mlp_out") else value
+
+
 class Tower(nnx.Module):
     """All layers of a packed model, stacked so that one compiled loop runs them."""
 
-    def __init__(self, arch: Architecture, matrices: Mapping[str, Quantized], vectors: Mapping[str, jax.Array]) -> None:
-        """Every array but the packed stacks has a leading layer axis."""
+    def __init__(
+        self,
+        arch: Architecture,
+        matrices: Mapping[str, Quantized],
+        vectors: Mapping[str, jax.Array],
+        mesh: Mesh | None = None,
+    ) -> None:
+        """Every array but the packed stacks has a leading layer axis. On a mesh, the stacks are `Piece`s."""
         self.arch = arch
         self.matrices = nnx.data(dict(matrices))
         self.vectors = nnx.data(dict(vectors))
+        self.mesh = mesh
+
+    def __call__(self, state: State, rotary: Rotary, start: jax.Array) -> State:
+        if self.mesh is None:
+            return self._loop(state, rotary, start, untouched)
+        states, loop = (WHOLE, BY_KV_HEAD), functools.partial(Tower._loop, tap=_summed)
+        return on_each(self.mesh, loop, (self.specs(), states, WHOLE, WHOLE), states)(self, state, rotary, start)
+
+    def _loop(self, state: State, rotary: Rotary, start: jax.Array, tap: Tap) -> State:
+        return jax.lax.fori_loop(
+            0, self.arch.layers, lambda i, state: _advance(self.layer(i), i, state, rotary, start, tap), state
+        )
 
     def layer(self, i: jax.Array) -> Block:
         matrices = {name: Quantized(m.stacks, m.stack[i], m.place[i]) for name, m in self.matrices.items()}
         vectors = {name: vector[i] for name, vector in self.vectors.items()}
         return Block(self.arch, matrices, vectors, jnp.asarray(self.arch.windows)[i])
+
+    def specs(self) -> "Tower":
+        """The same tree, with how each array lies on the mesh in its place."""
+
+        def of_part(part: Piece | jax.Array) -> Piece | PartitionSpec:
+            return jax.tree.map(lambda _: STACKED if isinstance(part, Piece) else WHOLE, part)
+
+        matrices = jax.tree.map(of_part, self.matrices, is_leaf=lambda part: isinstance(part, Piece))
+        vectors: dict[str, Any] = dict.fromkeys(self.vectors, WHOLE)
+        vectors |= {f"{name}_bias": PartitionSpec(None, AXIS) for name in self.arch.biased}
+        return Tower(self.arch, matrices, vectors, self.mesh)
 
 
 class Decoder(nnx.Module):
@@ -87,27 +145,22 @@ class Decoder(nnx.Module):
         rotary = self.arch.rope.rotary(
             self.arch.head_dim, start + jnp.arange(t), start + t if length is None else length
         )
-
-        def advance(block: Block, layer: jax.Array, state: State) -> State:
-            x, cache = state
-
-            def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array) -> jax.Array:
-                nonlocal cache
-                if cache is None:
-                    return kernels.attention(q, k, v, window)
-                mixed, cache = kernels.cached_attention(q, k, v, window, cache, layer, start)
-                return mixed
-
-            x = block(x, rotary, attend)
-            return x, cache
-
         state: State = (self.ends.embed(tokens), cache)
-        layers = self.layers
-        if isinstance(layers, Tower):
-            return jax.lax.fori_loop(0, self.arch.layers, lambda i, state: advance(layers.layer(i), i, state), state)
-        for i, block in enumerate(layers):
-            state = advance(block, jnp.int32(i), state)
+        if isinstance(self.layers, Tower):
+            return self.layers(state, rotary, start)
+        for i, block in enumerate(self.layers):
+            state = _advance(block, jnp.int32(i), state, rotary, start)
         return state
 
+    @property
+    def mesh(self) -> Mesh | None:
+        """None on one device."""
+        return self.layers.mesh if isinstance(self.layers, Tower) else None
+
     def empty_cache(self, batch: int, capacity: int, dtype: jax.typing.DTypeLike = jnp.bfloat16) -> kernels.Cache:
-        return kernels.empty_cache(self.arch.layers, batch, capacity, self.arch.kv_heads, self.arch.head_dim, dtype)
+        """On a mesh, each device makes only its own heads' part."""
+        arch, mesh = self.arch, self.mesh
+        heads = mesh.size * partition(arch, mesh.size).kv_heads if mesh else arch.kv_heads
+        return kernels.empty_cache(
+            arch.layers, batch, capacity, heads, arch.head_dim, dtype, placement(mesh, BY_KV_HEAD)
+        )

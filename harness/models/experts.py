@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-_LARGEST_TILE = 128
+from harness.models.prefill import expert_tiles
 
 
 def mix(
@@ -22,22 +22,21 @@ def mix(
     """
     tokens, k = chosen.shape
     flat, token = chosen.reshape(-1), jnp.arange(tokens * k) // k
-    if tokens * k <= experts:  # Too few tokens to share an expert: sorting would not pay.
+    tiles, size = expert_tiles(tokens * k, experts)
+    if size == 1:  # Too few tokens to share an expert: sorting would not pay.
         outputs = mlp(x[token, None], flat)[:, 0]
     else:
-        size = min(1 << (tokens * k // experts // 2).bit_length(), _LARGEST_TILE)
-        slots, tile_experts = _arrange(flat, experts, size)
-        source = jnp.zeros(len(tile_experts) * size, jnp.int32).at[slots].set(token, unique_indices=True)
+        slots, tile_experts = _arrange(flat, experts, tiles, size)
+        source = jnp.zeros(tiles * size, jnp.int32).at[slots].set(token, unique_indices=True)
         outputs = mlp(x[source].reshape(-1, size, x.shape[1]), tile_experts).reshape(-1, x.shape[1])[slots]
     return (outputs.reshape(tokens, k, -1) * gates[..., None]).sum(1)
 
 
-def _arrange(chosen: jax.Array, experts: int, size: int) -> tuple[jax.Array, jax.Array]:
+def _arrange(chosen: jax.Array, experts: int, most_tiles: int, size: int) -> tuple[jax.Array, jax.Array]:
     """A slot for each choice, such that a tile of `size` slots has one expert; and that expert for each tile."""
     seen = jnp.cumsum(chosen[:, None] == jnp.arange(experts), axis=0)
     tiles = -(-seen[-1] // size)
     ends = jnp.cumsum(tiles)
     slots = (ends - tiles)[chosen] * size + seen[jnp.arange(len(chosen)), chosen] - 1
-    most_tiles = (len(chosen) + experts * (size - 1)) // size
     owner = (jnp.arange(most_tiles)[:, None] >= ends).sum(1)
     return slots, jnp.where(owner < experts, owner, -1)

@@ -10,6 +10,16 @@ from harness.models.decoder import Decoder
 from harness.models.prefill import PREFILL_CHUNK, cache_capacity
 
 
+def next_logits(
+    decoder: Decoder, cache: kernels.Cache, tokens: jax.Array, start: jax.Array, length: jax.Array
+) -> tuple[jax.Array, kernels.Cache]:
+    """A step of decoding or a chunk of prefill: the logits after the last token that is not padding, and the cache."""
+    states, filled = decoder(tokens, cache, start, length)
+    assert filled is not None
+    last = jax.numpy.minimum(length - start, tokens.shape[1]) - 1
+    return decoder.ends.logits(states[:, last]), filled
+
+
 class Generator:
     """A batch of sequences that advance together. Each step is one compiled call that updates the cache in place."""
 
@@ -22,10 +32,7 @@ class Generator:
         def run(
             weights: list[jax.Array], cache: kernels.Cache, tokens: jax.Array, start: jax.Array, length: jax.Array
         ) -> tuple[jax.Array, kernels.Cache]:
-            model = jax.tree.unflatten(structure, weights)
-            states, cache = model(tokens, cache, start, length)
-            last = jax.numpy.minimum(length - start, tokens.shape[1]) - 1
-            return model.ends.logits(states[:, last]), cache
+            return next_logits(jax.tree.unflatten(structure, weights), cache, tokens, start, length)
 
         self._run = jax.jit(run, donate_argnames="cache")
 

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import harness_kernels as kernels
+from harness.models.sharding import Piece
+
+Stack = kernels.Packed | Piece
 
 
 class Dense(nnx.Module):
@@ -54,7 +57,7 @@ class Quantized(nnx.Module):
     the compiled program has a kernel call for each format, not for each layer or expert.
     """
 
-    def __init__(self, stacks: Sequence[kernels.Packed], stack: Any = (0,), place: Any = (0,)) -> None:
+    def __init__(self, stacks: Sequence[Stack], stack: Any = (0,), place: Any = (0,)) -> None:
         self.stacks = nnx.data(tuple(stacks))
         self.stack = nnx.data(jnp.asarray(stack))
         self.place = nnx.data(jnp.asarray(place))
@@ -63,7 +66,7 @@ class Quantized(nnx.Module):
         """A call reads only the experts that `index` names, and a stack that has none of them is not called."""
         places = jnp.where((index >= 0) & (self.stack[index] >= 0), self.place[index], -1)
         if len(self.stack) == 1 or len(self.stacks) == 1:
-            return jax.lax.switch(self.stack[0], [functools.partial(kernels.matmul, x, m, places) for m in self.stacks])
+            return jax.lax.switch(self.stack[0], [functools.partial(_product, x, m, places) for m in self.stacks])
         total = jnp.zeros((*x.shape[:2], self.stacks[0].rows))
         for number, stack in enumerate(self.stacks):
             own = jnp.where(self.stack[index] == number, places, -1)
@@ -72,11 +75,16 @@ class Quantized(nnx.Module):
 
     def take(self, rows: jax.Array) -> jax.Array:
         (table,) = self.stacks
+        assert isinstance(table, kernels.Packed)
         return kernels.take_rows(table, rows)
 
 
-def _add_product(x: jax.Array, stack: kernels.Packed, places: jax.Array, total: jax.Array) -> jax.Array:
-    return total + kernels.matmul(x, stack, places)
+def _product(x: jax.Array, stack: Stack, places: jax.Array) -> jax.Array:
+    return stack.matmul(x, places) if isinstance(stack, Piece) else kernels.matmul(x, stack, places)
+
+
+def _add_product(x: jax.Array, stack: Stack, places: jax.Array, total: jax.Array) -> jax.Array:
+    return total + _product(x, stack, places)
 
 
 Linear = Dense | Gained | Quantized

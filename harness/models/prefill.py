@@ -3,8 +3,17 @@
 from harness_kernels import round_up
 
 PREFILL_CHUNK = 128
+_LARGEST_TILE = 128
 
 
 def cache_capacity(positions: int) -> int:
     """The last chunk is written whole, padding included."""
     return round_up(positions, PREFILL_CHUNK)
+
+
+def expert_tiles(choices: int, experts: int) -> tuple[int, int]:
+    """How many tiles hold any routing of so many choices, with one expert to a tile; and their size."""
+    if choices <= experts:
+        return choices, 1
+    size = min(1 << (choices // experts // 2).bit_length(), _LARGEST_TILE)
+    return (choices + experts * (size - 1)) // size, size

@@ -1,5 +1,6 @@
 """This machine. It is looked at without starting JAX, which would claim a GPU's memory."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ _BANDWIDTH_PER_CORE = 12 * GB  # Assumptions, for predicted speeds only.
 _MOST_CPU_BANDWIDTH = 60 * GB
 _UNKNOWN_GPU_BANDWIDTH = 500 * GB
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_REPEATABLE = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"
+GPU_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"  # So that results repeat.
 
 
 def cores() -> int:
@@ -47,8 +48,12 @@ def device() -> Device:
     return gpu() or cpu()
 
 
-def start_jax() -> None:
-    """Call before the first computation."""
+def start_jax(device_bytes: int | None = None) -> None:
+    """Call before the first computation.
+
+    JAX claims all of each card that plans count on, which is all but the overhead. A process that only serves a model
+    may pass the plan's `device_bytes`, and claims no more than that.
+    """
     import jax
     import scipy.linalg  # noqa: F401 (JAX factors matrices with its LAPACK, which must be loaded to be limited)
     import threadpoolctl
@@ -58,9 +63,10 @@ def start_jax() -> None:
     card = gpu()
     if card is None:
         return
-    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would take 75%; plans count on all but the overhead.
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", f"{1 - card.overhead / card.memory:.3f}")
-    os.environ["XLA_FLAGS"] = f"{_REPEATABLE} {os.environ.get('XLA_FLAGS', '')}"
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both, and with neither takes 75%.
+        pool = min(device_bytes or card.memory, card.memory - card.overhead)
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", f"{math.ceil(1e4 * pool / card.memory) / 1e4}")
+    os.environ["XLA_FLAGS"] = f"{GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     if jax.default_backend() != "gpu":
         raise InputError(
             "This machine has a GPU that JAX cannot use. Install harness with its `cuda` extra "

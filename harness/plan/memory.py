@@ -2,21 +2,23 @@
 
 import bisect
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from harness.errors import InputError, choices
-from harness.models.architecture import Architecture
-from harness.models.prefill import PREFILL_CHUNK, cache_capacity
-from harness.plan import devices, local
+from harness.models.architecture import MATRICES, Architecture
+from harness.plan import devices, holdings, local
 from harness.plan.devices import Device
 from harness.quantities import GIB, MIB, format_size
 from harness.spec import Hardware, Spec
+from harness_kernels import WIDTHS, Format
 
 _DEFAULT_CONTEXT = 4096
-_MOST_DEVICES = 1024
+_MOST_DEVICES = 64  # That a plan suggests. A mesh has the devices of one machine.
 _TABLE_LEAD = 2  # Assumed until the profile decides: the bits that tables have beyond the blocks.
 _BANDWIDTH_SHARE = 0.6  # Assumed: what decoding reaches of the peak.
+_TRELLIS = Format(WIDTHS[0], hadamard=512, scaled=True, code="trellis", row_hadamard=128)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,10 @@ class Footprint:
     arithmetic: float  # The time to decode all of them, in bytes read.
     least_arithmetic: float  # With the quickest codebooks that the recipe allows.
     tables: Mapping[int, int]  # The embedding, or the head, at each width that it may have.
+    # What each matrix may get, at any width and before alignment. By default a trellis, which divides worst.
+    formats: Mapping[str, Sequence[Format]] = dataclasses.field(
+        default_factory=lambda: dict.fromkeys(MATRICES, (_TRELLIS,))
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,7 +54,7 @@ class Limits:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """A model and its workload on some devices. Weights are split evenly, and the cache by head."""
+    """A model and its workload on some devices, laid out as `partition` says."""
 
     arch: Architecture
     footprint: Footprint
@@ -70,21 +76,29 @@ class Deployment:
     def kv_bytes_per_token(self) -> int:
         return self.arch.layers * 2 * self.arch.kv_heads * self.arch.head_dim * 2
 
+    @functools.cached_property
+    def _blocks(self) -> holdings.Bound:
+        return holdings.Bound(self.arch, self.count, self.footprint.formats)
+
     def parts(self, block_bytes: int, table_bits: int | None = None) -> dict[str, int]:
-        """Bytes on the fullest device."""
-        arch, tables = self.arch, self.footprint.tables[table_bits or self.table_bits] * len(self.arch.tables)
-        cache = self.kv_bytes_per_token * cache_capacity(self.context) * self.batch
-        # A prefill chunk's widest moment: the residual stream, attention, and each chosen expert's tiles.
-        per_token = 4 * arch.hidden + 4 * arch.heads * arch.head_dim + arch.heads * PREFILL_CHUNK
-        per_token += max(2 * arch.active_experts, 1) * (3 * arch.mlp + 2 * arch.hidden)
+        """Bytes on each device."""
+        return self._parts(self._blocks.held(block_bytes), table_bits or self.table_bits)
+
+    def exact_parts(self, formats: Sequence[Mapping[str, Sequence[Format | None]]], table_bits: int) -> dict[str, int]:
+        """The same, once every matrix has its format."""
+        return self._parts(holdings.blocks(self.arch, self.count, formats), table_bits)
+
+    def _parts(self, held: int, table_bits: int) -> dict[str, int]:
+        arch, count = self.arch, self.count
+        tables = len(arch.tables) * holdings.table(arch, count, self.footprint.tables[table_bits])
         return {
-            "weights": math.ceil((block_bytes + tables) / self.count) + 4 * arch.vector_parameters,
-            "kv_cache": cache // arch.kv_heads * math.ceil(arch.kv_heads / self.count),
-            "activations": 4 * self.batch * (PREFILL_CHUNK * per_token + arch.vocabulary),
+            "weights": held + tables + holdings.vectors(arch, count),
+            "kv_cache": holdings.cache(arch, count, self.context, self.batch),
+            "activations": holdings.activations(arch, count, self.batch),
             "overhead": self.device.overhead,
         }
 
-    @property
+    @functools.cached_property
     def table_bits(self) -> int:
         def affordable(bits: int) -> bool:
             wanted = max(self.footprint.least, (bits - _TABLE_LEAD) * self.arch.block_weights // 8)
@@ -93,7 +107,7 @@ class Deployment:
         return max(filter(affordable, self.footprint.tables), default=min(self.footprint.tables))
 
     def _memory_beside(self, table_bits: int) -> int:
-        return (self.capacity - sum(self.parts(0, table_bits).values())) * self.count
+        return self._blocks.stored(self.capacity - sum(self._parts(0, table_bits).values()))
 
     @property
     def _memory_allows(self) -> int:

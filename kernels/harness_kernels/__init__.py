@@ -1,8 +1,8 @@
 """Packed low-bit formats and the kernels that run them."""
 
-from harness_kernels import trellis
+from harness_kernels import slicing, trellis
 from harness_kernels.attend.api import attention, cached_attention
-from harness_kernels.attend.cache import Cache, empty_cache
+from harness_kernels.attend.cache import CACHE_HEAD_AXIS, Cache, empty_cache
 from harness_kernels.backends import Backend, default_backend, fallback_reason
 from harness_kernels.encode.api import ANY_STATE, best_path
 from harness_kernels.formats import CHUNK, LARGEST_LEVEL, TILE, WIDTHS, Format, Packed, round_up
@@ -12,6 +12,7 @@ from harness_kernels.rotation import hadamard
 
 __all__ = [
     "ANY_STATE",
+    "CACHE_HEAD_AXIS",
     "CHUNK",
     "LARGEST_LEVEL",
     "PRUNED",
@@ -32,6 +33,7 @@ __all__ = [
     "matmul",
     "pack",
     "round_up",
+    "slicing",
     "take_rows",
     "trellis",
 ]

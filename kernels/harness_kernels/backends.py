@@ -9,16 +9,23 @@ from harness_kernels import native
 Backend = Literal["cpu", "triton", "interpret", "xla"]
 
 
+def _platform() -> str:
+    """That of the mesh for which JAX is tracing, if there is one. It need not be this machine's."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    platform = device.platform if device else jax.default_backend()
+    return "gpu" if platform == "cuda" else platform
+
+
 def default_backend() -> Backend:
     """The fastest back end that can run here."""
     if fallback_reason():
         return "xla"
-    return "triton" if jax.default_backend() == "gpu" else "cpu"
+    return "triton" if _platform() == "gpu" else "cpu"
 
 
 def fallback_reason() -> str | None:
     """Why the default is the slow "xla" back end and how to fix that, as a sentence for users; None if it is not."""
-    match jax.default_backend():
+    match _platform():
         case "cpu":
             reason = native.load()
             return reason and f"Falling back to plain XLA, which is far slower. {reason}"

@@ -8,51 +8,18 @@ reports, so the compiling is done in a child process.
 
 import dataclasses
 import functools
-import importlib.util
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import topologies
 
-from harness_kernels import Format, Packed, best_path
+from harness_kernels import Format, Packed, best_path, cards
+from harness_kernels.cards import CARDS, find_toolkit, what_is_missing
 from harness_kernels.product import triton
-
-CARDS = {
-    "sm_80": ("NVIDIA A100", 108, 166_912, "major: 8"),
-    "sm_90": ("NVIDIA H100", 132, 232_448, "major: 9 feature_extension: ACCELERATED_FEATURES"),
-}
-
-TARGET = """
-platform_name: "CUDA"
-device_description_str: "{name}"
-gpu_device_info {{
-  threads_per_block_limit: 1024
-  threads_per_warp: 32
-  threads_per_core_limit: 2048
-  core_count: {cores}
-  fpus_per_core: 64
-  block_dim_limit_x: 2147483647
-  block_dim_limit_y: 65535
-  block_dim_limit_z: 65535
-  registers_per_core_limit: 65536
-  registers_per_block_limit: 65536
-  shared_memory_per_block: 49152
-  shared_memory_per_block_optin: {shared}
-  shared_memory_per_core: {shared}
-  l2_cache_size: 41943040
-  device_memory_size: 85899345920
-  memory_bandwidth: 2039000000000
-  clock_rate_ghz: 1.41
-  cuda_compute_capability {{ {capability} }}
-}}
-"""
 
 USAGE = r"(?s)properties for (?:packed_matmul|best_path).*?(\d+) bytes spill stores.*?Used (\d+) registers"
 
@@ -120,37 +87,15 @@ OVERSIZED = {
 
 
 def lower(function, arguments, card):
-    device = jax.sharding.AbstractDevice(device_kind=CARDS[card][0], num_cores=None, platform="cuda")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+    with cards.tracing_for(card):
         return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
 
 
 def compile_for(function, arguments, card):
-    name, cores, shared, capability = CARDS[card]
-    target = TARGET.format(name=name, cores=cores, shared=shared, capability=capability)
-    [device] = topologies.get_topology_desc(card, "cuda", target_config=target, topology="1x1x1").devices
+    [device] = cards.devices(card)
     sharding = jax.sharding.SingleDeviceSharding(device)
     placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments)
     return lower(function, placed, card).compile()
-
-
-def find_toolkit():
-    """A CUDA toolkit with ptxas and libdevice: NVIDIA's wheels, else CUDA_HOME, else the one on the PATH."""
-    wheels = importlib.util.find_spec("nvidia")
-    roots = [Path(folder, "cu13") for folder in wheels.submodule_search_locations] if wheels else []
-    if home := os.environ.get("CUDA_HOME"):
-        roots.append(Path(home))
-    if ptxas := shutil.which("ptxas"):
-        roots.append(Path(ptxas).resolve().parents[1])
-    return next((r for r in roots if (r / "bin/ptxas").exists() and (r / "nvvm/libdevice").exists()), None)
-
-
-def what_is_missing():
-    if not importlib.util.find_spec("jax_cuda13_plugin"):
-        return "XLA's GPU compiler is not installed (jax-cuda13-plugin, at the version of jax)"
-    if not find_toolkit():
-        return "no CUDA toolkit was found (nvidia-cuda-nvcc and nvidia-nvvm, CUDA_HOME, or ptxas on the PATH)"
-    return None
 
 
 @dataclasses.dataclass(frozen=True)

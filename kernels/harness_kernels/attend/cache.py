@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 PAGE = 16
+CACHE_HEAD_AXIS = 2  # Of both arrays. A cache that is split along it is a cache for those heads.
 
 
 class Cache(NamedTuple):
@@ -32,7 +33,13 @@ class Cache(NamedTuple):
 
 
 def empty_cache(
-    layers: int, batch: int, capacity: int, kv_heads: int, head_dim: int, dtype: jax.typing.DTypeLike = jnp.bfloat16
+    layers: int,
+    batch: int,
+    capacity: int,
+    kv_heads: int,
+    head_dim: int,
+    dtype: jax.typing.DTypeLike = jnp.bfloat16,
+    sharding: jax.sharding.Sharding | None = None,
 ) -> Cache:
     """Room for `capacity` positions, a multiple of 16, in bfloat16 or float32."""
     if capacity <= 0 or capacity % PAGE:
@@ -41,7 +48,9 @@ def empty_cache(
         raise ValueError(f"a cache holds bfloat16 or float32, not {jnp.dtype(dtype)}")
     stored = jnp.uint16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
     outer = (layers, batch, kv_heads, capacity // PAGE)
-    return Cache(jnp.zeros((*outer, head_dim, PAGE), stored), jnp.zeros((*outer, PAGE, head_dim), stored))
+    return Cache(
+        *(jnp.zeros((*outer, *page), stored, device=sharding) for page in ((head_dim, PAGE), (PAGE, head_dim)))
+    )
 
 
 def encode(values: jax.Array, stored: jax.typing.DTypeLike) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from harness_kernels.attend.cache import PAGE, Cache, decode, encode
 
@@ -44,6 +45,15 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array) -> ja
     return _by_position(jnp.concatenate(chunks, 2), t)
 
 
+def _pages(array: jax.Array, layer: jax.Array, first: jax.Array, count: int) -> jax.Array:
+    """Some of a layer's pages, in the cache's own order in memory.
+
+    Left to choose, XLA's GPU compiler transposes the whole cache at each step to suit what reads these few pages.
+    """
+    pages = jax.lax.dynamic_slice(array, (layer, 0, 0, first, 0, 0), (1, *array.shape[1:3], count, *array.shape[4:]))
+    return with_layout_constraint(pages, Layout(major_to_minor=tuple(range(array.ndim))))
+
+
 def _write(array: jax.Array, new: jax.Array, layer: jax.Array, start: jax.Array, *, transposed: bool) -> jax.Array:
     """Rewrites the pages that `new` [batch, t, kv_heads, head_dim] falls on. Positions past the end are dropped."""
     batch, t, kv_heads, head_dim = new.shape
@@ -55,9 +65,8 @@ def _write(array: jax.Array, new: jax.Array, layer: jax.Array, start: jax.Array,
     update = update.reshape(1, batch, kv_heads, pages, PAGE, head_dim)
     if transposed:
         fresh, update = fresh.mT, update.mT
-    at = (layer, 0, 0, first, 0, 0)
-    old = jax.lax.dynamic_slice(array, at, update.shape)
-    return jax.lax.dynamic_update_slice(array, jnp.where(fresh, update, old), at)
+    update = jnp.where(fresh, update, _pages(array, layer, first, pages))
+    return jax.lax.dynamic_update_slice(array, update, (layer, 0, 0, first, 0, 0))
 
 
 def cached_attention(
@@ -73,8 +82,7 @@ def cached_attention(
     span = pages * PAGE
 
     def read(array: jax.Array, first: jax.Array) -> jax.Array:
-        sizes = (1, batch, kv_heads, pages, *array.shape[4:])
-        return decode(jax.lax.dynamic_slice(array, (layer, 0, 0, first // PAGE, 0, 0), sizes)[0])
+        return decode(_pages(array, layer, first // PAGE, pages)[0])
 
     def step(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         old_peak, total, mixed = state

@@ -1,0 +1,158 @@
+"""Compiles Qwen3-235B's decode and prefill steps for A100s, from shapes alone, and compares memory with the plan's.
+
+    python benchmarks/compile_235b.py [dual] [single] [--widths LEAST MOST] [--json] [--config.KEY=VALUE ...]
+
+It needs the `gpu-compile` extra, and neither a GPU nor weights. Nothing is run.
+"""
+
+import argparse
+import json
+import math
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from harness import planning, spec_file
+from harness.compress import sizes
+from harness.models import binding, generation, sharding
+from harness.models.architecture import MATRICES, MLP
+from harness.models.prefill import PREFILL_CHUNK, cache_capacity
+from harness.plan import holdings, local
+from harness.quantities import GIB, MIB
+from harness_kernels import WIDTHS, cards
+
+SPECS = {name: Path(__file__).parents[1] / "specs" / f"qwen235b_{name}A100.py" for name in ("dual", "single")}
+CARD = "sm_80"
+ATTENTION_LEAD = 2.0  # In bits: attention is read 16 times as often as an expert.
+SPREAD = 1.0  # The standard deviation of the experts' saliencies, in bits.
+PRUNED_BELOW = 0.5  # The bits that an expert would deserve.
+# An instruction that moves or makes a whole array, with the type and the shape of its result.
+MOVES = r"= [a-z]+(\d+)\[([\d,]+)\]\S* (?:copy|copy-start|transpose|all-gather|all-gather-start)\("
+
+
+def mixed_formats(plan: planning.Plan, allowed: list[int]) -> binding.BlockFormats:
+    """Widths from random saliencies, at the level that fills the plan's budget. The least salient are pruned."""
+    arch, rng = plan.deployment.arch, np.random.default_rng(0)
+    saliency = rng.normal(0, SPREAD, (arch.layers, arch.experts))
+    leads = {
+        name: (saliency if name in MLP else ATTENTION_LEAD) + rng.normal(0, SPREAD / 2, (arch.layers, count))
+        for name, (count, _, _) in arch.matrices.items()
+    }
+    stored = dict(zip(MATRICES, sizes.layer(arch, plan.start), strict=True))
+
+    def widths(name: str, level: float) -> np.ndarray:
+        bits = np.clip(np.round(level + leads[name]), *allowed).astype(int)
+        return np.where(level + saliency < PRUNED_BELOW, 0, bits) if name in MLP else bits
+
+    def total(level: float) -> float:
+        return sum(np.r_[0, 0, stored[name]][widths(name, level)].sum() / arch.matrices[name][0] for name in MATRICES)
+
+    low, high = 0.0, float(WIDTHS[-1])
+    while high - low > 1e-5:
+        middle = (low + high) / 2
+        low, high = (middle, high) if total(middle) <= plan.deployment.block_bytes else (low, middle)
+    options = {name: {bits: plan.start.fitted(arch, name).format(bits) for bits in WIDTHS} for name in MATRICES}
+    chosen = {name: widths(name, low).tolist() for name in MATRICES}
+    return [{name: tuple(map(options[name].get, chosen[name][i])) for name in MATRICES} for i in range(arch.layers)]
+
+
+def measure(name: str, overrides: list[str], widths: list[int]) -> dict[str, Any]:
+    plan = planning.plan(spec_file.load(SPECS[name], overrides))
+    deployment, arch, section = plan.deployment, plan.deployment.arch, plan.section
+    devices, formats = cards.devices(CARD, deployment.count), mixed_formats(plan, widths)
+    decoder = binding.abstract_decoder(arch, formats, sizes.table_format(deployment.table_bits), devices)
+
+    def placed(like: jax.ShapeDtypeStruct, spec: jax.sharding.PartitionSpec) -> jax.ShapeDtypeStruct:
+        where = sharding.placement(decoder.mesh, spec) or jax.sharding.SingleDeviceSharding(devices[0])
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=where)
+
+    cache = jax.eval_shape(lambda: decoder.empty_cache(deployment.batch, cache_capacity(deployment.context)))
+    cache = jax.tree.map(lambda like: placed(like, sharding.BY_KV_HEAD), cache)
+    result = {
+        "cards": deployment.count,
+        "context": deployment.context,
+        "parameters": section["parameters"],
+        "kv_bytes_per_token": section["kv_bytes_per_token"],
+        "bits_per_weight": arch.bits_per_weight(holdings.blocks(arch, 1, formats)),
+        "stacks": sum(len(matrix.stacks) for matrix in decoder.layers.matrices.values()),
+        "pruned_experts": sum(layer["down"].count(None) for layer in formats),
+        "plan_bytes": section["device_bytes"][0],
+        "plan_parts": section["parts_bytes"],
+    }
+    for step, length in {"decode": 1, "prefill": PREFILL_CHUNK}.items():
+        shapes = ((deployment.batch, length), (), ())
+        inputs = [placed(jax.ShapeDtypeStruct(shape, jnp.int32), sharding.WHOLE) for shape in shapes]
+        started, cpu_started = time.perf_counter(), cpu_seconds()
+        with cards.tracing_for(CARD, decoder.mesh):
+            traced = jax.jit(generation.next_logits, donate_argnames="cache").trace(decoder, cache, *inputs)
+            compiled = traced.lower(lowering_platforms=("cuda",)).compile()
+        times = {"seconds": time.perf_counter() - started, "cpu_seconds": cpu_seconds() - cpu_started}
+        result[step] = times | figures(compiled)
+    return result
+
+
+def cpu_seconds() -> float:
+    """With those of ptxas, which runs as a child."""
+    return sum(os.times()[:4])
+
+
+def figures(compiled: jax.stages.Compiled) -> dict[str, int]:
+    """For one card. The cache is both an argument and an output, in the same memory."""
+    memory, text = compiled.memory_analysis(), compiled.as_text()
+    new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    moved = [int(bits) // 8 * math.prod(map(int, shape.split(","))) for bits, shape in re.findall(MOVES, text)]
+    return {
+        "bytes": memory.argument_size_in_bytes + new_outputs + memory.temp_size_in_bytes,
+        "argument_bytes": memory.argument_size_in_bytes,
+        "temporary_bytes": memory.temp_size_in_bytes,
+        "in_place_bytes": memory.alias_size_in_bytes,
+        "largest_copy_bytes": max(moved, default=0),
+        "kernels": text.count('custom_call_target="__gpu$xla.gpu.triton"'),
+        "all_reduces": len(re.findall(r" all-reduce(?:-start)?\(", text)),
+    }
+
+
+def show(result: dict[str, Any]) -> None:
+    planned, overhead = result["plan_bytes"], result["plan_parts"]["overhead"]
+    print(
+        f"{result['cards']} x A100, {result['context']:,} tokens, {result['bits_per_weight']:.2f} bits per weight in "
+        f"{result['stacks']} stacks, {result['pruned_experts']} experts pruned\n"
+        f"  plan: {planned / GIB:.2f} GiB a card, with {overhead / GIB:.2f} for the runtime, which no compiler counts"
+    )
+    for step in ("decode", "prefill"):
+        its = result[step]
+        print(
+            f"  {step}: {its['seconds']:.0f} s ({its['cpu_seconds']:.0f} s of CPU), {its['bytes'] / GIB:.2f} GiB, "
+            f"{its['bytes'] / planned - 1:+.2%} from the plan ({its['bytes'] / (planned - overhead) - 1:+.2%} without "
+            f"the runtime); temporaries {its['temporary_bytes'] / MIB:.1f} MiB, "
+            f"largest copy {its['largest_copy_bytes'] / MIB:.1f} MiB"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SPECS)}; by default all")
+    parser.add_argument("--widths", nargs=2, type=int, choices=WIDTHS, default=[2, 8], help="the least and the most")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each")
+    arguments, overrides = parser.parse_known_args()
+    if unknown := set(arguments.names) - SPECS.keys():
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    if missing := cards.what_is_missing():
+        sys.exit(missing)
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={cards.find_toolkit()} {local.GPU_FLAGS}"
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)
+    for name in arguments.names or SPECS:
+        result = measure(name, overrides, arguments.widths)
+        print(json.dumps(result)) if arguments.json else show(result)
+
+
+if __name__ == "__main__":
+    main()

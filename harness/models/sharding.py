@@ -1,0 +1,64 @@
+"""The mesh, and one device's piece of a packed matrix as it is used under `shard_map`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import harness_kernels as kernels
+from harness.models.partition import Cut
+
+AXIS = "shards"
+WHOLE = PartitionSpec()
+STACKED = PartitionSpec(AXIS)  # The devices' arrays, one after another along the first axis.
+BY_KV_HEAD = PartitionSpec(*[None] * kernels.CACHE_HEAD_AXIS, AXIS)
+
+
+def mesh_of(devices: Sequence[Any]) -> Mesh:
+    return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+def local_mesh(shards: int) -> Mesh | None:
+    """None if the model is to run on one device: it has one shard, or this machine has fewer devices than shards."""
+    devices = jax.local_devices()
+    return mesh_of(devices[:shards]) if 1 < shards <= len(devices) else None
+
+
+def placement(mesh: Mesh | None, spec: PartitionSpec) -> NamedSharding | None:
+    return None if mesh is None else NamedSharding(mesh, spec)
+
+
+def on_each(mesh: Mesh, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    """The kernels do not declare how their results vary over a mesh, so JAX cannot check that."""
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """Each device's window of a stack. It acts as the device's share, even where it has to be wider than that."""
+
+    held: kernels.Packed
+    cut: Cut = dataclasses.field(metadata={"static": True})
+    starts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def rows(self) -> int:
+        return self.cut.share if self.cut.axis == "rows" else self.cut.rows
+
+    def matmul(self, x: jax.Array, index: jax.Array) -> jax.Array:
+        """Cut by rows, it gives the share's outputs. Cut by columns, it takes the share's inputs to a partial sum."""
+        cut, size = self.cut, getattr(self.held, self.cut.axis)
+        if (self.starts, size) == (cut.firsts, cut.share) and cut.firsts[-1] + size <= cut.length:
+            return kernels.matmul(x, self.held, index)
+        first, start = (jnp.asarray(places)[jax.lax.axis_index(AXIS)] for places in (cut.firsts, self.starts))
+        if cut.axis == "rows":
+            outputs = kernels.matmul(x, self.held, index)
+            return jnp.take(outputs, first - start + jnp.arange(cut.share), axis=-1, mode="clip")
+        column = start + jnp.arange(size)
+        own = (column >= first) & (column < jnp.minimum(first + cut.share, cut.length))
+        return kernels.matmul(jnp.where(own, jnp.take(x, column - first, axis=-1, mode="clip"), 0), self.held, index)

@@ -1,0 +1,81 @@
+"""NVIDIA cards as XLA's compiler sees them, for compiling on a machine that has none."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+
+class Card(NamedTuple):
+    name: str
+    cores: int
+    shared_memory: int
+    capability: str
+
+
+CARDS = {
+    "sm_80": Card("NVIDIA A100", 108, 166_912, "major: 8"),
+    "sm_90": Card("NVIDIA H100", 132, 232_448, "major: 9 feature_extension: ACCELERATED_FEATURES"),
+}
+
+_TARGET = """
+platform_name: "CUDA"
+device_description_str: "{name}"
+gpu_device_info {{
+  threads_per_block_limit: 1024
+  threads_per_warp: 32
+  threads_per_core_limit: 2048
+  core_count: {cores}
+  fpus_per_core: 64
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+  registers_per_core_limit: 65536
+  registers_per_block_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: {shared_memory}
+  shared_memory_per_core: {shared_memory}
+  l2_cache_size: 41943040
+  device_memory_size: 85899345920
+  memory_bandwidth: 2039000000000
+  clock_rate_ghz: 1.41
+  cuda_compute_capability {{ {capability} }}
+}}
+"""
+
+
+def devices(card: str, count: int = 1) -> list[Any]:
+    """Devices that can be compiled for. `XLA_FLAGS` must set `--xla_gpu_cuda_data_dir` and turn autotuning off."""
+    target = _TARGET.format(**CARDS[card]._asdict())
+    return topologies.get_topology_desc(card, "cuda", target_config=target, topology=f"1x1x{count}").devices
+
+
+def tracing_for(card: str, mesh: jax.sharding.Mesh | None = None) -> contextlib.AbstractContextManager[Any]:
+    """Within it, the default back end is the card's. `mesh` is the one that the traced function uses, if any."""
+    device = jax.sharding.AbstractDevice(device_kind=CARDS[card].name, num_cores=None, platform="cuda")
+    alone = jax.sharding.AbstractMesh((), (), abstract_device=device)
+    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh if mesh else alone)
+
+
+def find_toolkit() -> Path | None:
+    """A CUDA toolkit with ptxas and libdevice: NVIDIA's wheels, else CUDA_HOME, else the one on the PATH."""
+    wheels = importlib.util.find_spec("nvidia")
+    roots = [Path(folder, "cu13") for folder in wheels.submodule_search_locations or ()] if wheels else []
+    if home := os.environ.get("CUDA_HOME"):
+        roots.append(Path(home))
+    if ptxas := shutil.which("ptxas"):
+        roots.append(Path(ptxas).resolve().parents[1])
+    return next((r for r in roots if (r / "bin/ptxas").exists() and (r / "nvvm/libdevice").exists()), None)
+
+
+def what_is_missing() -> str | None:
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        return "XLA's GPU compiler is not installed (jax-cuda13-plugin, at the version of jax)"
+    if not find_toolkit():
+        return "no CUDA toolkit was found (nvidia-cuda-nvcc and nvidia-nvvm, CUDA_HOME, or ptxas on the PATH)"
+    return None

@@ -1,0 +1,77 @@
+"""Shares, alignment and the plan's count of them, from shapes alone."""
+
+import dataclasses
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+
+from harness.compress import recipe, sizes
+from harness.models import architecture
+from harness.models.architecture import MATRICES
+from harness.models.partition import partition
+from harness.plan import holdings
+from harness_kernels import WIDTHS
+
+
+def qwen(shards, heads=64, kv_heads=4, head_dim=128, inner=1536):
+    shapes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 2, "hidden_size": 4096, "vocab_size": 151936}
+    experts = {"moe_intermediate_size": inner, "num_experts": 8, "num_experts_per_tok": 2}
+    return architecture.from_config(config | shapes | experts, shards)
+
+
+def test_one_shard_leaves_a_recipe_as_it_is():
+    default = recipe.shipped("default")
+    for matrix in MATRICES:
+        for variant in default.variants:
+            assert default.fitted(qwen(1, inner=72), matrix, variant) == default.steps(matrix).variant(variant)
+
+
+def test_groups_are_narrowed_only_where_they_would_cross_a_boundary():
+    gptq, arch = recipe.shipped("gptq"), qwen(2, inner=384)
+    grouped = gptq.model_copy(update=dict.fromkeys(recipe.CLASSES, sizes.QUICK_STEPS))
+    down = grouped.fitted(arch, "down").format(4)
+    assert (down.group, down.hadamard) == (64, 64)
+    assert partition(arch, 2).cuts["down"].windows(down) == ((0, 192), 192)
+    assert all(grouped.fitted(arch, matrix) == sizes.QUICK_STEPS for matrix in MATRICES[:-1])
+
+
+def test_the_large_model_halves_exactly_in_every_variant():
+    default, arch = recipe.shipped("default"), qwen(2)
+    assert default.fitted(arch, "down").format(4).hadamard == 256
+    for matrix, cut in partition(arch, 2).cuts.items():
+        for variant in default.variants:
+            half = cut.length // 2
+            assert cut.windows(default.fitted(arch, matrix, variant).format(4)) == ((0, half), half)
+
+
+@hypothesis.given(
+    st.integers(1, 9), st.integers(1, 6), st.integers(1, 6), st.sampled_from([24, 64]), st.integers(1, 1600)
+)
+def test_any_shapes_divide_and_the_plan_bounds_what_is_held(devices, kv_heads, group, head_dim, inner):
+    arch, default = qwen(devices, kv_heads * group, kv_heads, head_dim, inner), recipe.shipped("default")
+    cuts, rng = partition(arch, devices).cuts, np.random.default_rng(inner)
+    assert all(cut.firsts[-1] + cut.share >= cut.length for cut in cuts.values())
+    for queries, keys in zip(cuts["q"].firsts, cuts["k"].firsts, strict=True):
+        heads = np.arange(cuts["q"].share // head_dim)
+        used = keys // head_dim + heads // (cuts["q"].share // cuts["k"].share)
+        assert ((queries // head_dim + heads) // group == used).all()
+
+    def draw(matrix):
+        return default.fitted(arch, matrix, rng.choice(default.variants)).format(int(rng.choice(WIDTHS)))
+
+    formats = [{name: [draw(name)] * count for name, (count, _, _) in arch.matrices.items()} for _ in range(2)]
+    bound = holdings.Bound(arch, devices, sizes.footprint(arch, default, [8]).formats)
+    stored, held = (holdings.blocks(arch, n, formats) for n in (1, devices))
+    assert held <= bound.held(stored) + 1
+    assert stored <= bound.stored(bound.held(stored)) + 1
+    if devices == 1:
+        assert bound.held(stored) == bound.stored(stored) == stored
+
+
+def test_segments_across_boundaries_are_counted():
+    arch, trellis = qwen(4), recipe.shipped("moe-salient-aq")
+    gate = trellis.fitted(arch, "gate").format(4)
+    assert partition(arch, 4).cuts["gate"].windows(gate) == ((0, 256, 768, 1024), 512)
+    assert partition(dataclasses.replace(arch, shards=8), 8).cuts["gate"].share == 256
