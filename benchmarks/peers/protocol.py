@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 
 class Stored(NamedTuple):
@@ -37,12 +37,19 @@ def existing(text: str) -> Path:
     return Path(text)
 
 
+def vacant(text: str) -> Path:
+    if Path(text).exists() and (not Path(text).is_dir() or any(Path(text).iterdir())):
+        raise argparse.ArgumentTypeError(f"{text} exists and is not an empty folder")
+    return Path(text)
+
+
 def parser(description: str, *, calibrated: bool = True, grouped: bool = True) -> argparse.ArgumentParser:
     p = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     p.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder")
     p.add_argument("--window", type=positive, default=512, help="tokens in a window")
     p.add_argument("--evaluation", type=Path, nargs="+", default=[Path("wiki.test.raw")], help="texts to score")
     p.add_argument("--evaluation-windows", type=positive, default=16, help="windows of each scored text")
+    p.add_argument("--save", type=vacant, help="a new folder for the decoded model and its peer.json")
     if calibrated:
         p.add_argument("--calibration", type=existing, default="wiki.valid.raw", help="the text to calibrate on")
         p.add_argument("--calibration-windows", type=positive, default=64, help="windows of that text")
@@ -52,8 +59,20 @@ def parser(description: str, *, calibrated: bool = True, grouped: bool = True) -
     return p
 
 
-def load(source: str) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+def load(source: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_pretrained(source, dtype=dtype).eval()
+
+
+def checkpoint_dtype(source: str) -> torch.dtype:
+    return AutoConfig.from_pretrained(source).dtype or torch.float32
+
+
+def save(args: argparse.Namespace, model: PreTrainedModel, name: str, bits_per_weight: float) -> None:
+    """Writes a peer's folder, with the original checkpoint's tensor names and shapes."""
+    model.save_pretrained(args.save)
+    AutoTokenizer.from_pretrained(args.model).save_pretrained(args.save)
+    # Written last, so a folder that has this file is whole.
+    (args.save / "peer.json").write_text(json.dumps({"name": name, "bits_per_weight": bits_per_weight}) + "\n", "utf-8")
 
 
 def windows(tokenizer: PreTrainedTokenizerBase, text: Path, length: int, count: int) -> torch.Tensor:
@@ -115,8 +134,16 @@ def score(original: PreTrainedModel, compressed: PreTrainedModel, rows: torch.Te
     }
 
 
-def run(tool: str, version: str, args: argparse.Namespace, compress: Compressor) -> None:
-    """Compresses, scores and prints one JSON line. Whatever the tool prints goes to standard error."""
+def run(tool: str, version: str, args: argparse.Namespace, compress: Compressor, variant: str | None = None) -> None:
+    """Compresses, saves if asked, scores and prints one JSON line. Whatever the tool prints goes to standard error.
+
+    `variant` follows the tool's name in peer.json; by default it gives the bits and the group.
+    """
+    if args.save:
+        try:
+            args.save.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            sys.exit(f"Cannot make {args.save}: {error.strerror}.")
     with os.fdopen(os.dup(1), "w") as output:
         os.dup2(2, 1)
         tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -130,17 +157,24 @@ def run(tool: str, version: str, args: argparse.Namespace, compress: Compressor)
         if names != stored.keys():
             sys.exit(f"{tool} did not compress exactly the blocks' matrices: {sorted(names ^ stored.keys())}")
 
-        # The scored model is a fresh one, so it differs from the original only by what was counted.
-        model = load(args.model)
-        for name, weight in matrices(model).items():
-            weight.data = stored[name].values.detach().float()
-        original = load(args.model)
         bits, weights = sum(s.bits for s in stored.values()), sum(s.values.numel() for s in stored.values())
+        bits_per_weight = round(bits / weights, 4)
+
+        # The scored model is a fresh one, so it differs from the original only by what was counted.
+        del model
+        model = load(args.model, checkpoint_dtype(args.model) if args.save else torch.float32)
+        for name, weight in matrices(model).items():
+            weight.data = stored.pop(name).values.detach().to(weight.dtype)
+        if args.save:
+            save(args, model, f"{tool} {variant or f'{args.bits}-bit g{args.group}'}", bits_per_weight)
+            del model
+            model = load(str(args.save))
+        original = load(args.model)
         result = {
             "tool": tool,
             "version": version,
             "settings": vars(args) | {"threads": torch.get_num_threads()},
-            "bits_per_weight": round(bits / weights, 4),
+            "bits_per_weight": bits_per_weight,
             "evaluation": {text: score(original, model, rows) for text, rows in texts.items()},
             "seconds": round(seconds, 1),
         }

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -31,6 +32,8 @@ TENSORS = {
 }
 # The converter interleaves the halves of each query and key head for these architectures.
 INTERLEAVED = ("llama", "granite", "granitemoe")
+# The converter's names for the 16-bit types. A checkpoint in any other type is converted to f32.
+OUTTYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def call(*command: object) -> None:
@@ -38,13 +41,12 @@ def call(*command: object) -> None:
         sys.exit(f"{command[0]} {command[1]} ... ended with status {status}.")
 
 
-def read(path: Path, model: PreTrainedModel) -> dict[str, protocol.Stored]:
-    """Decodes a GGUF file's block matrices into transformers' names and layout."""
+def read(path: Path, model: PreTrainedModel) -> Iterator[tuple[str, protocol.Stored]]:
+    """Decodes a GGUF file's block matrices, one at a time, into transformers' names and layout."""
     reader = gguf.GGUFReader(path)
     tensors = {tensor.name: tensor for tensor in reader.tensors}
     interleaved = reader.fields["general.architecture"].contents() in INTERLEAVED
     heads = {"q_proj": model.config.num_attention_heads, "k_proj": model.config.num_key_value_heads}
-    stored = {}
     for name in protocol.matrices(model):
         match = re.fullmatch(r"model\.layers\.(\d+)\.\w+\.(.+?)(?:\.weight)?", name)
         if not match or match[2] not in TENSORS:
@@ -54,8 +56,7 @@ def read(path: Path, model: PreTrainedModel) -> dict[str, protocol.Stored]:
         values = torch.cat([torch.tensor(gguf.dequantize(part.data, part.tensor_type)) for part in parts], dim=-2)
         if interleaved and kind in heads:
             values = values.unflatten(0, (heads[kind], -1, 2)).transpose(1, 2).flatten(0, 2)
-        stored[name] = protocol.Stored(values, 8 * sum(int(part.n_bytes) for part in parts))
-    return stored
+        yield name, protocol.Stored(values.float(), 8 * sum(int(part.n_bytes) for part in parts))
 
 
 def compress(args: argparse.Namespace, model: PreTrainedModel) -> dict[str, protocol.Stored]:
@@ -66,11 +67,13 @@ def compress(args: argparse.Namespace, model: PreTrainedModel) -> dict[str, prot
         source = snapshot_download(source, allow_patterns=["*.json", "*.safetensors", "*.model", "*.txt"])
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
-        exact, text, imatrix, quantized = (Path(folder, n) for n in ("f32.gguf", "text", "imatrix.gguf", "out.gguf"))
-        call(sys.executable, args.converter, source, "--outtype", "f32", "--outfile", exact)
-        for name, matrix in read(exact, model).items():
+        exact, text, imatrix, quantized = (Path(folder, n) for n in ("in.gguf", "text", "imatrix.gguf", "out.gguf"))
+        outtype = OUTTYPES.get(protocol.checkpoint_dtype(args.model), "f32")
+        call(sys.executable, args.converter, source, "--outtype", outtype, "--outfile", exact)
+        for name, matrix in read(exact, model):
             if not torch.equal(matrix.values, model.get_parameter(name)):
                 sys.exit(f"The converter changes {name} in a way that this script does not undo.")
+        model.to("meta")  # From here on only its names are read.
 
         # llama-imatrix tokenizes for itself, and tokens can merge at the seams. Two spare windows keep the count of
         # chunks whole, and above its minimum.
@@ -78,7 +81,7 @@ def compress(args: argparse.Namespace, model: PreTrainedModel) -> dict[str, prot
         options = ["--ctx-size", args.window, "--chunks", len(rows), "--threads", threads, "--no-ppl"]
         call(args.binaries / "llama-imatrix", "--model", exact, "--file", text, "--output", imatrix, *options)
         call(args.binaries / "llama-quantize", "--imatrix", imatrix, exact, quantized, args.type, threads)
-        return read(quantized, model)
+        return dict(read(quantized, model))
 
 
 if __name__ == "__main__":
@@ -93,4 +96,4 @@ if __name__ == "__main__":
             parser.error(f"{args.binaries} has no {program}")
     banner = subprocess.run([args.binaries / "llama-imatrix", "--version"], capture_output=True, text=True, check=True)
     build = re.search(r"version: (.+)", banner.stdout + banner.stderr)
-    protocol.run("llama.cpp", build[1] if build else "unknown", args, compress)
+    protocol.run("llama.cpp", build[1] if build else "unknown", args, compress, args.type)
