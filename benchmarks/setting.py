@@ -49,6 +49,8 @@ def opened(parser: argparse.ArgumentParser) -> Iterator[Setting]:
     plan = planning.plan(spec_file.load(arguments.spec, overrides))
     local.start_jax()
     with store.open_workspace(arguments.workspace) as workspace:
-        checkpoint = Checkpoint(source.fetch(plan.spec.model.source, plan.spec.model.revision))
+        checkpoint = Checkpoint(
+            source.fetch(plan.spec.model.source, plan.spec.model.revision), plan.spec.hardware.count
+        )
         texts, job = pipeline.prepare(plan, workspace, checkpoint)
         yield Setting(plan, texts, job, Proxy(workspace, profile.build(job), job.seed), arguments)

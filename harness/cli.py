@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from harness import progress, spec_file
-from harness.errors import InputError
+from harness.errors import FaultError, InputError
 
 _OVERRIDES = "Any key of the spec can be overridden: --config.budget.bits_per_weight=3.3"
 _WORKSPACE = Path("harness-workspace")
@@ -166,6 +166,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         progress.say(f"error: {error}")
         return 2
+    except FaultError as error:
+        progress.say(f"error: {error}")
+        return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
         return 1

@@ -8,6 +8,10 @@ class InputError(Exception):
     """Bad input or an impossible budget. The message names the cause and the fix; the exit status is 2."""
 
 
+class FaultError(Exception):
+    """This machine computes wrong results. The exit status is 1."""
+
+
 def choices(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known name, then all of them."""
     names = list(known)

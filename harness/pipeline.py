@@ -7,12 +7,13 @@ import dataclasses
 from pathlib import Path
 
 import harness_kernels as kernels
-from harness import preflight, progress
+from harness import preflight, progress, shipping
 from harness.compress import data_free, profile, refine
 from harness.compress.compressed import Compressed
 from harness.compress.design import design, fits
 from harness.compress.job import Job
 from harness.compress.proxy import Proxy
+from harness.compress.recipe import Recipe
 from harness.compress.sweep import sweep
 from harness.data.texts import Library, Texts
 from harness.errors import InputError
@@ -21,7 +22,7 @@ from harness.evolve.finals import Finals
 from harness.evolve.search import Search
 from harness.evolve.trials import Trials
 from harness.measurement import measure
-from harness.models import artifact, source
+from harness.models import source
 from harness.models.checkpoint import Checkpoint
 from harness.models.tokenizer import Tokenizer
 from harness.plan.cost import Effort
@@ -43,6 +44,7 @@ class _Found:
     number: int
     swaps: list[refine.Swap]
     winner: Compressed
+    artifact_sha256: str
     baselines: dict[str, Compressed]  # Those that fit the budget.
 
 
@@ -52,10 +54,10 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
     spec = planned.spec
     if not planned.deployment.fits:
         raise InputError(summary.refusal(planned.section))
-    folder.check(out, planned=bool(planned.cost.missing))
     if planned.cost.missing:
-        folder.write(out, report := sections.planned(spec, planned.section, planned.cost) | planned.goal_section)
-        return report
+        return _stop(planned, out, {})
+    folder.check(out, planned=False)
+    planned = preflight.with_texts_at_hand(planned)
     preflight.check_inputs(planned, out, workspace_root)
     folder.claim(out)
     with store.open_workspace(workspace_root) as workspace:
@@ -63,9 +65,23 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
         progress.say(summary.of_plan(planned.section))
         if reason := kernels.fallback_reason():
             progress.say(reason)
-        checkpoint = Checkpoint(source.fetch(spec.model.source, spec.model.revision))
-        folder.write(out, report := _mending(planned, workspace, checkpoint, out))
+        planned, rehearsal = preflight.rehearsed(planned, workspace)
+        if planned.cost.missing:
+            return _stop(planned, out, rehearsal)
+        if rehearsal:
+            progress.say(summary.of_rehearsal(rehearsal["rehearsal"], planned.section))
+            preflight.check_disk(planned, out, workspace)
+        checkpoint = Checkpoint(source.fetch(spec.model.source, spec.model.revision), spec.hardware.count)
+        folder.write(out, report := _mending(planned, workspace, checkpoint, out) | rehearsal)
         workspace.trim(spec.budget.cache)
+    return report
+
+
+def _stop(planned: Plan, out: Path, rehearsal: Section) -> Section:
+    """Writes the report of a run that this machine cannot do."""
+    folder.check(out, planned=True)
+    report = sections.planned(planned.spec, planned.section, planned.cost) | planned.goal_section | rehearsal
+    folder.write(out, report)
     return report
 
 
@@ -106,10 +122,10 @@ def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, o
     texts, job = prepare(planned, workspace, checkpoint)
     proxy = Proxy(workspace, profile.build(job), spec.seed)
     with cluster.at(spec.search.cluster) as pool:
-        found = _evolve_and_compress(planned, dataclasses.replace(job, workers=pool or job.workers), proxy, pool)
+        found = _evolve_and_ship(planned, dataclasses.replace(job, workers=pool or job.workers), proxy, pool, out)
     size: Section = {
         "original_bytes": checkpoint.nbytes,
-        "artifact_sha256": _store_artifact(found.winner, digests, out),
+        "artifact_sha256": found.artifact_sha256,
         "artifact_bytes": files.folder_size(out / folder.ARTIFACT),
         "bits_per_weight": arch.bits_per_weight(found.winner.design.stored_bytes),
     }
@@ -143,7 +159,7 @@ def _effort(planned: Plan, job: Job) -> Effort:
     return Effort(**job.workspace.fact(key, lambda: dataclasses.asdict(planned.cost.effort)))
 
 
-def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy, pool: cluster.Cluster | None) -> _Found:
+def _evolve_and_ship(planned: Plan, job: Job, proxy: Proxy, pool: cluster.Cluster | None, out: Path) -> _Found:
     limits, effort = planned.deployment.limits, _effort(planned, job)
 
     def baselines_within(limits: Limits) -> dict[str, Compressed]:
@@ -155,33 +171,31 @@ def _evolve_and_compress(planned: Plan, job: Job, proxy: Proxy, pool: cluster.Cl
 
     baselines = baselines_within(limits) if limits.kl is None else {}  # Under a floor, they get the winner's size.
     settings, start = planned.spec.search, planned.start.with_tuning(effort.tuning)
+    early = _early_artifact(job, proxy, start, limits, out) if settings.early_artifact else None
     search = Search(planned.spec, job.workspace, proxy, start, limits, knowledge_file.load(settings.knowledge))
-    trials = min(settings.trials, effort.evaluations)
+    trials, swaps = min(settings.trials, effort.evaluations), list[refine.Swap]()
     search.run(effort.evaluations - trials, pool.measure(search.proxy.meter) if pool else None)
-    best = Finals(search, job, proxy).winner(list(baselines.values()))
-    best = Trials(search, job, proxy).winner(best, trials)
-    assert best.recipe is not None
-    emphasis, swaps = refine.swap(job, proxy, best.recipe, limits, effort.swaps)
-    winner = refine.build(job, proxy, best.recipe, limits, emphasis)
+    if early:
+        best, winner = Finals(search, job, proxy).challenge(early)
+    else:
+        best = Finals(search, job, proxy).winner(list(baselines.values()))
+        best = Trials(search, job, proxy).winner(best, trials)
+        assert best.recipe is not None
+        emphasis, swaps = refine.swap(job, proxy, best.recipe, limits, effort.swaps)
+        winner = refine.build(job, proxy, best.recipe, limits, emphasis)
     if limits.kl is not None:
         baselines = baselines_within(limits.of_size(winner.design.stored_bytes, winner.design.table_bits))
     sweep([winner, *baselines.values()])
-    return _Found(search, effort, best.number, swaps, winner, baselines)
+    return _Found(search, effort, best.number, swaps, winner, shipping.ship(winner, out, early), baselines)
 
 
-def _store_artifact(winner: Compressed, original_digests: dict[str, str], out: Path) -> str:
-    """Writes the artifact unless it is there and whole. Returns its digest."""
-    path, recipe = out / folder.ARTIFACT, winner.design.recipe
-
-    def write() -> str:
-        with files.building(path) as partial:
-            about = {"recipe": recipe.model_dump(mode="json"), "original_sha256": original_digests}
-            winner.model().save(partial, winner.job.checkpoint.support_files, about)
-            folder.retract(out)
-        return files.folder_digest(path)
-
-    expected = winner.job.workspace.fact(store.key("artifact", artifact.FORMAT_VERSION, winner.key, recipe), write)
-    return expected if files.folder_digest(path) == expected else write()
+def _early_artifact(job: Job, proxy: Proxy, start: Recipe, limits: Limits, out: Path) -> Compressed:
+    early = refine.build(job, proxy, start, limits, 1.0)
+    if not shipping.has_shipped(early, out):
+        sweep([early])
+        shipping.ship(early, out, early)
+        progress.say(f"The starting recipe's artifact is in {out}, and can be used while the run goes on.")
+    return early
 
 
 def _missed_floors(planned: Plan, measured: Section) -> list[str]:

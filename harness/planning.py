@@ -1,27 +1,60 @@
 """The first stage. It stands apart from the pipeline so that `harness plan` imports little and answers quickly."""
 
 import dataclasses
+import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from harness.compress import recipe, sizes
 from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve import analyst, goal, llm
 from harness.models import architecture, source
-from harness.plan import cost, memory
+from harness.models.architecture import ATTENTION, MATRICES, Architecture
+from harness.plan import memory, work
+from harness.plan.cost import Cost, estimate
+from harness.plan.machine import Machine, here
+from harness.quantities import format_duration, format_size
 from harness.report import Section
-from harness.spec import Budget, Spec
+from harness.spec import CONFIG_OWNER, Budget, Spec
 from harness_kernels import WIDTHS
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
     spec: Spec
+    config: Mapping[str, Any]  # The model's.
     start: Recipe
     baselines: dict[str, Recipe]
     deployment: memory.Deployment
-    cost: cost.Cost
+    machine: Machine  # This one.
     goal: goal.Reading
     exchanges: list[llm.Exchange]  # About the goal.
+    adjustments: tuple[str, ...] = ()  # What was changed in the spec, and why.
+    pace: float = 1.0  # A rehearsal's measured time, over its predicted time.
+
+    def adjusted(self, note: str, section: str, **values: object) -> "Plan":
+        """With other values in a section of the spec. They must not bear on the deployment."""
+        spec = _changed(self.spec, section, **values)
+        return dataclasses.replace(self, spec=spec, adjustments=(*self.adjustments, note))
+
+    def _cost_on(self, machine: Machine) -> Cost:
+        methods = [method(one) for one in (self.start, *self.baselines.values())]
+        return estimate(self.spec, self.deployment, methods, machine, self.pace)
+
+    @property
+    def cost(self) -> Cost:
+        """On this machine."""
+        return self._cost_on(self.machine)
+
+    @property
+    def _elsewhere(self) -> Machine | None:
+        """The spec's hardware, if this machine lacks it and cannot do the run."""
+        device, count, card = self.deployment.device, self.deployment.count, self.machine.card
+        has_it = card is not None and card.memory >= device.memory and self.machine.cards >= count
+        if has_it or self.spec.hardware.device == "local" or not self.cost.missing:
+            return None
+        return Machine(cards=count, card=device)
 
     @property
     def goal_section(self) -> Section:
@@ -31,7 +64,12 @@ class Plan:
 
     @property
     def section(self) -> Section:
-        deployment, cost = self.deployment, self.cost
+        deployment, missing, elsewhere = self.deployment, self.cost.missing, self._elsewhere
+        cost, notes = self._cost_on(elsewhere or self.machine), deployment.notes()
+        if elsewhere and cost.seconds > (self.spec.budget.time or math.inf):
+            notes.append(f"Even on that hardware, a run takes {format_duration(cost.seconds)}: raise c.budget.time.")
+        if elsewhere and cost.card_bytes > deployment.device.memory:
+            notes.append(f"Even on that hardware, a run needs {format_size(cost.card_bytes)} on each card.")
         understood = (
             f"The goal's {c.phrase!r} sets c.{key} = {c.value!r}." for key, c in self.goal.constraints.items()
         )
@@ -44,34 +82,95 @@ class Plan:
             "device_bytes": [sum(parts.values())] * deployment.count,
             "parts_bytes": parts,
             "bits_per_weight": deployment.arch.bits_per_weight(deployment.block_bytes),
+            "bits_by_class": _bits_by_class(deployment, self.start),
+            "memory_cut": 1 - cost.artifact_bytes / cost.checkpoint_bytes,
             "embedding_bits": deployment.table_bits,
             "context": deployment.context,
             "batch": deployment.batch,
             "kv_bytes_per_token": deployment.kv_bytes_per_token,
             "decode_tokens_per_second": deployment.tokens_per_second(),
+            "run_on": f"{deployment.count} x {deployment.device.name}" if elsewhere else "this machine",
+            "host_bytes": cost.host_bytes,
             "disk_bytes": cost.disk_bytes,
             "seconds": cost.seconds,
-            "missing": list(cost.missing),
+            "download_seconds": cost.download_seconds,
+            "evaluations": cost.effort.evaluations,
+            "missing": list(missing),
+            "instead": self.spec.instead if missing else None,
             "nearest": deployment.nearest(),
-            "notes": [*self.goal.notes, *understood, *deployment.notes()],
+            "notes": [*self.goal.notes, *understood, *self.adjustments, *notes],
         }
 
 
 def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
     """Reads the model's config, and no weights. The plan's spec has the goal's constraints in it."""
     reading, exchanges = analyst.read(spec, workspace_root)
-    spec = reading.spec
+    spec, carried, notes = reading.spec, reading.spec.model.config, list[str]()
     start, baselines = recipe.shipped(spec.search.start), {n: recipe.shipped(n) for n in spec.evaluation.baselines}
-    arch = architecture.from_config(source.config(spec.model.source, spec.model.revision))
-    totals = sizes.totals(arch, start)
-    tables = {bits: sizes.table(arch, bits) for bits in _table_widths(spec.budget)}
-    arithmetic = [arch.layers * float(sizes.arithmetic(arch, start, variant).sum()) for variant in start.variants]
-    footprint = memory.Footprint(
-        least=totals[0], most=totals[-1], arithmetic=arithmetic[0], least_arithmetic=min(arithmetic), tables=tables
+    name = spec.model.source
+    if carried and (source.is_local(name) or carried.get(CONFIG_OWNER, name) != name):
+        spec = _changed(spec, "model", config=None)
+    config = spec.model.config or source.config(name, spec.model.revision)
+    arch = architecture.from_config(config, spec.hardware.count)
+    if carried and architecture.from_config(carried).parameters != arch.parameters:
+        spec, notes = _for_another_model(spec, arch, start)
+    if spec.search.early_artifact and (spec.search.swaps or spec.search.trials):
+        spec = _changed(spec, "search", swaps=0, trials=0)
+        notes.append("With c.search.early_artifact no drafts are packed, so there are no swaps and no trials.")
+    return Plan(
+        spec=spec,
+        config=config,
+        start=start,
+        baselines=baselines,
+        deployment=memory.deployment(spec, arch, sizes.footprint(arch, start, _table_widths(spec.budget))),
+        machine=here(),
+        goal=reading,
+        exchanges=exchanges,
+        adjustments=tuple(notes),
     )
-    deployment = memory.deployment(spec, arch, footprint)
-    estimate = cost.estimate(spec, deployment, _method(start), [_method(other) for other in baselines.values()])
-    return Plan(spec, start, baselines, deployment, estimate, reading, exchanges)
+
+
+def _changed(spec: Spec, section: str, **values: object) -> Spec:
+    return spec.model_copy(update={section: getattr(spec, section).model_copy(update=values)})
+
+
+def _for_another_model(spec: Spec, arch: Architecture, start: Recipe) -> tuple[Spec, list[str]]:
+    """A spec that carries one model's shapes can be rehearsed on any other. What that one cannot meet gives way."""
+    notes, limit = ["The model is not the one that the spec was written for."], arch.rope.context
+    if (spec.workload.context or 0) > limit:
+        spec = _changed(spec, "workload", context=limit)
+        notes.append(f"c.workload.context was cut to this model's limit of {limit} tokens.")
+    if spec.evaluation.window > limit:
+        spec = _changed(spec, "evaluation", window=limit)
+        notes.append(f"c.evaluation.window was cut to this model's limit of {limit} tokens.")
+    least, next_least = map(arch.bits_per_weight, sizes.totals(arch, start)[:2])
+    if (spec.budget.bits_per_weight or math.inf) < least:
+        spec = _changed(spec, "budget", bits_per_weight=(bits := round((least + next_least) / 2, 2)))
+        notes.append(
+            f"c.budget.bits_per_weight was raised to {bits}: with padding, this model has {least:.2f} at least."
+        )
+    return spec, notes
+
+
+def _bits_by_class(deployment: memory.Deployment, start: Recipe) -> dict[str, float]:
+    """Before there is a profile, every weight that a token reads is taken to matter alike.
+
+    A bit divides the error by four, so attention leads the experts by one for each factor of four in how often it is
+    read.
+    """
+    arch, attends = deployment.arch, [matrix in ATTENTION for matrix in MATRICES]
+    stored, overall = arch.layers * sizes.layer(arch, start), arch.bits_per_weight(deployment.block_bytes)
+    weights = arch.layers * sum(math.prod(arch.matrices[matrix]) for matrix in ATTENTION)
+    rest = arch.block_weights - weights
+    lead = 0 if start.allocation == "uniform" else -math.log(arch.active_share("down"), 4)
+    own = stored[attends].sum(0).tolist()
+    spare = deployment.block_bytes - deployment.footprint.least
+    attention = max(min((overall + lead * rest / arch.block_weights) * weights / 8, own[-1], own[0] + spare), own[0])
+    return {
+        "attention": 8 * attention / weights,
+        "experts" if arch.experts else "mlp": 8 * (deployment.block_bytes - attention) / rest,
+        "embedding": 8 * deployment.footprint.tables[deployment.table_bits] / (arch.vocabulary * arch.hidden),
+    }
 
 
 def _table_widths(budget: Budget) -> list[int]:
@@ -81,8 +180,8 @@ def _table_widths(budget: Budget) -> list[int]:
     return [bits for bits in WIDTHS if bits <= budget.embedding_bits]
 
 
-def _method(recipe: Recipe) -> cost.Method:
-    return cost.Method(
+def method(recipe: Recipe) -> work.Method:
+    return work.Method(
         trellis=any(recipe.steps(tensors).format(WIDTHS[0]).code == "trellis" for tensors in CLASSES),
         sequential=recipe.sequential,
         variants=len(recipe.variants) * (recipe.allocation == "profile"),

@@ -1,17 +1,36 @@
-"""Finds what would stop a run, before anything is downloaded."""
+"""Finds what would stop a run, before any weights are downloaded."""
 
+import dataclasses
 from pathlib import Path
 
 import huggingface_hub.constants
+import psutil
 
-from harness.data import texts
+from harness import measurement, rehearsal
+from harness.data import pinned, texts
 from harness.errors import InputError
 from harness.evolve import cluster, knowledge_file, llm
-from harness.models import source
-from harness.plan import cost, local
+from harness.models import architecture, source
+from harness.plan import cost, local, machine
 from harness.planning import Plan
-from harness.spec import SELF
+from harness.quantities import format_size
+from harness.report import Section
+from harness.spec import PINNED_TEXTS, SELF
 from harness.workspace import store
+
+_REHEARSAL = "rehearsal"  # A folder in the workspace.
+
+
+def with_texts_at_hand(planned: Plan) -> Plan:
+    """Someone who brings their own calibration text needs no network: the model can write the evaluation text."""
+    data = planned.spec.data
+    if data.evaluation not in PINNED_TEXTS or data.calibration in PINNED_TEXTS or not planned.cost.can_write_text:
+        return planned
+    try:
+        pinned.fetch(data.evaluation)
+    except pinned.UnavailableError as error:
+        return planned.adjusted(f"The model wrote its own evaluation text, because {error}", "data", evaluation=SELF)
+    return planned
 
 
 def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
@@ -27,18 +46,65 @@ def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
         raise InputError(
             "The model is too large to write its own text here. Set c.data.calibration and c.data.evaluation."
         )
+    if spec.model.config:
+        _check_config(planned)
+    if costs.is_large:
+        _check_free_memory(costs)
     local.start_jax()
+    measurement.check_inputs(spec, planned.deployment.arch)
+
+
+def _check_config(planned: Plan) -> None:
+    model = planned.spec.model
+    ours = architecture.from_config(planned.config)
+    theirs = architecture.from_config(source.config(model.source, model.revision))
+    if differing := [name for name, value in vars(ours).items() if value != getattr(theirs, name)]:
+        raise InputError(
+            f"The config of {model.source} contradicts c.model.config, on which the plan rests, in: "
+            f"{', '.join(differing)}. Correct or remove c.model.config, or name another c.model.revision."
+        )
+
+
+def _check_free_memory(costs: cost.Cost) -> None:
+    """The plan counts on all of the machine's memory, but other programs may hold some."""
+    if costs.host_bytes > (free := psutil.virtual_memory().available):
+        raise InputError(
+            f"The run needs about {format_size(costs.host_bytes)} of host memory, and {format_size(free)} is free. "
+            "Stop the programs that hold the rest."
+        )
+    if costs.card_bytes > (free := min(machine.free_card_memory(), default=costs.card_bytes)):
+        raise InputError(
+            f"The run needs about {format_size(costs.card_bytes)} on each GPU, and one has {format_size(free)} free. "
+            "Stop the programs that use it, or choose other GPUs with CUDA_VISIBLE_DEVICES."
+        )
 
 
 def check_disk(planned: Plan, out: Path, workspace: store.Workspace) -> None:
-    """Once for a spec: a run that resumes has already used part of what it needs."""
-    model, costs = planned.spec.model, planned.cost
+    """Once for a plan: a run that resumes has already used part of what it needs."""
+    spec, costs = planned.spec, planned.cost
 
-    def check() -> None:
-        needs = {out: costs.artifact_bytes, workspace.root: costs.workspace_bytes}
-        if not source.is_local(model.source):
-            present = source.cached_bytes(model.source, model.revision)
+    def check() -> bool:
+        copies = (1 + spec.search.early_artifact) * costs.artifact_bytes  # One is written beside the one it replaces.
+        needs = {out: costs.table_bytes if cost.same_disk(out, workspace.root) else copies}
+        needs[workspace.root] = costs.workspace_bytes
+        if not source.is_local(spec.model.source):
+            present = source.cached_bytes(spec.model.source, spec.model.revision)
             needs[Path(huggingface_hub.constants.HF_HUB_CACHE)] = max(costs.checkpoint_bytes - present, 0)
         cost.check_disk(needs)
+        return True
 
-    workspace.fact(store.key("disk", 1, planned.spec, out.resolve()), check)
+    workspace.fact(store.key("disk", 2, spec, costs.workspace_bytes, out.resolve()), check)
+
+
+def rehearsed(planned: Plan, workspace: store.Workspace) -> tuple[Plan, Section]:
+    """The plan at the measured pace, and the report's `rehearsal`, if a large download lay ahead of this run."""
+    spec, model, before = planned.spec, planned.spec.model, planned.cost
+    if source.is_local(model.source) or not before.is_large:
+        return planned, {}
+    text = (spec.data.calibration_windows, spec.data.search_windows, spec.evaluation.window)
+    layout = (planned.deployment.limits, spec.hardware.count, rehearsal.devices())
+    key = store.key("rehearsal", 1, planned.config, planned.start, text, layout)
+    if workspace.recall(key) is None and source.cached_bytes(model.source, model.revision) >= before.checkpoint_bytes:
+        return planned, {}
+    found = workspace.fact(key, lambda: rehearsal.rehearse(planned, workspace.root / _REHEARSAL))
+    return dataclasses.replace(planned, pace=found["pace"]), {"rehearsal": found}

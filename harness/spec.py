@@ -19,7 +19,9 @@ from harness.quantities import parse_duration, parse_size
 __all__ = ["Spec", "check", "defaults"]
 
 SELF = "self"
+PINNED_TEXTS = ("wikitext2-valid", "wikitext2-test")  # Names, where a text is otherwise a path.
 NO_LLM = "none"
+CONFIG_OWNER = "_name_or_path"  # The key in which transformers notes whose config it is.
 
 Objective = Literal["kl", "decode_speed", "size"]
 TaskName = Literal["arc_easy", "piqa", "lambada"]
@@ -59,6 +61,7 @@ class _Section(pydantic.BaseModel):
 class Model(_Section):
     source: Name  # A hub id or a folder.
     revision: Name | None = None
+    config: dict[str, Any] | None = None  # The source's config.json, so that planning needs no network.
 
 
 class Hardware(_Section):
@@ -124,6 +127,7 @@ class Search(_Section):
     finalists: Annotated[int, Field(ge=1, le=64)] = 2
     swaps: Annotated[int, Field(ge=0, le=16)] = 4
     trials: Annotated[int, Field(ge=0, le=16)] = 0  # The last evaluations, for edits that the proxy cannot judge.
+    early_artifact: bool = False  # The start's is stored before the search, and one challenger may replace it.
     batch: Annotated[int, Field(ge=1, le=256)] = 4
     thorough: bool = False
     time: Duration | None = None
@@ -150,6 +154,7 @@ class Spec(_Section):
     evaluation: Evaluation
     search: Search
     target: Literal["harness"] = "harness"
+    instead: Name | None = None  # A spec to suggest where this one can only be planned.
     llm: Llm
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
@@ -177,7 +182,9 @@ def _type_as_written(annotation: Any) -> type:
         return _type_as_written(typing.get_args(annotation)[0])
     if annotation in (Size, Bandwidth, Duration):
         return str
-    return typing.get_args(annotation)[0] if typing.get_origin(annotation) is Annotated else annotation
+    if typing.get_origin(annotation) is Annotated:
+        return typing.get_args(annotation)[0]
+    return typing.get_origin(annotation) or annotation
 
 
 def _defaults_of(section: type[_Section]) -> config_dict.ConfigDict:

@@ -19,6 +19,8 @@ _TEXT_KEYS = ("calibration", "evaluation", "other")
 def load(path: Path, overrides: Sequence[str] = ()) -> spec.Spec:
     """The checked spec. `overrides` are flags such as `--config.budget.bits_per_weight=3.3`."""
     config = _execute(path)
+    if config.model.config:  # It describes the file's model, and not one that an override names.
+        config.model.config = {spec.CONFIG_OWNER: config.model.source, **config.model.config}
     _anchor_paths(config, path.parent)
     _override(config, overrides)
     return spec.check(config)
@@ -50,8 +52,9 @@ def _keys(config: config_dict.ConfigDict, prefix: str = "") -> set[str]:
 def _anchor_paths(config: config_dict.ConfigDict, folder: Path) -> None:
     """Relative paths in a spec start from its folder. Those in overrides start from the working directory."""
     for key in _TEXT_KEYS:
-        if config.data[key] not in (None, "", spec.SELF):
+        if config.data[key] not in (None, "", spec.SELF, *spec.PINNED_TEXTS):
             config.data[key] = str(folder / os.path.expanduser(config.data[key]))
+    config.evaluation.peers = tuple(str(folder / os.path.expanduser(peer)) for peer in config.evaluation.peers)
     for section, key in ((config.search, "knowledge"), (config.llm, "replay")):
         if section[key]:
             section[key] = str(folder / os.path.expanduser(section[key]))

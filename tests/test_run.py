@@ -289,6 +289,21 @@ def test_a_budget_in_bytes_also_compresses_the_tables(copy, spec_path, llama, tm
     check_against_transformers(llama, copy, report, spec_path)
 
 
+def test_an_artifact_of_format_2_still_opens(tmp_path, spec_path, moe, capsys):
+    """It has one format for all of a layer's experts, and no shards."""
+    run(spec_path, tmp_path, f"--config.model.source={moe}", "--config.search.start=rtn")
+    command = ["generate", str(tmp_path / "run"), "--prompt", "it was", "--max-tokens", "6"]
+    capsys.readouterr()
+    cli.main(command)
+    expected, path = capsys.readouterr().out, tmp_path / "run" / "artifact" / "manifest.json"
+    manifest = json.loads(path.read_text())
+    assert all("bits" in format for block in manifest["formats"]["blocks"] for format in block.values())
+    del manifest["shards"]
+    path.write_text(json.dumps(manifest | {"format_version": 2}))
+    assert cli.main(command) == 0
+    assert capsys.readouterr().out == expected
+
+
 def test_an_artifact_of_format_1_still_opens(copy, spec_path, capsys):
     run(spec_path, copy, "--config.search.start=gptq")
     command = ["generate", str(copy / "run"), "--prompt", "it was", "--max-tokens", "6"]

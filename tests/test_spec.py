@@ -4,6 +4,7 @@ import pydantic
 import pytest
 
 from harness import quantities, spec, spec_file
+from harness.data import pinned
 from harness.errors import InputError
 
 HEAD = "from harness import spec\n\ndef get_config():\n    c = spec.defaults()\n    c.model.source = 'a/b'\n"
@@ -61,6 +62,17 @@ def test_paths_start_from_the_spec_and_overrides_from_the_working_directory(tmp_
     checked = load(tmp_path, "c.data.calibration = 'a.txt'\nc.model.source = 'model'", "--config.data.evaluation=b.txt")
     assert (checked.data.calibration, checked.data.evaluation) == (str(tmp_path / "a.txt"), "b.txt")
     assert checked.model.source == str(tmp_path / "model")
+
+
+def test_pinned_texts_are_names_and_peers_are_paths(tmp_path):
+    checked = load(tmp_path, "c.data.evaluation = 'wikitext2-test'\nc.evaluation.peers = ('theirs',)")
+    assert (checked.data.evaluation, checked.evaluation.peers) == ("wikitext2-test", (str(tmp_path / "theirs"),))
+    assert set(spec.PINNED_TEXTS) == set(pinned.TEXTS)
+
+
+def test_a_carried_config_belongs_to_the_model_that_the_file_names(tmp_path):
+    checked = load(tmp_path, "c.model.config = {'rope_scaling': {'factor': 2.0}}", "--config.model.source=c/d")
+    assert checked.model.config == {spec.CONFIG_OWNER: "a/b", "rope_scaling": {"factor": 2.0}}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from harness.errors import InputError
-from harness.workspace import arrays, store
+from harness.workspace import arrays, files, store
 from harness.workspace.scan import scan
 
 VALUES = {
@@ -88,3 +88,19 @@ def test_other_folders_and_newer_formats_are_refused(tmp_path):
     database.close()
     with pytest.raises(InputError, match="format version 99"), store.open_workspace(tmp_path):
         pass
+
+
+@pytest.mark.parametrize("one_disk", [True, False])
+def test_linked_arrays_are_those_that_would_be_written(tmp_path, monkeypatch, one_disk):
+    def refuse(*_):
+        raise OSError("another disk")
+
+    if not one_disk:
+        monkeypatch.setattr("os.link", refuse)
+    kept = {"q.words": np.arange(6).reshape(2, 3)}
+    arrays.write(tmp_path / "entry", kept | {"notes": np.ones(2)})
+    arrays.write(tmp_path / "written", kept)
+    arrays.link(tmp_path / "entry", tmp_path / "linked", kept)
+    assert files.folder_digest(tmp_path / "linked") == files.folder_digest(tmp_path / "written")
+    assert {path.stat().st_nlink for path in (tmp_path / "linked").rglob("c.*")} == {1 + one_disk}
+    assert list(arrays.read(tmp_path / "entry", ("notes", "absent"))) == ["notes"]

@@ -122,7 +122,7 @@ class Compressed:
 
         def gather() -> dict[str, Any]:
             notes, coverage = collections.Counter[str](), []
-            for stored in map(workspace.get, swept.blocks):
+            for stored in (workspace.get(block, (_NOTES, _COVERAGE)) for block in swept.blocks):
                 notes.update(stored.get(_NOTES, np.empty(0)).tobytes().decode().splitlines())
                 coverage.append(stored.get(_COVERAGE, np.empty(0)).tolist())
             return {_NOTES: notes, _COVERAGE: coverage}

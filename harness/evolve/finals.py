@@ -1,7 +1,7 @@
 """The finalists' race: drafts are really packed, and measured on a few windows and then on all."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from harness.compress.compressed import Compressed
 from harness.compress.design import design
 from harness.compress.job import Job
 from harness.compress.proxy import Proxy
+from harness.compress.sweep import sweep
 from harness.evaluate import statistics
 from harness.evolve import scoring, selection
 from harness.evolve.candidate import Candidate, Member
@@ -28,13 +29,33 @@ class Finals:
 
     def winner(self, beside: list[Compressed]) -> Candidate:
         """`beside` are other models to be packed, which can share the finalists' sweep."""
-        search, brief = self.search, self.search.brief
+        search = self.search
         finalists = {member.number: member for member in search.finalists()}
         if len(finalists) == 1:
             return search.history.candidates[0]
         scores = search.judged(f"race of {len(finalists)}", lambda: self._scores(finalists, beside))
+        return self._best(finalists, scores["kl"])
+
+    def challenge(self, early: Compressed) -> tuple[Candidate, Compressed]:
+        """No drafts: the proxy's best is built in full, and measured against the start, which is `early`."""
+        search, best = self.search, self.search.finalists()[0]
+        if best.number == 0:
+            return search.history.candidates[0], early
+        finalists = {best.number: best, 0: search.history.members[0]}
+        built = {best.number: refine.build(self.job, self.proxy, best.recipe, search.brief.limits, 1.0), 0: early}
+
+        def measure() -> dict[str, Any]:
+            sweep(list(built.values()))
+            return {"kl": [one.search_kl(f"Scoring candidate {n}").tolist() for n, one in built.items()]}
+
+        winner = self._best(finalists, search.judged("challenge", measure)["kl"])
+        return winner, built[winner.number]
+
+    def _best(self, finalists: Mapping[int, Member], scores: Sequence[Sequence[float]]) -> Candidate:
+        """Records each one's KL by window, and picks among those that were measured on all."""
+        search, brief = self.search, self.search.brief
         measured = []
-        for number, kls in zip(finalists, scores["kl"], strict=True):
+        for number, kls in zip(finalists, scores, strict=True):
             candidate, member, kl = search.history.candidates[number], finalists[number], float(np.mean(kls))
             candidate.search_kl, candidate.search_windows = kl, len(kls)
             search.desk.graph.record(candidate)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from harness.models.decoder import Decoder, Ends
 from harness.models.layer import Layer
 from harness.models.linear import Dense, Quantized
 from harness.models.mixed import ExpertFormats, Mixed
-from harness.workspace import arrays
+from harness.workspace import arrays, files
 from harness.workspace.arrays import Arrays
 
 # Earlier versions read the same way: 2 has one format for all of a layer's experts, and 1 has only integer grids.
@@ -127,13 +127,22 @@ class PackedModel:
         """Binds the weights to the kernels. They stay packed."""
         return binding.decoder(self.bound_ends(), self.formats.blocks, self.block)
 
-    def save(self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any]) -> None:
-        """Writes the artifact into an empty folder. Nothing in it depends on the time or the place."""
+    def save(
+        self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any], stored: Sequence[Path] = ()
+    ) -> None:
+        """Writes the artifact into an empty folder. Nothing in it depends on the time or the place.
+
+        `stored` are the folders that the blocks are read from, if any. Their files are then linked, not written again.
+        """
         for path in support_files:
             shutil.copyfile(path, folder / path.name)
         arrays.write(folder / "ends", self._ends())
         for layer in range(self.arch.layers):
-            arrays.write(folder / "blocks" / str(layer), self._block(layer))
+            path, block = folder / "blocks" / str(layer), self._block(layer)  # Reading it checks it.
+            if stored:
+                arrays.link(stored[layer], path, block)
+            else:
+                arrays.write(path, block)
         blocks = [{name: _described(its) for name, its in block.items()} for block in self.formats.blocks]
         formats = {"blocks": blocks, "tables": self.formats.tables and dataclasses.asdict(self.formats.tables)}
         manifest = {"format_version": FORMAT_VERSION, **about, "formats": formats, "shards": self.arch.shards}
@@ -142,7 +151,7 @@ class PackedModel:
 
 def find(run: Path) -> Path:
     """The artifact's folder, given it or its run's."""
-    for folder in (run / "artifact", run):
+    for folder in (run / "artifact", run, files.displaced(run / "artifact")):
         if (folder / MANIFEST).is_file():
             return folder
     raise InputError(f"{run} holds no artifact. Name the folder of a finished, measured `harness run`.")

@@ -1,5 +1,7 @@
 """The original model, read from safetensors one block at a time."""
 
+import functools
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,16 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from harness import progress
 from harness.errors import InputError
 from harness.models import architecture, source, tensors
+from harness.models.architecture import MLP
 from harness.models.decoder import Decoder, Ends
 from harness.models.families import FAMILIES
-from harness.models.layer import Layer
+from harness.models.layer import Layer, Reader
 from harness.models.linear import Dense
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
-_ITEMSIZES = {"BF16": 2, "F16": 2, "F32": 4}
+_TYPES = {"BF16": np.dtype(jnp.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 
 
 class Checkpoint:
@@ -29,12 +33,15 @@ class Checkpoint:
         self.bytes_read = 0
         self.arch = architecture.from_config(source.read_json(folder / source.CONFIG), shards)
         self._shard_of: dict[str, Path] = {}
+        self._offsets: dict[str, int] = {}
         headers: dict[str, tuple[tuple[int, ...], str]] = {}
         for shard in source.shards(folder):
             with _open(shard) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     self._shard_of[name] = shard
                     headers[name] = (tuple(file.get_slice(name).get_shape()), file.get_slice(name).get_dtype())
+            self._offsets |= _offsets(shard)
+        self._headers = headers
         layouts = FAMILIES[self.arch.family].layouts
         self._layout = next((x for x in layouts if tensors.block(self.arch, x, 0).keys() <= headers.keys()), layouts[0])
         self.nbytes = self._check(headers)
@@ -49,12 +56,14 @@ class Checkpoint:
             shape, dtype = headers[name]
             if shape != tensor.shape:
                 raise InputError(f"{name} in {self.folder} has shape {shape}, but the config gives {tensor.shape}.")
-            if dtype not in _ITEMSIZES:
+            if dtype not in _TYPES:
                 raise InputError(f"{name} in {self.folder} is {dtype}. Use a checkpoint in bf16, fp16 or fp32.")
         for name in sorted(headers.keys() - expected.keys()):
             if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
                 raise InputError(f"{self.folder} has a tensor {name} that its config does not account for.")
-        return sum(int(np.prod(tensor.shape)) * _ITEMSIZES[headers[name][1]] for name, tensor in expected.items())
+            if name == "lm_head.weight" and headers[name][1] not in _TYPES:
+                raise InputError(f"{name} in {self.folder} is {headers[name][1]}. Use one in bf16, fp16 or fp32.")
+        return sum(int(np.prod(tensor.shape)) * _TYPES[headers[name][1]].itemsize for name, tensor in expected.items())
 
     @property
     def support_files(self) -> list[Path]:
@@ -65,13 +74,21 @@ class Checkpoint:
 
     def digests(self, workspace: store.Workspace) -> dict[str, str]:
         """The SHA-256 of each file, by name."""
-        return {path.name: workspace.file_digest(path) for path in self.support_files + source.shards(self.folder)}
+        paths = progress.track(self.support_files + source.shards(self.folder), "Hashing the checkpoint")
+        return {path.name: workspace.file_digest(path) for path in paths}
+
+    def _mapped(self, name: str) -> np.ndarray:
+        """It takes none of this process's memory once it is let go, and the system's file cache makes that cheap."""
+        shape, dtype = self._headers[name]
+        return np.asarray(np.memmap(self._shard_of[name], _TYPES[dtype], "r", self._offsets[name], shape))
 
     def _read(self, name: str) -> np.ndarray:
-        with _open(self._shard_of[name]) as file:  # Closing it again keeps the mapped pages out of memory.
-            value = file.get_tensor(name)
+        return self._checked(name).copy()
+
+    def _checked(self, name: str) -> np.ndarray:
+        value = self._mapped(name)
         self.bytes_read += value.nbytes
-        if not np.isfinite(value).all():
+        if not _is_finite(value):
             raise InputError(f"The tensor {name} in {self._shard_of[name]} holds NaN or infinity. Fetch it again.")
         return value
 
@@ -87,8 +104,19 @@ class Checkpoint:
         return weights
 
     def layer(self, number: int) -> Layer:
-        weights = self.block_arrays(number)
-        return Layer(self.arch, number, {name: weights[name].__getitem__ for name in self.arch.matrices}, weights)
+        """Experts that have tensors of their own are checked now, and stay in their files."""
+        held, experts = tensors.block(self.arch, self._layout, number), dict[str, list[str]]()
+        for name, tensor in list(held.items()):
+            if self.arch.experts and tensor.holds[0] in MLP and tensor.expert is not None:
+                self._checked(name)
+                experts.setdefault(held.pop(name).holds[0], []).append(name)
+        weights = tensors.gather(held, self._read)
+        readers: dict[str, Reader] = {name: weights[name].__getitem__ for name in self.arch.matrices if name in weights}
+        readers |= {matrix: functools.partial(self._expert, names) for matrix, names in experts.items()}
+        return Layer(self.arch, number, readers, weights)
+
+    def _expert(self, names: list[str], number: int) -> np.ndarray:
+        return self._mapped(names[number])
 
     def ends(self) -> Ends:
         weights = jax.device_put(self.ends_arrays())
@@ -103,6 +131,20 @@ class Checkpoint:
 def as_float32(module: Any) -> Any:
     """Converts the weights once, rather than in every product."""
     return jax.tree.map(lambda a: a.astype(jnp.float32) if jnp.issubdtype(a.dtype, jnp.floating) else a, module)
+
+
+def _is_finite(value: np.ndarray) -> bool:
+    """For bf16, NumPy's own test is slower than the disk. An exponent of all ones marks NaN or infinity."""
+    if value.dtype == jnp.bfloat16:
+        return bool((value.view(np.uint16) & 0x7FFF).max() < 0x7F80)
+    return bool(np.isfinite(value).all())
+
+
+def _offsets(shard: Path) -> dict[str, int]:
+    """Where each tensor begins, in a file that safetensors has found sound."""
+    with shard.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return {name: file.tell() + its["data_offsets"][0] for name, its in header.items() if name != "__metadata__"}
 
 
 def _open(shard: Path) -> Any:

@@ -1,4 +1,4 @@
-"""What a run takes on this machine: memory, disk and time. All of it is predicted."""
+"""What a run takes on a machine: memory, disk and time. All of it is predicted."""
 
 import dataclasses
 import shutil
@@ -6,41 +6,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.models.architecture import Architecture
-from harness.plan import local
+from harness.models import source
+from harness.plan.machine import Machine
 from harness.plan.memory import Deployment
+from harness.plan.work import DOWNLOAD_RATE, READ_RATE, Method, Work, draft_windows
 from harness.quantities import GIB, format_duration, format_size
 from harness.spec import SELF, Spec
 
+__all__ = ["FLOOR_BUILDS", "Cost", "Effort", "check_disk", "draft_windows", "estimate", "same_disk"]
+
 FLOOR_BUILDS = 3  # The most models that are built to meet a floor on quality.
 
-# Whole-run rates, well below the peaks. The CPU's is set from measured runs; the GPU's is an assumption.
-_FLOPS_PER_CORE = 35e9
-_GPU_FLOPS = 5e12
-_FLOPS_PER_ENTRY = 3e3  # To round a weight, or to transform and factor an entry of a Hessian.
-_FLOPS_TO_ENCODE = 2.5e4  # A weight in a trellis.
-_EXPERT_PADDING = 3  # Part-filled tiles and gathering make a mixture this much slower than its operations say.
 _START_SECONDS = 40.0  # Imports and compilation.
 _PROPOSAL_SECONDS = 0.3
+_SOLVER_SECONDS = 1e-4  # For each matrix or expert's part of one, in each evaluation.
 _LLM_SECONDS = 2.0  # For each evaluation, about one in five of which is the LLM's.
 _TUNING_SHARES = 16
 _WORKING_BYTES = 3 * GIB // 2
-
-
-def draft_windows(arch: Architecture) -> int:
-    """Of calibration text, for the quick versions on which designs are compared. An expert gets 4 or so at least."""
-    return max(16, 4 * arch.experts // max(arch.active_experts, 1))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Method:
-    """What the cost needs to know of a recipe."""
-
-    trellis: bool
-    sequential: bool
-    variants: int  # Among which the profile chooses; 0 if all matrices get one width.
-    block_passes: float
-    model_passes: float
+_LARGE_BYTES = 50 * 10**9
+_SAMPLE_COPIES = 8  # The profile keeps a Hessian and a curvature for each matrix of four layers.
+_TASKS = {"lambada": (5153, 85), "arc_easy": (2376, 55), "piqa": (1838, 58)}  # Items, and about the tokens of each.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,17 +39,28 @@ class Effort:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cost:
+    machine: Machine
     artifact_bytes: int
     checkpoint_bytes: int
-    workspace_bytes: int
+    workspace_bytes: int  # The artifact's blocks are links to some of these.
+    table_bytes: int
+    host_bytes: int
+    card_bytes: int  # On the fullest card; 0 with none.
     seconds: float
+    download_seconds: float  # A part of `seconds`.
     effort: Effort
-    missing: tuple[str, ...]  # Why this machine cannot do the run; empty if it can.
-    can_write_text: bool  # Whether an 8-bit copy of the model fits here.
+    missing: tuple[str, ...]  # Why the machine cannot do the run; empty if it can.
+    can_write_text: bool  # Whether an 8-bit copy of the model fits there.
 
     @property
     def disk_bytes(self) -> int:
-        return self.artifact_bytes + self.checkpoint_bytes + self.workspace_bytes
+        """With the run's folder and the workspace on one disk."""
+        return self.checkpoint_bytes + self.workspace_bytes + self.table_bytes
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a fault that showed only after the download would waste hours."""
+        return self.checkpoint_bytes >= _LARGE_BYTES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,100 +90,156 @@ class _Seconds:
         )
 
 
-def estimate(spec: Spec, deployment: Deployment, start: Method, baselines: Sequence[Method]) -> Cost:
-    arch, host, card = deployment.arch, local.cpu(), local.gpu()
+def estimate(spec: Spec, deployment: Deployment, methods: Sequence[Method], machine: Machine, pace: float) -> Cost:
+    """`methods` are the start's and then the baselines'. `pace` is that of `Work`."""
+    arch, window, start = deployment.arch, spec.evaluation.window, methods[0]
     tables = deployment.footprint.tables[deployment.table_bits] * len(arch.tables)
     artifact = deployment.block_bytes + tables + 2 * arch.vector_parameters
-    room = min(host.memory, (card or host).memory)
-    can_write_text = _WORKING_BYTES + 2 * arch.parameters <= room
+    checkpoint = arch.parameters * arch.original_itemsize
+    rooms = filter(None, (machine.host_memory, machine.card.memory if machine.card else None))
+    can_write_text = _WORKING_BYTES + 2 * arch.parameters <= min(rooms)
     mixed_in = spec.data.mixed_in * can_write_text
-    tokens = (spec.data.calibration_windows + spec.data.search_windows + mixed_in) * spec.evaluation.window
-    states, layer = 4 * tokens * arch.hidden, arch.block_weights // arch.layers
-    hessians = 4 * sum(columns**2 for _, _, columns in arch.matrices.values())
+    tokens = (spec.data.calibration_windows + spec.data.search_windows + mixed_in) * window
 
-    traces = 12 * states + (0 if arch.experts else 4 * tokens * arch.mlp)
-    needed = _WORKING_BYTES + max(artifact + 6 * arch.vocabulary * arch.hidden, 10 * layer + traces + 8 * hessians)
-    missing = [f"{format_size(needed)} of memory on one device; this machine has {format_size(room)}"] * (needed > room)
+    host, card = _memory(deployment, machine, artifact, tokens)
+    missing = []
+    if machine.host_memory and host > machine.host_memory:
+        missing.append(f"{format_size(host)} of host memory; this machine has {format_size(machine.host_memory)}")
+    if machine.card and card > machine.card.memory:
+        has = f"{machine.cards} of {format_size(machine.card.memory)}"
+        missing.append(f"{format_size(card)} on a GPU, or the spec's hardware; this machine has {has}")
 
-    rate = _GPU_FLOPS if card else _FLOPS_PER_CORE * local.cores()
-    seconds = _seconds(spec, deployment, [start, *baselines], mixed_in, rate)
+    download = 0.0 if source.is_local(spec.model.source) else checkpoint / DOWNLOAD_RATE
+    seconds = _seconds(spec, Work(arch, window, machine, pace), methods, mixed_in, artifact)
+    seconds = dataclasses.replace(seconds, fixed=seconds.fixed + download)
     effort = Effort(evaluations=spec.search.evaluations, swaps=spec.search.swaps * bool(start.variants), tuning=1.0)
     if (allowed := spec.budget.time) is not None:
         effort = seconds.bought(allowed, effort)
         if seconds.fixed > allowed:
             missing.append(f"about {format_duration(seconds.fixed)}; c.budget.time allows {format_duration(allowed)}")
 
-    designs = sum(1 + bool(method.model_passes) for method in (start, *baselines)) + _rebuilds(spec)
-    designs += (spec.search.finalists + 1 + 2 * spec.search.trials) * (effort.evaluations > 0) + (
-        effort.swaps and effort.swaps + 2
-    )
-    spilled = 4 * arch.layers * (spec.data.search_windows + mixed_in // 4) * spec.evaluation.window * arch.hidden
+    spilled = 4 * arch.hidden * (arch.layers * (spec.data.search_windows + mixed_in // 4) * window + 5 * tokens)
     return Cost(
+        machine=machine,
         artifact_bytes=artifact,
-        checkpoint_bytes=arch.parameters * arch.original_itemsize,
-        workspace_bytes=designs * artifact + spilled + 5 * states + 12 * hessians,
+        checkpoint_bytes=checkpoint,
+        workspace_bytes=_models(spec, methods, effort) * artifact + spilled + 12 * _hessian_bytes(deployment),
+        table_bytes=tables,
+        host_bytes=host,
+        card_bytes=card,
         seconds=seconds.total(effort),
+        download_seconds=download,
         effort=effort,
         missing=tuple(missing),
         can_write_text=can_write_text,
     )
 
 
+def _hessian_bytes(deployment: Deployment) -> int:
+    """For each matrix of a block, with one expert."""
+    return 4 * sum(columns**2 for _, _, columns in deployment.arch.matrices.values())
+
+
+def _memory(deployment: Deployment, machine: Machine, artifact: int, tokens: int) -> tuple[int, int]:
+    """The host's peak and the fullest card's: in compressing a layer, or in scoring the packed model."""
+    arch, hessians = deployment.arch, _hessian_bytes(deployment)
+    weights, vocabulary = arch.block_weights // arch.layers, arch.vocabulary * arch.hidden
+    traces = 4 * tokens * (12 * arch.hidden + (0 if arch.experts else arch.mlp))
+    # A mixture's layer stays as it is stored, beside its packed form. A dense one is in float32 too.
+    layer = (arch.original_itemsize + 2 if arch.experts else 10) * weights
+    compressing, ends = layer + traces + _SAMPLE_COPIES * hessians, 6 * vocabulary * len(arch.tables)
+    if not machine.cards:
+        return _WORKING_BYTES + max(artifact + ends, compressing), 0
+    shards = deployment.count if machine.cards >= deployment.count else 1
+    on_card = 16 * hessians + (0 if arch.experts else layer)
+    return _WORKING_BYTES + compressing, _WORKING_BYTES + max(artifact // shards + ends, on_card)
+
+
 def _rebuilds(spec: Spec) -> int:
     return FLOOR_BUILDS - 1 if spec.budget.kl else 0
 
 
-def _seconds(spec: Spec, deployment: Deployment, methods: list[Method], mixed_in: int, rate: float) -> _Seconds:
-    """`methods` are the start's and then the baselines'."""
-    arch, window, start = deployment.arch, spec.evaluation.window, methods[0]
+def _models(spec: Spec, methods: Sequence[Method], effort: Effort) -> int:
+    """The packed models that a run stores."""
+    count = sum(1 + bool(method.model_passes) for method in methods) + _rebuilds(spec)
+    searched = spec.search.finalists + 1 + 2 * spec.search.trials
+    if spec.search.early_artifact:
+        searched = 1 + bool(methods[0].model_passes) + _rebuilds(spec)
+    return count + searched * (effort.evaluations > 0) + (effort.swaps and effort.swaps + 2)
+
+
+def _task_tokens(spec: Spec) -> int:
+    sizes = (_TASKS[task] for task in spec.evaluation.tasks)
+    return sum(min(items, spec.evaluation.task_items or items) * tokens for items, tokens in sizes)
+
+
+def _measuring(spec: Spec, work: Work, models: int, artifact: int) -> float:
+    """The evaluation stage, for the original, the peers, and some packed `models`."""
+    evaluation, tasks = spec.evaluation.windows * work.window, _task_tokens(spec)
+    peers, checkpoint = len(spec.evaluation.peers), work.arch.parameters * work.arch.original_itemsize
+    seconds = work.forward(evaluation) + (models + peers) * work.scoring(evaluation)
+    seconds += (1 + peers) * work.tasks(tasks, checkpoint) + models * work.tasks(tasks, artifact)
+    # The winner is also read to be linked, hashed, scored on other text, compared by its routes, and timed.
+    return seconds + (2 + peers) * work.reading + (5 + models) * artifact / READ_RATE
+
+
+def _seconds(spec: Spec, work: Work, methods: Sequence[Method], mixed_in: int, artifact: int) -> _Seconds:
+    arch, window, start, reading = work.arch, work.window, methods[0], work.reading
     calibration, search, evaluation = (
         window * n
         for n in (spec.data.calibration_windows + mixed_in, spec.data.search_windows, spec.evaluation.windows)
     )
-    forward = 2 * (arch.active_weights + arch.layers * arch.heads * arch.head_dim * window)  # Operations per token.
-    moments = 2 * arch.layers * (2 * arch.hidden**2 + max(arch.active_experts, 1) * (arch.hidden + arch.mlp) * arch.mlp)
-    if arch.experts:
-        forward, moments = _EXPERT_PADDING * forward, _EXPERT_PADDING * moments
-    scoring = forward + 4 * arch.vocabulary * arch.hidden
-    factoring = _FLOPS_PER_ENTRY * arch.layers * sum(n * columns**2 for n, _, columns in arch.matrices.values())
-    curve = 2 * _FLOPS_PER_ENTRY * sum(columns**2 for _, _, columns in arch.matrices.values())
+    statistics, scoring = work.statistics(calibration), work.scoring(search) + artifact / READ_RATE
 
-    def rounding(method: Method) -> float:
-        return factoring + (_FLOPS_PER_ENTRY + _FLOPS_TO_ENCODE * method.trellis) * arch.block_weights
+    def tuned(method: Method) -> float:
+        forward = work.forward(calibration)
+        return 3 * forward * method.block_passes + (5 * forward + work.scoring(calibration)) * method.model_passes
 
     written = (calibration + search) * (spec.data.calibration == SELF) + evaluation * (spec.data.evaluation == SELF)
-    fixed = (written + window * mixed_in) * scoring + evaluation * (forward + len(methods) * scoring)
-    brief = min(calibration, draft_windows(arch) * window)
-    fixed += brief * forward + search * (4 * forward + 2 * moments) + factoring  # The profile.
-    fixed += calibration * (forward + moments) * any(not method.sequential for method in methods)
-    tuning = 0.0
-    for method in methods + [start] * _rebuilds(spec):
-        fixed += rounding(method) + max(method.variants, 1) * curve
-        fixed += method.sequential * (calibration * (3 * forward + moments) + factoring)
-        tuning += calibration * (3 * forward * method.block_passes + (5 * forward + scoring) * method.model_passes)
-    drafts = brief * (forward + moments) + rounding(start) + 2 * search * scoring
-    dearest = rounding(dataclasses.replace(start, trellis=True))  # A search may find one.
+    fixed = work.scoring(written + window * mixed_in) + _measuring(spec, work, len(methods), artifact)
+    fixed += work.profile(calibration, search) + 3 * reading  # One reading is for the checkpoint's hashes.
+    fixed += (statistics + reading) * any(not method.sequential for method in methods)
+    built = [*methods, *[start] * _rebuilds(spec)]
+    for method in built:
+        fixed += work.sweep(method, calibration) + reading if method.sequential else work.rounding(method)
+        fixed += max(method.variants, 1) * work.curve
+    drafts = work.statistics(work.brief(calibration)) + work.rounding(start) + 2 * (scoring + reading)
+    dearest = dataclasses.replace(start, trellis=True)  # A search may find one.
+    rounding = work.rounding(dearest)
     if trials := min(spec.search.trials, spec.search.evaluations):  # At worst each is a tuned model, after a plain one.
-        whole = dearest + factoring + calibration * (3 * forward + moments) + search * scoring
-        fixed += drafts + whole + trials * (whole + 3 * forward * calibration)
+        whole = work.sweep(dataclasses.replace(dearest, sequential=True), calibration) + reading + scoring
+        fixed += drafts + whole + trials * (whole + 3 * work.forward(calibration))
+    finalists = drafts + spec.search.finalists * (rounding + scoring) + rounding - work.rounding(start)
+    if spec.search.early_artifact:  # A second model, and both it and the first against the original.
+        second = work.sweep(dearest, calibration) + tuned(start) + reading
+        finalists = (1 + _rebuilds(spec)) * second + work.forward(search) + reading + 4 * scoring
     return _Seconds(
-        fixed=_START_SECONDS + fixed / rate,
-        tuning=tuning / rate,
-        drafts=drafts / rate,
-        swap=(rounding(start) / 5 + search * scoring) / rate,
-        finalists=(drafts + spec.search.finalists * (dearest + search * scoring) + dearest - rounding(start)) / rate,
+        fixed=_START_SECONDS + fixed,
+        tuning=sum(map(tuned, built)),
+        drafts=drafts,
+        swap=work.rounding(start) / 5 + scoring,
+        finalists=finalists,
         evaluation=_PROPOSAL_SECONDS
+        + _SOLVER_SECONDS * arch.layers * len(arch.slots)
         + _LLM_SECONDS * ("llm" in spec.proposers)
-        + curve * (1 + 2 * spec.search.thorough) / rate,
+        + work.curve * (1 + 2 * spec.search.thorough),
     )
+
+
+def _existing(path: Path) -> Path:
+    return next(p for p in (path, *path.resolve().parents) if p.exists())
+
+
+def same_disk(one: Path, other: Path) -> bool:
+    """Neither need exist yet."""
+    return _existing(one).stat().st_dev == _existing(other).stat().st_dev
 
 
 def check_disk(needs: Mapping[Path, int]) -> None:
     """Raises unless each folder's file system has room for what all the folders on it need."""
-    existing = {path: next(p for p in (path, *path.resolve().parents) if p.exists()) for path in needs}
-    for path, anchor in existing.items():
-        needed = sum(needs[other] for other, its in existing.items() if its.stat().st_dev == anchor.stat().st_dev)
-        if needed > (free := shutil.disk_usage(anchor).free):
+    for path in needs:
+        needed = sum(size for other, size in needs.items() if same_disk(path, other))
+        if needed > (free := shutil.disk_usage(_existing(path)).free):
             raise InputError(
                 f"The run needs about {format_size(needed)} on the disk of {path}, which has {format_size(free)} free. "
                 "Free some, or move --workspace, --out or the hub's cache (HF_HOME) to a larger disk."

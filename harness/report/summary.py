@@ -1,5 +1,6 @@
 """A plan and a report in a few lines, for the terminal."""
 
+from harness.plan.work import DOWNLOAD_RATE
 from harness.quantities import format_duration, format_size
 from harness.report import Section
 
@@ -20,6 +21,22 @@ def refusal(plan: Section) -> str:
     )
 
 
+def _needs(plan: Section) -> str:
+    time = format_duration(plan["seconds"])
+    if plan["download_seconds"] >= 60:
+        time += f" ({format_duration(plan['download_seconds'])} to download, at {DOWNLOAD_RATE / 1e6:.0f} MB/s)"
+    room = f"{format_size(plan['disk_bytes'])} of disk and {format_size(plan['host_bytes'])} of host memory"
+    return f"on {plan['run_on']}: {time}, {room}"
+
+
+def of_rehearsal(rehearsal: Section, plan: Section) -> str:
+    return (
+        f"In the rehearsal a layer took {format_duration(rehearsal['layer_seconds'])}, {rehearsal['pace']:.2f} times "
+        f"the prediction, and decoding was {rehearsal['decoding_error']:.2%} off the reference. At that pace the run "
+        f"takes {format_duration(plan['seconds'])}, with {plan['evaluations']} evaluations."
+    )
+
+
 def of_plan(plan: Section) -> str:
     parts = ", ".join(f"{PARTS[name]} {format_size(size)}" for name, size in plan["parts_bytes"].items())
     used, capacity = format_size(plan["device_bytes"][0]), format_size(plan["capacity_bytes"])
@@ -30,10 +47,13 @@ def of_plan(plan: Section) -> str:
             f"{len(plan['device_bytes'])} x {plan['device']}, context {plan['context']}, batch {plan['batch']}",
         ),
         ("Fits", f"yes, at up to {plan['bits_per_weight']:.2f} bits per weight" if plan["fits"] else "no"),
+        ("Bits", ", ".join(f"{name} {bits:.2f}" for name, bits in plan["bits_by_class"].items())),
+        ("Weights", f"{plan['memory_cut']:.1%} smaller than the original's"),
         ("Memory", f"{used} of {capacity} on each device ({parts})"),
         ("Decoding", f"{plan['decode_tokens_per_second']:,.0f} tokens/s"),
-        ("A run here", f"{format_duration(plan['seconds'])} and {format_size(plan['disk_bytes'])} of disk"),
-        *(("Missing", f"the run needs {need}") for need in plan["missing"]),
+        ("A run", _needs(plan)),
+        *(("Missing", f"here the run needs {need}") for need in plan["missing"]),
+        *([("Instead", f"harness run {plan['instead']}")] if plan["instead"] else []),
         *(("Note", note) for note in plan["notes"]),
     ]
     return "\n".join(["Plan (every figure is predicted)", *_table(rows)])
@@ -54,7 +74,13 @@ def _experts(experts: Section) -> str:
 
 def of_report(report: Section) -> str:
     if report["status"] == "planned":
-        return f"{of_plan(report['plan'])}\nThis machine cannot do the run, so nothing was downloaded or measured."
+        ending = "This machine cannot do the run, so nothing was downloaded or measured."
+        if "rehearsal" in report:
+            ending = (
+                f"{of_rehearsal(report['rehearsal'], report['plan'])}\nThat is too long, so no weights were "
+                "downloaded. Raise c.budget.time, or ask for less text or fewer tasks."
+            )
+        return f"{of_plan(report['plan'])}\n{ending}"
     size, quality, speed, search = (report[name] for name in ("size", "quality", "speed", "search"))
     sizes = f"{format_size(size['original_bytes'])} -> {format_size(size['artifact_bytes'])}"
     low, high = quality["kl_interval"]

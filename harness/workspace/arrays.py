@@ -1,7 +1,9 @@
 """A folder of named arrays, each a checksummed zarr3 array in TensorStore."""
 
 import json
-from collections.abc import Mapping
+import os
+import shutil
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +66,24 @@ def write(folder: Path, arrays: Mapping[str, Any]) -> None:
     (folder / _INDEX).write_text(json.dumps(sorted(values)))
 
 
-def read(folder: Path) -> Arrays:
+def link(source: Path, folder: Path, names: Collection[str]) -> None:
+    """What `write` would store of some arrays of another folder. On one disk, they take no more room."""
+
+    def share(existing: str, new: str) -> None:
+        try:
+            os.link(existing, new)
+        except OSError:
+            shutil.copyfile(existing, new)
+
+    for name in names:
+        shutil.copytree(source / name, folder / name, copy_function=share)
+    (folder / _INDEX).write_text(json.dumps(sorted(names)))
+
+
+def read(folder: Path, only: Collection[str] | None = None) -> Arrays:
+    """All of the arrays, or those that are among `only`."""
     try:
-        names = json.loads((folder / _INDEX).read_text())
+        names = [name for name in json.loads((folder / _INDEX).read_text()) if only is None or name in only]
         opening = [ts.open(_spec(folder, name), read=True) for name in names]
         reading = [store.result().read() for store in opening]
         return {name: array.result() for name, array in zip(names, reading, strict=True)}

@@ -11,23 +11,28 @@ from pathlib import Path
 @contextlib.contextmanager
 def building(folder: Path) -> Iterator[Path]:
     """Yields an empty folder that takes the place of `folder` only once the block has ended well."""
-    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
-    for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
+    partial, old = folder.with_name(f".{folder.name}.partial"), displaced(folder)
+    shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
         if folder.exists():
+            shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
         partial.rename(folder)
     finally:
-        for leftover in (partial, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def displaced(folder: Path) -> Path:
+    """Where a folder lies while `building` replaces it. It stays there if a kill comes between the two renames."""
+    return folder.with_name(f".{folder.name}.old")
 
 
 def remove(folder: Path) -> None:
     """Removes a folder so that no part of it is ever seen under its name."""
-    old = folder.with_name(f".{folder.name}.old")
+    old = displaced(folder)
     shutil.rmtree(old, ignore_errors=True)
     if folder.exists():
         shutil.rmtree(folder.rename(old))

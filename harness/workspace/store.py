@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NewType, TypeVar
 
@@ -84,10 +84,10 @@ class Workspace:
     def put(self, key: Key, values: Mapping[str, Any]) -> None:
         self.folder(key, lambda folder: arrays.write(folder, values))
 
-    def get(self, key: Key) -> arrays.Arrays:
+    def get(self, key: Key, only: Collection[str] | None = None) -> arrays.Arrays:
         """Stored arrays. A damaged entry is dropped before the error goes up, so that a second try rebuilds it."""
         try:
-            return arrays.read(self.path(key))
+            return arrays.read(self.path(key), only)
         except arrays.DamagedError:
             self.drop(key)
             raise

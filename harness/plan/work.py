@@ -1,0 +1,147 @@
+"""The seconds that the pieces of a run take on a machine, from a model's shapes."""
+
+import dataclasses
+import functools
+import math
+
+from harness.models.architecture import ATTENTION, Architecture
+from harness.plan.devices import GB
+from harness.plan.machine import Machine
+
+# Whole-run rates, well below the peaks. The CPU's is set from measured runs; the others are assumptions.
+DOWNLOAD_RATE = GB // 10
+READ_RATE = GB  # Of stored weights, checks included.
+_FLOPS_PER_CORE = 35e9
+_GPU_FLOPS = 5e12
+_HOST_RATE = 3 * GB  # At which activations and Hessians are gathered on the host, and go to or from a card.
+_GPU_16_BIT_GAIN = 4  # Tasks multiply weights as they are stored, where all else is float32.
+_GPU_SECONDS_PER_MATRIX = 0.1  # Rounding is a long chain of small programs, which a card cannot overlap.
+
+_FLOPS_PER_ENTRY = 3e3  # To round a weight, or to transform and factor an entry of a Hessian.
+_FLOPS_TO_ENCODE = 2.5e4  # A weight in a trellis.
+_FLOPS_TO_DIAGONALIZE = 20  # Times the cube of its rows: what the profile spends on the outputs of a matrix.
+_CHUNK_ROWS = 512  # An expert's tokens are filled up to a multiple of this.
+_TASK_BATCH = 2**16  # Tokens that stay on a device while a layer's experts visit it.
+_TASK_LOGITS = 0.2  # The share of those that are answers.
+MIXTURE_FACTOR = 1.0  # A mixture's operations, over those counted here. benchmarks/true_size_layer.py measures it.
+
+
+def draft_windows(arch: Architecture) -> int:
+    """Of calibration text, for the quick versions on which designs are compared. An expert gets 4 or so at least."""
+    return max(16, 4 * arch.experts // max(arch.active_experts, 1))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Method:
+    """What the cost needs to know of a recipe."""
+
+    trellis: bool
+    sequential: bool
+    variants: int  # Among which the profile chooses; 0 if all matrices get one width.
+    block_passes: float
+    model_passes: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """Each piece is for all layers. Activations and a mixture's experts stay on the host, and visit the devices."""
+
+    arch: Architecture
+    window: int
+    machine: Machine
+    pace: float = 1.0  # A rehearsal's measured time, over its predicted time.
+
+    def _seconds(self, shared: float = 0, alone: float = 0, moved: float = 0) -> float:
+        """Operations on experts are `shared` among the cards; the others take one `alone`. `moved` are float32s."""
+        cards, factor = self.machine.cards, MIXTURE_FACTOR if self.arch.experts else 1
+        if not cards:
+            return self.pace * factor * (shared + alone) / (_FLOPS_PER_CORE * self.machine.cores)
+        return self.pace * (factor * (shared / self._sharing + alone) / _GPU_FLOPS + 4 * moved / _HOST_RATE)
+
+    @property
+    def _sharing(self) -> int:
+        return self.machine.cards if self.arch.experts else 1
+
+    def _rows(self, tokens: int) -> float:
+        """What the MLPs of all layers are given."""
+        arch = self.arch
+        if not (arch.experts and tokens):
+            return arch.layers * tokens
+        each = max(tokens * arch.active_experts / arch.experts + _CHUNK_ROWS / 2, _CHUNK_ROWS)
+        return arch.layers * arch.experts * each
+
+    @functools.cached_property
+    def _entries(self) -> int:
+        """Of the Hessians that all matrices are rounded by."""
+        return self.arch.layers * sum(count * columns**2 for count, _, columns in self.arch.matrices.values())
+
+    @property
+    def reading(self) -> float:
+        """The checkpoint, once."""
+        return self.arch.parameters * self.arch.original_itemsize / READ_RATE
+
+    def forward(self, tokens: int) -> float:
+        arch, rows = self.arch, self._rows(tokens)
+        attention = arch.head_dim * (2 * (arch.heads + arch.kv_heads) * arch.hidden + arch.heads * self.window)
+        moved = arch.hidden * (3 * arch.layers * tokens + 2 * rows * bool(arch.experts))
+        return self._seconds(6 * rows * arch.hidden * arch.mlp, 2 * arch.layers * tokens * attention, moved)
+
+    def logits(self, tokens: int) -> float:
+        """Of two models, for comparing them."""
+        return self._seconds(alone=4 * tokens * self.arch.vocabulary * self.arch.hidden)
+
+    def scoring(self, tokens: int) -> float:
+        return self.forward(tokens) + self.logits(tokens)
+
+    def tasks(self, tokens: int, model_bytes: int) -> float:
+        """For one model, which is read once for as many batches as take the host memory of a 16-bit layer."""
+        arch, batches = self.arch, math.ceil(tokens / _TASK_BATCH)
+        per_pass = max(2 * arch.block_weights // arch.layers // (4 * arch.hidden * _TASK_BATCH), 1)
+        operations = 2 * arch.active_weights * tokens / (_GPU_16_BIT_GAIN if self.machine.cards else 1)
+        moved = batches * model_bytes / 4 + 2 * arch.layers * tokens * arch.hidden
+        reading = math.ceil(batches / per_pass) * model_bytes / READ_RATE
+        return self._seconds(alone=operations, moved=moved) + _TASK_LOGITS * self.logits(tokens) + reading
+
+    def moments(self, tokens: int) -> float:
+        arch, rows = self.arch, self._rows(tokens)
+        per_row = (arch.hidden + arch.mlp) * arch.mlp
+        if arch.experts:  # Each has a Hessian of its own inputs, and works out what `down` is given.
+            per_row += (arch.hidden + 2 * arch.mlp) * arch.hidden
+        moved = 3 * arch.hidden * rows + self._entries
+        return self._seconds(2 * rows * per_row, 4 * arch.layers * tokens * arch.hidden**2, moved)
+
+    @property
+    def factoring(self) -> float:
+        return self._seconds(_FLOPS_PER_ENTRY * self._entries)
+
+    def rounding(self, method: Method) -> float:
+        arch, per_weight = self.arch, _FLOPS_PER_ENTRY + _FLOPS_TO_ENCODE * method.trellis
+        waits = self.machine.cards and _GPU_SECONDS_PER_MATRIX * arch.layers * len(arch.slots) / self._sharing
+        encoding = self._seconds(per_weight * arch.block_weights, moved=self._entries + arch.block_weights)
+        return self.factoring + encoding + self.pace * waits
+
+    @property
+    def curve(self) -> float:
+        """The proxy's, for one recipe."""
+        entries = sum(columns**2 for _, _, columns in self.arch.matrices.values())
+        waits = self.machine.cards and 2 * _GPU_SECONDS_PER_MATRIX * len(self.arch.matrices)
+        return self._seconds(alone=2 * _FLOPS_PER_ENTRY * entries) + self.pace * waits
+
+    def brief(self, calibration: int) -> int:
+        """The tokens that the profile and drafts take of the calibration text."""
+        return min(calibration, draft_windows(self.arch) * self.window)
+
+    def profile(self, calibration: int, search: int) -> float:
+        """Like `sweep`, without reading the checkpoint."""
+        passes = self.forward(self.brief(calibration)) + 4 * self.forward(search)
+        cubes = self.arch.layers * sum(self.arch.matrices[name][1] ** 3 for name in ATTENTION)
+        return passes + 2 * self.moments(search) + self.factoring + self._seconds(alone=_FLOPS_TO_DIAGONALIZE * cubes)
+
+    def statistics(self, calibration: int) -> float:
+        """The original's, which all methods that are not sequential share."""
+        return self.forward(calibration) + self.moments(calibration)
+
+    def sweep(self, method: Method, calibration: int) -> float:
+        """One method by itself, without tuning."""
+        second_stream = 2 * self.forward(calibration) + self.factoring
+        return self.statistics(calibration) + self.rounding(method) + method.sequential * second_stream
