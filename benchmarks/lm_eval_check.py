@@ -17,6 +17,7 @@ import lm_eval
 import numpy as np
 import yaml
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 from harness.data import pinned, tasks
 from harness.evaluate.exam import Exam, mark
@@ -59,7 +60,7 @@ def main() -> int:
         answers = exam.answers(exam.original, "original")
         model = HFLM(str(checkpoint.folder), dtype="float32", device="cpu", batch_size=4)
         definitions = [definition(task, its, Path(folder)) for task, its in items.items()]
-        manager = lm_eval.tasks.TaskManager(include_defaults=False)
+        manager = TaskManager(include_defaults=False)
         samples = lm_eval.simple_evaluate(model, tasks=definitions, task_manager=manager, bootstrap_iters=0)["samples"]
 
     agrees = True

@@ -159,6 +159,7 @@ def test_acc_norm_divides_by_characters():
         ({"name": "a"}, "bits_per_weight: Field required"),
         ({"name": "a", "bits_per_weight": True}, "bits_per_weight"),
         ('{"name": "a", "bits_per_weight": NaN}', "bits_per_weight"),
+        ({"name": "a\nb", "bits_per_weight": 2}, "name: String should match"),
         ({"name": "winner", "bits_per_weight": 2}, "Two models are called 'winner'"),
         ('\ufeff{"name": "a", "bits_per_weight": 2}', "has other shapes"),
     ],

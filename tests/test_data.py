@@ -4,6 +4,7 @@ import http.server
 import json
 import shutil
 import threading
+import typing
 from pathlib import Path
 
 import made_up
@@ -17,6 +18,7 @@ from harness import spec_file
 from harness.data import files, pinned, tasks, texts, windows
 from harness.errors import InputError
 from harness.models.tokenizer import Tokenizer
+from harness.spec import PINNED_TEXTS, TaskName
 
 
 def test_files_as_people_save_them(tmp_path):
@@ -103,13 +105,17 @@ def data(monkeypatch, tmp_path):
 
 
 def test_a_pinned_text_gives_the_tokens_of_its_file(workspace, llama, spec_path, data):
-    named = load(workspace, llama, spec_path, calibration="wikitext2-valid", evaluation=data / "wikitext2-test")
+    named = load(workspace, llama, spec_path, calibration="wikitext2-valid", evaluation="wikitext2-test")
     shutil.rmtree(workspace.root / "entries" / "texts")
     given = load(workspace, llama, spec_path, calibration=data / "wiki.valid.raw", evaluation=data / "wiki.test.raw")
     assert (named.search.name, named.evaluation.name) == ("wikitext2-valid", "wikitext2-test")
     assert named.evaluation.sha256 == pinned.CATALOGUE["wikitext2-test"].sha256
     for role in ("calibration", "search", "evaluation"):
         np.testing.assert_array_equal(getattr(named, role).windows, getattr(given, role).windows)
+
+
+def test_the_spec_knows_every_pinned_text_and_task():
+    assert (set(PINNED_TEXTS), set(typing.get_args(TaskName))) == (set(pinned.TEXTS), set(tasks.TASKS))
 
 
 def test_a_wrong_file_in_the_data_folder_is_refused(data):

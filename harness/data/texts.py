@@ -50,9 +50,8 @@ def sources(spec: Spec) -> dict[str, str]:
 
 
 def locate(source: str) -> Path:
-    """A text's file. A pinned text's name stands for it, unless a file has that name."""
-    path = Path(source)
-    return pinned.fetch(path.name) if path.name in pinned.TEXTS and not path.is_file() else path
+    """A text's file, given its path or a pinned text's name."""
+    return pinned.fetch(source) if source in pinned.TEXTS else Path(source)
 
 
 def check(spec: Spec) -> None:

@@ -39,7 +39,7 @@ def _scored(
     ends: Ends, states: np.ndarray, pairs: Sequence[tuple[int, int]], original: Ends | None, theirs: np.ndarray | None
 ) -> dict[tuple[int, int], np.ndarray]:
     """`_head` for each pair of a node and its target."""
-    results = {}
+    results: dict[tuple[int, int], np.ndarray] = {}
     for start in range(0, len(pairs), LOGIT_ROWS):
         at = np.minimum(np.arange(start, start + LOGIT_ROWS), len(pairs) - 1)
         part = [pairs[i] for i in at]

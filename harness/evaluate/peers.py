@@ -17,7 +17,7 @@ _EXAMPLE = '{"name": "llama.cpp IQ2_M", "bits_per_weight": 2.63}'
 
 
 class _Label(pydantic.BaseModel):
-    name: Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1, max_length=80)]
+    name: Annotated[str, pydantic.StringConstraints(strip_whitespace=True, max_length=80, pattern=r"^\P{Cc}+$")]
     bits_per_weight: Annotated[float, pydantic.Field(gt=0, le=64, strict=True)]
 
 

@@ -46,8 +46,8 @@ def of_checkpoint(key: store.Key, checkpoint: Checkpoint) -> Subject:
         return Ends(arch, {name: _as_stored(weights[name][0]) for name in arch.tables}, jnp.asarray(weights["norm"]))
 
     def layer(number: int) -> Layer:
-        weights = checkpoint.block_arrays(number)
-        return Layer(arch, number, {name: weights[name].__getitem__ for name in arch.matrices}, weights, _as_stored)
+        exact = checkpoint.layer(number)
+        return Layer(arch, number, exact.matrices, exact.block.vectors, _as_stored)
 
     return Subject(key, ends, layer)
 
