@@ -5,6 +5,7 @@ import dataclasses
 from harness.quantities import GIB, MIB
 
 GB = 10**9
+GPU_OVERHEAD = 3 * GIB // 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Device:
     @property
     def overhead(self) -> int:
         """An allowance for the runtime: Python, JAX and compiled code, or the CUDA context and XLA's buffers."""
-        return 3 * GIB // 2 if self.is_gpu else 600 * MIB
+        return GPU_OVERHEAD if self.is_gpu else 600 * MIB
 
 
 CATALOGUE = {

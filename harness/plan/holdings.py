@@ -11,11 +11,13 @@ from harness.models.partition import Cut, partition
 from harness.models.prefill import PREFILL_CHUNK, cache_capacity, expert_tiles
 from harness_kernels import WIDTHS, Format
 
+BlockFormats = Sequence[Mapping[str, Sequence[Format | None]]]  # By layer, matrix and expert.
+
 _ATTENTION_SPAN = 256  # Positions that are scored at a time.
 
 
-def blocks(arch: Architecture, devices: int, formats: Sequence[Mapping[str, Sequence[Format | None]]]) -> int:
-    """The blocks' matrices, given each layer's formats by matrix and expert."""
+def blocks(arch: Architecture, devices: int, formats: BlockFormats) -> int:
+    """The blocks' matrices, exactly."""
     cuts = partition(arch, devices).cuts
     counts = collections.Counter((name, f) for layer in formats for name, experts in layer.items() for f in experts)
     return sum(count * cuts[name].held_bytes(format) for (name, format), count in counts.items() if format)
@@ -100,3 +102,12 @@ def activations(arch: Architecture, devices: int, batch: int) -> int:
     slots = math.prod(expert_tiles(tokens * arch.active_experts, arch.experts)) if arch.experts else tokens
     mlp = slots * (3 * inner + 4 * arch.hidden)
     return 4 * (4 * tokens * arch.hidden + max(attention, mlp) + 2 * batch * arch.vocabulary)
+
+
+def parts(arch: Architecture, devices: int, held: int, table_bytes: int, context: int, batch: int) -> dict[str, int]:
+    """All that a device holds, given what it does of the blocks' matrices and what one table stores."""
+    return {
+        "weights": held + len(arch.tables) * table(arch, devices, table_bytes) + vectors(arch, devices),
+        "kv_cache": cache(arch, devices, context, batch),
+        "activations": activations(arch, devices, batch),
+    }

@@ -52,7 +52,7 @@ def start_jax(device_bytes: int | None = None) -> None:
     """Call before the first computation.
 
     JAX claims all of each card that plans count on, which is all but the overhead. A process that only serves a model
-    may pass the plan's `device_bytes`, and claims no more than that.
+    may pass `memory.serving_bytes`, and claims no more than that.
     """
     import jax
     import scipy.linalg  # noqa: F401 (JAX factors matrices with its LAPACK, which must be loaded to be limited)

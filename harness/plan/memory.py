@@ -84,19 +84,10 @@ class Deployment:
         """Bytes on each device."""
         return self._parts(self._blocks.held(block_bytes), table_bits or self.table_bits)
 
-    def exact_parts(self, formats: Sequence[Mapping[str, Sequence[Format | None]]], table_bits: int) -> dict[str, int]:
-        """The same, once every matrix has its format."""
-        return self._parts(holdings.blocks(self.arch, self.count, formats), table_bits)
-
     def _parts(self, held: int, table_bits: int) -> dict[str, int]:
-        arch, count = self.arch, self.count
-        tables = len(arch.tables) * holdings.table(arch, count, self.footprint.tables[table_bits])
-        return {
-            "weights": held + tables + holdings.vectors(arch, count),
-            "kv_cache": holdings.cache(arch, count, self.context, self.batch),
-            "activations": holdings.activations(arch, count, self.batch),
-            "overhead": self.device.overhead,
-        }
+        table = self.footprint.tables[table_bits]
+        parts = holdings.parts(self.arch, self.count, held, table, self.context, self.batch)
+        return parts | {"overhead": self.device.overhead}
 
     @functools.cached_property
     def table_bits(self) -> int:
@@ -229,6 +220,16 @@ class Deployment:
 
     def _fits_with(self, **change: int) -> bool:
         return dataclasses.replace(self, **change).fits  # type: ignore[arg-type]
+
+
+def serving_bytes(
+    arch: Architecture, blocks: holdings.BlockFormats, tables: Format | None, cards: int, positions: int
+) -> int:
+    """What the plan gives each card for one sequence of a finished artifact, on a machine with so many cards."""
+    count = arch.shards if arch.shards <= cards else 1
+    table = tables.nbytes(arch.vocabulary, arch.hidden) if tables else 2 * arch.vocabulary * arch.hidden
+    parts = holdings.parts(arch, count, holdings.blocks(arch, count, blocks), table, positions, 1)
+    return sum(parts.values()) + devices.GPU_OVERHEAD
 
 
 def _round_down(value: float) -> float:

@@ -1,16 +1,18 @@
 """Shares, alignment and the plan's count of them, from shapes alone."""
 
-import dataclasses
+import os
 
 import hypothesis
 import hypothesis.strategies as st
+import jax
 import numpy as np
+import pytest
 
 from harness.compress import recipe, sizes
 from harness.models import architecture
 from harness.models.architecture import MATRICES
 from harness.models.partition import partition
-from harness.plan import holdings
+from harness.plan import devices, holdings, local, memory
 from harness_kernels import WIDTHS
 
 
@@ -49,9 +51,9 @@ def test_the_large_model_halves_exactly_in_every_variant():
 @hypothesis.given(
     st.integers(1, 9), st.integers(1, 6), st.integers(1, 6), st.sampled_from([24, 64]), st.integers(1, 1600)
 )
-def test_any_shapes_divide_and_the_plan_bounds_what_is_held(devices, kv_heads, group, head_dim, inner):
-    arch, default = qwen(devices, kv_heads * group, kv_heads, head_dim, inner), recipe.shipped("default")
-    cuts, rng = partition(arch, devices).cuts, np.random.default_rng(inner)
+def test_any_shapes_divide_and_the_plan_bounds_what_is_held(count, kv_heads, group, head_dim, inner):
+    arch, default = qwen(count, kv_heads * group, kv_heads, head_dim, inner), recipe.shipped("default")
+    cuts, rng = partition(arch, count).cuts, np.random.default_rng(inner)
     assert all(cut.firsts[-1] + cut.share >= cut.length for cut in cuts.values())
     for queries, keys in zip(cuts["q"].firsts, cuts["k"].firsts, strict=True):
         heads = np.arange(cuts["q"].share // head_dim)
@@ -61,12 +63,12 @@ def test_any_shapes_divide_and_the_plan_bounds_what_is_held(devices, kv_heads, g
     def draw(matrix):
         return default.fitted(arch, matrix, rng.choice(default.variants)).format(int(rng.choice(WIDTHS)))
 
-    formats = [{name: [draw(name)] * count for name, (count, _, _) in arch.matrices.items()} for _ in range(2)]
-    bound = holdings.Bound(arch, devices, sizes.footprint(arch, default, [8]).formats)
-    stored, held = (holdings.blocks(arch, n, formats) for n in (1, devices))
+    formats = [{name: [draw(name)] * n for name, (n, _, _) in arch.matrices.items()} for _ in range(2)]
+    bound = holdings.Bound(arch, count, sizes.footprint(arch, default, [8]).formats)
+    stored, held = (holdings.blocks(arch, n, formats) for n in (1, count))
     assert held <= bound.held(stored) + 1
     assert stored <= bound.stored(bound.held(stored)) + 1
-    if devices == 1:
+    if count == 1:
         assert bound.held(stored) == bound.stored(stored) == stored
 
 
@@ -74,4 +76,17 @@ def test_segments_across_boundaries_are_counted():
     arch, trellis = qwen(4), recipe.shipped("moe-salient-aq")
     gate = trellis.fitted(arch, "gate").format(4)
     assert partition(arch, 4).cuts["gate"].windows(gate) == ((0, 256, 768, 1024), 512)
-    assert partition(dataclasses.replace(arch, shards=8), 8).cuts["gate"].share == 256
+    assert partition(qwen(8), 8).cuts["gate"].share == 256
+
+
+def test_jax_claims_what_the_plan_counts_on(monkeypatch):
+    arch, card, format = qwen(2), devices.CATALOGUE["a100-80gb"], sizes.QUICK_STEPS.format(4)
+    blocks = [{name: [format] * n for name, (n, _, _) in arch.matrices.items()}] * arch.layers
+    alone, shared = (memory.serving_bytes(arch, blocks, format, cards, 4096) for cards in (1, 2))
+    assert shared - card.overhead == pytest.approx((alone - card.overhead) / 2, rel=0.15)
+    monkeypatch.setattr(local, "gpu", lambda: card)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for asked, pool in {shared: shared, None: card.memory - card.overhead}.items():
+        monkeypatch.setattr(os, "environ", {})
+        local.start_jax(asked)
+        assert 0 <= float(os.environ["XLA_CLIENT_MEM_FRACTION"]) - pool / card.memory < 2e-4
