@@ -45,7 +45,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     import harness_kernels as kernels
     from harness.models import artifact, generation
     from harness.models.tokenizer import Tokenizer
-    from harness.plan import local
+    from harness.plan import local, machine, memory
 
     folder = artifact.find(arguments.run)
     model, tokenizer = artifact.load(folder), Tokenizer(folder)
@@ -58,11 +58,13 @@ def _generate(arguments: argparse.Namespace) -> None:
         raise InputError(
             f"The prompt has {len(prompt)} tokens, and the model's context is {model.arch.rope.context}. Shorten it."
         )
-    local.start_jax()
+    limit, formats = min(arguments.max_tokens, room), model.formats
+    cards = machine.here().cards
+    local.start_jax(memory.serving_bytes(model.arch, formats.blocks, formats.tables, cards, len(prompt) + limit))
     if reason := kernels.fallback_reason():
         progress.say(reason)
     options = {"stop": tokenizer.stop_tokens, "temperature": arguments.temperature, "seed": arguments.seed}
-    tokens = generation.generate(model.decoder(), prompt, limit=min(arguments.max_tokens, room), **options)
+    tokens = generation.generate(model.decoder(), prompt, limit=limit, **options)
     for piece in tokenizer.stream(prompt, tokens):
         print(piece, end="", flush=True)
     print()

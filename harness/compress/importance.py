@@ -18,6 +18,7 @@ BROAD_RANK = 256
 TREATMENTS = ("apart", "mixed", "weighted", "fed back", "broad")  # What a recipe can do with the rows.
 _FLOOR = 0.05  # Of the mean. An output that did not matter on this text may on another.
 _POWER_ROUNDS = 3
+_LARGEST_DECOMPOSED = 2048  # Rows. All the eigenvectors of a larger matrix take minutes on a CPU.
 
 
 def is_broad(steps: Steps) -> bool:
@@ -41,6 +42,20 @@ def as_packed(steps: Steps) -> Steps:
     return Steps.of([*steps.without(Gptq), steps.rounding.model_copy(update={"broad": False})])
 
 
+def _leading(matrix: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The largest eigenvalues, ascending, and their vectors, by subspace iteration."""
+    basis = jax.random.normal(jax.random.key(0), (len(matrix), count))
+    with jax.default_matmul_precision("highest"):
+        basis = jax.lax.fori_loop(0, _POWER_ROUNDS, lambda _, b: jnp.linalg.qr(matrix @ b)[0], basis)
+        sizes, directions = jnp.linalg.eigh(basis.T @ matrix @ basis)
+        return sizes, basis @ directions
+
+
+def _excess(matrix: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Of some eigenvalues over the mean of the rest."""
+    return jnp.maximum(sizes - (jnp.trace(matrix) - sizes.sum()) / (len(matrix) - len(sizes)), 0)
+
+
 @jax.jit
 def summarize(outputs: jax.Array, tokens: int) -> Importance:
     """The diagonal and the leading directions of the gradients' second moment, at a mean of about 1."""
@@ -50,25 +65,22 @@ def summarize(outputs: jax.Array, tokens: int) -> Importance:
     if outputs.ndim == 1:
         return Importance(diagonal, jnp.zeros((len(diagonal), 0)))
     rank, spread = min(RANK, len(outputs) // 4), jnp.sqrt(diagonal)
-    sizes, directions = jnp.linalg.eigh(outputs / mean / spread / spread[:, None])
-    excess = jnp.maximum(sizes[len(sizes) - rank :] - sizes[: len(sizes) - rank].mean(), 0)
-    factors = (
-        spread[:, None] * directions[:, len(sizes) - rank :] * jnp.sqrt(excess / (1 + len(outputs) / (tokens + 1)))
-    )
+    correlation = outputs / mean / spread / spread[:, None]
+    large = len(outputs) > _LARGEST_DECOMPOSED
+    sizes, directions = _leading(correlation, 4 * rank) if large else jnp.linalg.eigh(correlation)
+    sizes, directions = sizes[len(sizes) - rank :], directions[:, len(sizes) - rank :]
+    excess = _excess(correlation, sizes)
+    factors = spread[:, None] * directions * jnp.sqrt(excess / (1 + len(outputs) / (tokens + 1)))
     return Importance(diagonal - (factors**2).sum(1), factors)
 
 
 @jax.jit
 def broaden(narrow: Importance, moment: jax.Array, tokens_per_dimension: float) -> Importance:
-    """The same diagonal, with the moment's correlations in their many leading directions, by subspace iteration."""
+    """The same diagonal, with the moment's correlations in their many leading directions."""
     rows, spread = len(moment), jax.lax.rsqrt(jnp.diag(moment) + TINY)
     rank, correlation = min(BROAD_RANK, rows // 2), moment * spread * spread[:, None]
-    basis = jax.random.normal(jax.random.key(0), (rows, rank))
-    with jax.default_matmul_precision("highest"):
-        basis = jax.lax.fori_loop(0, _POWER_ROUNDS, lambda _, b: jnp.linalg.qr(correlation @ b)[0], basis)
-        sizes, directions = jnp.linalg.eigh(basis.T @ correlation @ basis)
-        excess = jnp.maximum(sizes - (jnp.trace(correlation) - sizes.sum()) / (rows - rank), 0)
-        factors = basis @ directions * jnp.sqrt(excess * tokens_per_dimension / (tokens_per_dimension + 2))
+    sizes, directions = _leading(correlation, rank)
+    factors = directions * jnp.sqrt(_excess(correlation, sizes) * tokens_per_dimension / (tokens_per_dimension + 2))
     diagonal = narrow.diagonal + (narrow.factors**2).sum(1)
     factors = jnp.sqrt(diagonal)[:, None] * jnp.where(jnp.isfinite(factors).all(), factors, 0)
     return Importance(diagonal - (factors**2).sum(1), factors)
