@@ -19,7 +19,7 @@ from harness.models.mixed import Mixed
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
-_VERSION = 3
+_VERSION = 4
 # Stored beside a block's arrays, and left out of the artifact.
 _NOTES = "notes"  # Lines of UTF-8.
 _COVERAGE = "coverage"

@@ -28,6 +28,8 @@ from harness.models.mixed import Mixed
 from harness.workspace.arrays import Arrays
 from harness.workspace.scan import scan
 
+_ORDINARY = 3.0  # Times the median token's norm.
+
 
 def sweep(wanted: Sequence[Compressed]) -> None:
     """Stores whichever of their blocks are not stored yet. They must have one job and one profile."""
@@ -187,6 +189,16 @@ def _aligned(layer: Layer, inputs: np.ndarray, lack: np.ndarray) -> Layer:
     return layer.replaced(vectors={"router": problem.weight[: len(router), : router.shape[1]].astype(router.dtype)})
 
 
+def _urgency(*streams: np.ndarray) -> np.ndarray:
+    """[tokens, 1]: how much of what each token's residual stream lacks is worth making up.
+
+    Every reader normalizes the stream. A token with massive activations has a vast error that hardly matters, and a
+    fit to it would ruin the others.
+    """
+    sizes = np.max([np.linalg.norm(x, axis=-1).reshape(-1, 1) for x in streams], axis=0)
+    return np.minimum(_ORDINARY * np.median(sizes) / (sizes + 1e-30), 1) ** 2
+
+
 def _pack_in_turn(
     packer: _Packer, treatments: Sequence[Treatment], state: Arrays, theirs: dict[str, np.ndarray]
 ) -> tuple[Layer, Mapping[str, Mixed], dict[str, np.ndarray]]:
@@ -206,7 +218,8 @@ def _pack_in_turn(
     layer = pack("qkv", taps, theirs.pop("attention_in") - taps["attention_in"])
     taps = moments.trace(layer, x, ("mixed", "o"))
     lack = (state["theirs"] - x).reshape(-1, arch.hidden) / arch.residual_scale + theirs.pop("o") - taps.pop("o")
-    layer = pack("o", taps, lack)
+    urgency = _urgency(state["theirs"], theirs["output"])
+    layer = pack("o", taps, lack * urgency)
     taps = moments.trace(layer, x, ("o", "mlp_in"), taps)
     lack = theirs.pop("mlp_in") - taps["mlp_in"]
     if arch.experts and packer.one.design.recipe.router_alignment:
@@ -214,4 +227,4 @@ def _pack_in_turn(
     layer = pack("gate_up", taps, lack)
     taps |= moments.trace(layer, x, ("middle", "output"), taps)
     lack = (theirs["output"] - taps.pop("output")) / arch.residual_scale
-    return pack("down", taps, lack), matrices, taps
+    return pack("down", taps, lack * urgency), matrices, taps

@@ -52,4 +52,4 @@ def bench(shared_bench):
 
 @pytest.fixture
 def make_bench(workspace, make_job):
-    return lambda folder: Bench(make_job(workspace, folder))
+    return lambda folder, calibration=None: Bench(make_job(workspace, folder, calibration))

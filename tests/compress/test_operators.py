@@ -221,6 +221,15 @@ def test_correction_does_not_chase_noise():
     assert np.mean((corrected(noise, WHITE) - WEIGHT) ** 2) < 0.1 * np.mean(chased**2)
 
 
+def test_correction_holds_what_the_first_tokens_of_windows_give():
+    lack, starts = WHITE @ WEIGHT.T / 2, WHITE[::500]
+    drift = np.stack([lack[half::2].T @ WHITE[half::2] for half in range(2)])
+    moment = quantize.Moment(WHITE.T @ WHITE, len(WHITE), drift, starts=starts.T @ starts)
+    packed, _ = quantize.quantize(Steps.of([Correct(), Grid(clip="none"), Nearest()]), WEIGHT, moment, 8, 0)
+    moved = (WHITE @ (np.asarray(kernels.dequantize(packed)) - WEIGHT).T) ** 2
+    assert moved.mean() > 0.8 * np.mean(lack**2) > 50 * moved[::500].mean()
+
+
 def test_outliers_no_longer_stretch_the_grid():
     spiked = WEIGHT.copy()
     spiked[np.arange(40), np.arange(40) * 5] = 50

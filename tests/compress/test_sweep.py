@@ -100,6 +100,18 @@ def test_correction_lowers_the_kl(make_bench, tmp_path, family):
     assert bench.kl(correcting, 2.8) < 0.95 * bench.kl(plain, 2.8)
 
 
+def test_correction_is_not_misled_by_a_token_with_massive_activations(make_bench, tmp_path):
+    def edit(model):
+        model.model.embed_tokens.weight[7] *= 1000
+
+    calibration, plain = np.array(tiny.tokens(16, 64, seed=1)), shipped("gptq")
+    calibration[:, 0] = 7
+    bench = make_bench(tiny.save(tmp_path / "model", "llama", edit, tie_word_embeddings=False), calibration)
+    correcting = plain.model_copy(update={name: Steps.of([*plain.steps(name).root, Correct()]) for name in CLASSES})
+    tables = {"table_bits": 6, "table_widths": (6,)}  # So that token starts with a vast error.
+    assert bench.kl(correcting, 2.8, **tables) < 0.95 * bench.kl(plain, 2.8, **tables)
+
+
 def test_a_corrected_block_is_rebuilt_alike_and_not_reused_after_another(bench):
     one = bench.pack(shipped("qep"), 3.6)
     first = bench.job.workspace.get(one.blocks[1])

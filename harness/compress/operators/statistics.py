@@ -10,6 +10,7 @@ from harness.compress.operators.base import TINY, Problem, Transform, setting
 from harness.models.architecture import MLP, Architecture
 
 _RIDGE = 1e-3
+_HELD_STARTS = 256.0
 
 
 class Pool(Transform):
@@ -56,7 +57,8 @@ class Correct(Transform):
     """Moves the weights so as to cancel the error of the layers before (QEP, arXiv 2504.09629).
 
     The move is a regression, and a noisy one: the error so far is many times one matrix's own. So each direction of
-    the inputs moves only as far as two halves of the calibration text agree on it.
+    the inputs moves only as far as two halves of the calibration text agree on it. What the first tokens of windows
+    give is held as it is: they are too few to count in the fit, but most later tokens attend to them.
     """
 
     op: Literal["correct"] = "correct"
@@ -66,7 +68,8 @@ class Correct(Transform):
     def apply(self, problem: Problem) -> Problem:
         if problem.drift is None:
             return problem
-        return problem._replace(weight=_corrected(problem.weight, problem.hessian, problem.drift, self.strength))
+        hessian = problem.hessian if problem.starts is None else problem.hessian + _HELD_STARTS * problem.starts
+        return problem._replace(weight=_corrected(problem.weight, hessian, problem.drift, self.strength))
 
 
 @jax.jit
@@ -84,8 +87,7 @@ def _corrected(weight: jax.Array, hessian: jax.Array, drift: jax.Array, strength
 class Sinks(Transform):
     """Counts the first token of each window many times over in the Hessian of `qkv`.
 
-    Most later tokens attend to it (StreamingLLM, arXiv 2309.17453), so they all inherit the error in its value. This
-    comes after `correct`, whose regression needs the Hessian to count tokens as the drift does.
+    Most later tokens attend to it (StreamingLLM, arXiv 2309.17453), so they all inherit the error in its value.
     """
 
     op: Literal["sinks"] = "sinks"
