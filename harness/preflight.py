@@ -50,7 +50,7 @@ def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
         _check_config(planned)
     if costs.is_large:
         _check_free_memory(costs)
-    local.start_jax()
+    local.start_jax(shared=bool(spec.search.cluster))
     measurement.check_inputs(spec, planned.deployment.arch)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from harness.compress.operators import Grid, Hadamard, RowHadamard, Table
+from harness.compress.operators import Grid, Hadamard, Levels, RowHadamard, Table
 from harness.compress.operators.base import Operator
 from harness_kernels import Format
 
@@ -10,6 +10,7 @@ from harness_kernels import Format
 _SETTINGS: dict[type[Operator], tuple[str, str]] = {
     Grid: ("group", "group"),
     Table: ("group", "group"),
+    Levels: ("group", "group"),
     Hadamard: ("block", "hadamard"),
     RowHadamard: ("block", "row_hadamard"),
 }

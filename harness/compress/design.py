@@ -37,7 +37,7 @@ class Design:
     bytes_per_token: int  # What decoding reads of them.
     total_bytes: int  # With the tables.
     step_bytes: int  # See `Options`; with the head.
-    gap: float  # The allocation's predicted KL is at most this share above the best possible.
+    gap: float  # The loss that the allocation minimizes is at most this share above the best possible.
 
     @property
     def predicted_kl(self) -> float:

@@ -125,7 +125,7 @@ class Recipe(pydantic.BaseModel):
     fold: bool = False  # Whether rotations are folded into the model first.
     block_tuning: Tuning | None = None
     distillation: Tuning | None = None
-    # These four do nothing to a dense model. The second and third need the first, and that needs the profile.
+    # These four are for mixtures. The second and third need the first, and that needs the profile.
     expert_allocation: bool = False  # Each expert's projections get their own options, by saliency.
     expert_protection: bool = False  # The few experts with huge outputs get more bits, and are never pruned.
     expert_pruning: bool = False  # Dropping an expert is one of the allocator's options.
@@ -151,6 +151,11 @@ class Recipe(pydantic.BaseModel):
     @property
     def variants(self) -> tuple[Variant, ...]:
         return ("own", *self.alternatives) if self.allocation == "profile" else ("own",)
+
+    @property
+    def by_saliency(self) -> bool:
+        """Whether the allocator treats each of a mixture's experts by itself."""
+        return self.allocation == "profile" and self.expert_allocation
 
     @property
     def sequential(self) -> bool:

@@ -32,17 +32,13 @@ class Units:
         return np.bincount(self.matrix)[self.matrix]
 
 
-def _by_saliency(recipe: Recipe) -> bool:
-    return recipe.allocation == "profile" and recipe.expert_allocation
-
-
 def protected(experts: Experts, recipe: Recipe) -> np.ndarray:
     """[layers, experts]."""
-    return experts.huge & (_by_saliency(recipe) and recipe.expert_protection)
+    return experts.huge & (recipe.by_saliency and recipe.expert_protection)
 
 
 def of(profile: Profile, recipe: Recipe) -> Units:
-    arch, experts, by_saliency = profile.arch, profile.experts, _by_saliency(recipe)
+    arch, experts, by_saliency = profile.arch, profile.experts, recipe.by_saliency
     if experts is None or not (by_saliency or recipe.allocation == "frequency"):
         ones = np.ones((arch.layers, len(MATRICES)))
         return Units(

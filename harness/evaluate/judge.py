@@ -46,7 +46,7 @@ class Judge:
 
         def measure() -> quality.Scores:
             reference = self.reference(windows)
-            return quality.score(packed.decoder(), as_float32(self.checkpoint.ends()), reference, windows, title)
+            return quality.score(packed.decoder(), self.checkpoint.float32_head(), reference, windows, title)
 
         return self.workspace.fact(store.key("scores", 1, key, windows, kernels.default_backend()), measure)
 
@@ -56,7 +56,7 @@ class Judge:
         def measure() -> quality.Scores:
             reference, ends = self.reference(windows), as_float32(peer.ends())
             states = stream.run(ends, peer.layer, windows, title)["states"]
-            return quality.compare(ends, states, as_float32(self.checkpoint.ends()), reference, windows)
+            return quality.compare(ends, states, self.checkpoint.float32_head(), reference, windows)
 
         return self.workspace.fact(store.key("peer-scores", 1, self.model, key, windows), measure)
 
@@ -66,7 +66,7 @@ class Judge:
         def measure() -> list[float]:
             reference, ends = self.reference(windows), packed.bound_ends()
             states = stream.run(ends, packed.layer, windows, title)["states"]
-            return quality.compare(ends, states, as_float32(self.checkpoint.ends()), reference, windows)["kl"]
+            return quality.compare(ends, states, self.checkpoint.float32_head(), reference, windows)["kl"]
 
         return np.array(self.workspace.fact(store.key("streamed", 1, key, windows, kernels.default_backend()), measure))
 
@@ -92,7 +92,8 @@ class Judge:
                 decoders["float32"] = self.checkpoint.float32_decoder()
             return speed.decode_rates(decoders)
 
-        rounds = self.workspace.fact(store.key("speed", 1, key, setting, platform.node(), local.cores()), measure)
+        machine = platform.node(), local.cores(), jax.local_device_count()
+        rounds = self.workspace.fact(store.key("speed", 1, key, setting, *machine), measure)
         ours, floats = (float(np.median(rounds[name])) if name in rounds else None for name in ("packed", "float32"))
         return setting | {
             "decode_tokens_per_second": ours,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.compress.operators import SEARCHED
+from harness.compress.operators import SEARCHED, Pool
 from harness.compress.operators.base import Operator
 from harness.compress.recipe import EXCLUSIVE, Recipe, Steps
 from harness.evolve import edits
@@ -28,7 +28,7 @@ def drawn(parent: Recipe, classes: Sequence[str], choose: Choose, mixture: bool 
         return SEARCHED[name](**{field: choose(f"{name}.{field}", values) for field, values in choices.items()})
 
     names = [choose(slot, [name for name in SEARCHED if edits.slot(name) == slot]) for slot in edits.SLOTS]
-    for name in SEARCHED:
+    for name in (name for name in SEARCHED if mixture or SEARCHED[name] is not Pool):
         if not edits.slot(name) and not EXCLUSIVE.issubset([name, *names]) and choose(name, [False, True]):
             names.append(name)
     chosen = [operator(name) for name in names]

@@ -30,6 +30,7 @@ class Brief(pydantic.BaseModel):
     profile: str
     context: Context
     mixture: bool = False
+    shards: int = 1
     goal: str | None
     start: Recipe
     limits: Limits
@@ -51,6 +52,7 @@ class Brief(pydantic.BaseModel):
                 family=arch.family, parameters=arch.parameters, bits=bits or _FLOOR_BITS, device=spec.hardware.device
             ),
             mixture=bool(arch.experts),
+            shards=arch.shards,
             goal=spec.goal,
             start=start,
             limits=limits,

@@ -73,7 +73,7 @@ class Cluster:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = int(sum(node.get("GPU", 0) for node in nodes))
         hosts = sum(max(int(node["CPU"]) // _CORES_PER_ACTOR, 1) for node in nodes if node.get("CPU", 0) >= 1)
-        # This process may hold most of one GPU already, so an actor takes only what it needs.
+        # This process uses its own machine's GPUs too, so an actor takes only what it needs.
         variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if gpus else {"JAX_PLATFORMS": "cpu"}
         needs = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": 1}
         self._kind = ray.remote(**needs, scheduling_strategy="SPREAD", runtime_env={"env_vars": variables})(_Actor)

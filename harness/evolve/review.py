@@ -11,6 +11,8 @@ from harness.models.architecture import MLP, Architecture
 from harness.plan.memory import Limits
 from harness_kernels import CHUNK, TILE, round_up
 
+_BY_SALIENCY = ("expert_allocation", "expert_protection", "expert_pruning")
+
 
 def _signature(arch: Architecture, tensors: str, steps: Steps) -> Hashable:
     """The same for steps that differ only in settings that do nothing to this class of this model."""
@@ -46,6 +48,8 @@ class Reviewer:
         return tuple(self.signature(tensors, recipe.steps(tensors)) for tensors in CLASSES)
 
     def _whole(self, recipe: Recipe) -> Hashable:
+        if not (self._arch.experts and recipe.by_saliency):
+            recipe = recipe.model_copy(update=dict.fromkeys(_BY_SALIENCY, False))
         return *self._signatures(recipe), *(value for name, value in recipe if name not in CLASSES)
 
     def knowing(self, recipes: Iterable[Recipe]) -> "Reviewer":

@@ -106,7 +106,7 @@ def _beyond_the_proxy(view: View, recipe: Recipe) -> Iterator[Recipe]:
     fields += [{name: getattr(shipped("tuned"), name)} for name in ("block_tuning", "distillation")]
     fields += [{"prior": prior} for prior in view.reasoner.formulas["prior"] if recipe.allocation == "profile"]
     if view.history.brief.mixture:
-        fields += [{"router_alignment": True}, *[{"expert_protection": True}] * recipe.expert_allocation]
+        fields += [{"router_alignment": True}, *[{"expert_protection": True}] * recipe.by_saliency]
     children = (recipe.model_copy(update=update) for update in fields)
     yield from (child for child in children if edits.of_fields(recipe, child))
     if not any(isinstance(step, Correct) for tensors in CLASSES for step in recipe.steps(tensors).root):

@@ -122,6 +122,12 @@ class Checkpoint:
         weights = jax.device_put(self.ends_arrays())
         return Ends(self.arch, {name: Dense(weights[name]) for name in self.arch.tables}, weights["norm"])
 
+    def float32_head(self) -> Ends:
+        """For logits alone. It cannot embed, and so leaves a card that holds a large packed model some room."""
+        weights, name = self.ends_arrays(), self.arch.tables[-1]
+        head, norm = (jnp.asarray(weights[part].astype(np.float32)) for part in (name, "norm"))
+        return Ends(self.arch, {name: Dense(head)}, norm)
+
     def float32_decoder(self) -> Decoder:
         """The whole model in memory: for small ones only."""
         layers = [as_float32(self.layer(layer).whole()) for layer in range(self.arch.layers)]

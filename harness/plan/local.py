@@ -48,11 +48,12 @@ def device() -> Device:
     return gpu() or cpu()
 
 
-def start_jax(device_bytes: int | None = None) -> None:
+def start_jax(device_bytes: int | None = None, *, shared: bool = False) -> None:
     """Call before the first computation.
 
     JAX claims all of each card that plans count on, which is all but the overhead. A process that only serves a model
-    may pass `memory.serving_bytes`, and claims no more than that.
+    may pass `memory.serving_bytes`, and claims no more than that. If the cards are `shared` with other processes,
+    memory is taken only as it is needed.
     """
     import jax
     import scipy.linalg  # noqa: F401 (JAX factors matrices with its LAPACK, which must be loaded to be limited)
@@ -66,6 +67,8 @@ def start_jax(device_bytes: int | None = None) -> None:
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both, and with neither takes 75%.
         pool = min(device_bytes or card.memory, card.memory - card.overhead)
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", f"{math.ceil(1e4 * pool / card.memory) / 1e4}")
+    if shared:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ["XLA_FLAGS"] = f"{GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     if jax.default_backend() != "gpu":
         raise InputError(

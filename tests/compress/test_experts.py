@@ -2,16 +2,23 @@
 
 import dataclasses
 import itertools
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
 
-from harness.compress import allocate, moments, quantize
+from harness import spec_file
+from harness.compress import allocate, batching, moments, quantize
 from harness.compress.compressed import Compressed
 from harness.compress.operators import Pool
 from harness.compress.recipe import Steps, shipped
 from harness.compress.sweep import sweep
+from harness.evolve import knowledge
+from harness.evolve.review import Reviewer
+from harness.evolve.search import Search
+from harness.evolve.trials import Trials
 from harness.export import hf
 from harness.models import artifact, stream
 from harness.models.architecture import MLP
@@ -164,3 +171,31 @@ def test_aligned_routers_agree_more_with_the_original(uneven):
         return np.mean(job.judge.routing_agreement(one.key, one.model(), job.search))
 
     assert agreement(True) > agreement(False)
+
+
+def test_the_engine_finds_the_mixtures_operators(uneven, spec_path):
+    spec = spec_file.load(Path(spec_path), ["--config.search.proposers=graph"])
+    search = Search(spec, uneven.job.workspace, uneven.proxy, PLAIN, uneven.limits(5), knowledge.shipped())
+    search.run(12)
+    best = search.history.candidates[search.finalists()[0].number]
+    assert best.recipe.expert_allocation
+    assert any(candidate.recipe and candidate.recipe.expert_pruning for candidate in search.candidates)
+    Trials(search, uneven.job, uneven.proxy).winner(best, 1)
+    assert search.trials[0].chain[0].fault in ("routing-flips", "huge-experts")
+
+
+def test_expert_options_that_do_nothing_make_no_new_recipe(uneven):
+    reviewer = Reviewer(uneven.job.arch, uneven.limits(5)).knowing([PLAIN, shipped("rtn")])
+    assert "repeats" in reviewer.objection(PLAIN.model_copy(update={"expert_pruning": True}))
+    assert "repeats" in reviewer.objection(shipped("rtn").model_copy(update={"expert_allocation": True}))
+    assert reviewer.objection(SALIENT) is None
+
+
+def test_experts_rounded_side_by_side_as_on_a_gpu_are_as_good(uneven, workspace, monkeypatch):
+    one = uneven.pack(shipped("moe-salient-aq"), 5)
+    shutil.copytree(uneven.job.workspace.root / "entries", workspace.root / "entries", dirs_exist_ok=True)
+    for key in one.blocks:
+        workspace.drop(key)
+    monkeypatch.setattr(batching, "device_lanes", lambda: 3)
+    sweep([in_lanes := dataclasses.replace(one, job=dataclasses.replace(one.job, workspace=workspace))])
+    assert in_lanes.search_kl("").mean() == pytest.approx(one.search_kl("").mean(), rel=0.2)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from harness.compress import recipe, sizes
+from harness.compress.operators import OPERATORS, Nearest
 from harness.models import architecture
 from harness.models.architecture import MATRICES
 from harness.models.partition import partition
@@ -37,6 +38,13 @@ def test_groups_are_narrowed_only_where_they_would_cross_a_boundary():
     assert (down.group, down.hadamard) == (64, 64)
     assert partition(arch, 2).cuts["down"].windows(down) == ((0, 192), 192)
     assert all(grouped.fitted(arch, matrix) == sizes.QUICK_STEPS for matrix in MATRICES[:-1])
+
+
+@pytest.mark.parametrize("name", [name for name, operator in OPERATORS.items() if "group" in operator.model_fields])
+def test_every_codebook_with_groups_is_aligned(name):
+    steps = recipe.Steps.of([OPERATORS[name](group=128), Nearest()])
+    grouped = recipe.shipped("rtn").model_copy(update={"down": steps})
+    assert grouped.fitted(qwen(2, inner=384), "down").format(4).group == 64
 
 
 def test_the_large_model_halves_exactly_in_every_variant():
@@ -90,3 +98,6 @@ def test_jax_claims_what_the_plan_counts_on(monkeypatch):
         monkeypatch.setattr(os, "environ", {})
         local.start_jax(asked)
         assert 0 <= float(os.environ["XLA_CLIENT_MEM_FRACTION"]) - pool / card.memory < 2e-4
+        assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
+    local.start_jax(shared=True)
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"

@@ -1,0 +1,30 @@
+"""A spec's search by itself, judged by the proxy alone: how `moe-salient-aq` was made.
+
+    python benchmarks/lineage.py SPEC --config.search.start=moe-start --config.search.evaluations=60 > lineage.json
+
+It prints the best recipe, its story, and the candidates that it descends from, as in a report's `search`. Nothing is
+packed, so every KL in it is predicted.
+"""
+
+import argparse
+import json
+
+import setting
+
+from harness.evolve import knowledge
+from harness.report import search as search_section
+
+
+def main() -> None:
+    with setting.opened(argparse.ArgumentParser(description=__doc__, allow_abbrev=False)) as found:
+        spec = found.plan.spec
+        with found.search(f"lineage-{spec.seed}", knowledge.shipped(), spec.seed) as search:
+            search.run(spec.search.evaluations)
+            section = search_section.section(search, search.finalists()[0].number)
+    candidates = [section["candidates"][number] for number in section["lineage"]]
+    summary = {key: section[key] for key in ("evaluations", "winner", "story")}
+    print(json.dumps(summary | {"recipe": candidates[-1]["recipe"], "candidates": candidates}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
