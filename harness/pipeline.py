@@ -194,7 +194,7 @@ def _early_artifact(job: Job, proxy: Proxy, start: Recipe, limits: Limits, out: 
     if not shipping.has_shipped(early, out):
         sweep([early])
         shipping.ship(early, out, early)
-        progress.say(f"The starting recipe's artifact is in {out}, and can be used while the run goes on.")
+        progress.say(f"The starting recipe's artifact is in {out}. If you stop the run to use it, the run can resume.")
     return early
 
 

@@ -40,7 +40,10 @@ class Plan:
 
     def _cost_on(self, machine: Machine) -> Cost:
         methods = [method(one) for one in (self.start, *self.baselines.values())]
-        return estimate(self.spec, self.deployment, methods, machine, self.pace)
+        if machine is not self.machine:
+            return estimate(self.spec, self.deployment, methods, machine)
+        cached = source.cached_bytes(self.spec.model.source, self.spec.model.revision)
+        return estimate(self.spec, self.deployment, methods, machine, self.pace, cached)
 
     @property
     def cost(self) -> Cost:

@@ -16,7 +16,7 @@ from harness.planning import Plan
 from harness.quantities import format_size
 from harness.report import Section
 from harness.spec import PINNED_TEXTS, SELF
-from harness.workspace import store
+from harness.workspace import files, store
 
 _REHEARSAL = "rehearsal"  # A folder in the workspace.
 
@@ -80,31 +80,36 @@ def _check_free_memory(costs: cost.Cost) -> None:
 
 
 def check_disk(planned: Plan, out: Path, workspace: store.Workspace) -> None:
-    """Once for a plan: a run that resumes has already used part of what it needs."""
-    spec, costs = planned.spec, planned.cost
+    """Once for a plan, so that a run which has filled the disk can still finish."""
+    key = store.key("disk", 2, planned.spec, planned.cost.workspace_bytes, out.resolve())
+    if not workspace.recall(key):
+        cost.check_disk(_disk_needs(planned, out, workspace))
+        workspace.remember({key: True})
 
-    def check() -> bool:
-        copies = (1 + spec.search.early_artifact) * costs.artifact_bytes  # One is written beside the one it replaces.
-        needs = {out: costs.table_bytes if cost.same_disk(out, workspace.root) else copies}
-        needs[workspace.root] = costs.workspace_bytes
-        if not source.is_local(spec.model.source):
-            present = source.cached_bytes(spec.model.source, spec.model.revision)
-            needs[Path(huggingface_hub.constants.HF_HUB_CACHE)] = max(costs.checkpoint_bytes - present, 0)
-        cost.check_disk(needs)
-        return True
 
-    workspace.fact(store.key("disk", 2, spec, costs.workspace_bytes, out.resolve()), check)
+def _disk_needs(planned: Plan, out: Path, workspace: store.Workspace) -> dict[Path, int]:
+    """A run that resumes with other settings for its later stages has already stored part of what it needs."""
+    spec, costs, size = planned.spec, planned.cost, files.folder_size(workspace.root)
+    compression = (planned.config, planned.start, planned.deployment.limits, spec.data, spec.seed)
+    stored = max(size - workspace.fact(store.key("size-at-start", 1, spec.model, *compression), lambda: size), 0)
+    copies = (1 + spec.search.early_artifact) * costs.artifact_bytes  # One is written beside the one it replaces.
+    needs = {
+        out: costs.table_bytes if files.can_link(workspace.root, out) else copies - files.folder_size(out),
+        workspace.root: costs.workspace_bytes - stored,
+    }
+    if not source.is_local(spec.model.source):
+        present = source.cached_bytes(spec.model.source, spec.model.revision)
+        needs[Path(huggingface_hub.constants.HF_HUB_CACHE)] = costs.checkpoint_bytes - present
+    return {path: max(need, 0) for path, need in needs.items()}
 
 
 def rehearsed(planned: Plan, workspace: store.Workspace) -> tuple[Plan, Section]:
-    """The plan at the measured pace, and the report's `rehearsal`, if a large download lay ahead of this run."""
-    spec, model, before = planned.spec, planned.spec.model, planned.cost
-    if source.is_local(model.source) or not before.is_large:
+    """The plan at the measured pace, and the report's `rehearsal`, if the model is large."""
+    if not planned.cost.is_large:
         return planned, {}
+    spec = planned.spec
     text = (spec.data.calibration_windows, spec.data.search_windows, spec.evaluation.window)
     layout = (planned.deployment.limits, spec.hardware.count, rehearsal.devices())
     key = store.key("rehearsal", 1, planned.config, planned.start, text, layout)
-    if workspace.recall(key) is None and source.cached_bytes(model.source, model.revision) >= before.checkpoint_bytes:
-        return planned, {}
     found = workspace.fact(key, lambda: rehearsal.rehearse(planned, workspace.root / _REHEARSAL))
     return dataclasses.replace(planned, pace=found["pace"]), {"rehearsal": found}

@@ -20,7 +20,7 @@ def load(path: Path, overrides: Sequence[str] = ()) -> spec.Spec:
     """The checked spec. `overrides` are flags such as `--config.budget.bits_per_weight=3.3`."""
     config = _execute(path)
     if config.model.config:  # It describes the file's model, and not one that an override names.
-        config.model.config = {spec.CONFIG_OWNER: config.model.source, **config.model.config}
+        config.model.config = {**config.model.config, spec.CONFIG_OWNER: config.model.source}
     _anchor_paths(config, path.parent)
     _override(config, overrides)
     return spec.check(config)

@@ -14,7 +14,7 @@ from harness import measurement, pipeline, spec_file
 from harness.evaluate import statistics
 from harness.evaluate.exam import Marks
 from harness.models.checkpoint import Checkpoint
-from harness.report import claims, tasks
+from harness.report import claims, summary, tasks
 
 
 def test_intervals_cover_a_known_effect():
@@ -66,7 +66,14 @@ def test_the_verdict_on_salient_quantization(moe, accuracies, options, verdict):
 
 @pytest.mark.parametrize(
     ("accuracy", "artifact_bytes", "verdict"),
-    [(0.499, 25, "reproduced"), (0.495, 25, "inconclusive"), (0.49, 25, "not reproduced"), (0.5, 26, "not tested")],
+    [
+        (0.499, 25, "reproduced"),
+        (0.495, 25, "inconclusive"),
+        (0.49, 25, "not reproduced"),
+        (0.5, 26, "not tested"),
+        (0.499, 17, "reproduced"),
+        (0.49, 17, "not tested"),
+    ],
 )
 def test_the_verdict_on_deployment(llama, accuracy, artifact_bytes, verdict):
     found = judged(Checkpoint(llama).arch, {"winner": accuracy, "2.6": 0.1}, artifact_bytes=artifact_bytes)
@@ -97,6 +104,8 @@ def test_a_run_with_tasks_and_a_peer_and_then_without_their_data(spec_path, llam
     assert max(twin["kl"], report["peers"][0]["kl"]) < 1e-5 < winner["kl"]
     assert len(report["tasks"]["pairs"]) == 5
     assert [(claim["scope"], claim["verdict"]) for claim in report["claims"]][2] == ("stand-in", "inconclusive")
+    assert f"original {original['mean']:.2%}" in summary.of_report(report)
+    assert "Deployment (stand-in): inconclusive" in summary.of_report(report)
     assert str(tmp_path) not in (tmp_path / "run" / "report.json").read_text()
     page = (tmp_path / "run" / "index.html").read_text()
     assert "Accuracy on tasks" in page and "&lt;b&gt;twin" in page and "<b>" not in page

@@ -1,5 +1,7 @@
 """The path of specs/qwen235b_dualA100.py: planned at its true size, and run on tiny models. Nothing is downloaded."""
 
+import dataclasses
+import errno
 import json
 import os
 import subprocess
@@ -11,7 +13,7 @@ import matplotlib
 import pytest
 import tiny
 
-from harness import cli, pipeline, planning, rehearsal, spec_file
+from harness import cli, pipeline, planning, preflight, rehearsal, spec_file
 from harness.compress.compressed import Compressed
 from harness.data import pinned
 from harness.errors import InputError
@@ -215,3 +217,46 @@ def test_the_rehearsal_sets_the_pace_and_is_not_repeated(hub, tmp_path, monkeypa
 def test_pinned_text_that_cannot_be_had_stops_a_run_that_needs_it(moe, tmp_path):
     with pytest.raises(InputError, match=pinned.FOLDER_VARIABLE):
         pipeline.run(spec_file.load(DUAL, [f"--config.model.source={moe}"]), tmp_path / "run", tmp_path / "workspace")
+
+
+def test_a_large_model_in_a_folder_is_rehearsed_too(spec_path, workspace, monkeypatch):
+    monkeypatch.setattr(cost, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(rehearsal, "rehearse", lambda *_: {"pace": 3.0})
+    assert preflight.rehearsed(planning.plan(spec_file.load(Path(spec_path))), workspace)[0].pace == 3
+
+
+def test_this_machines_pace_and_cache_say_nothing_of_other_hardware(monkeypatch, tmp_path):
+    monkeypatch.setattr(planning, "here", lambda: LAPTOP)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    planned = planning.plan(spec_file.load(DUAL))
+    there, here = planned.section["seconds"], planned.cost.download_seconds
+    repository = tmp_path / "models--Qwen--Qwen3-235B-A22B"
+    for name, text in {
+        "refs/main": "abc",
+        "snapshots/abc/config.json": "{}",
+        "snapshots/abc/1.safetensors": "",
+    }.items():
+        (repository / name).parent.mkdir(parents=True, exist_ok=True)
+        (repository / name).write_text(text)
+    os.truncate(repository / "snapshots/abc/1.safetensors", 10**8)
+    assert planned.cost.download_seconds == pytest.approx(here - 1, abs=1e-6)
+    assert dataclasses.replace(planned, pace=5).section["seconds"] == there
+
+
+def test_the_disk_check_counts_what_is_stored_and_what_cannot_be_linked(spec_path, workspace, tmp_path, monkeypatch):
+    def needs(*overrides):
+        planned, found = planning.plan(spec_file.load(Path(spec_path), overrides)), {}
+        monkeypatch.setattr(cost, "check_disk", found.update)
+        preflight.check_disk(planned, out, workspace)
+        return found[workspace.root], found[out] / planned.cost.artifact_bytes
+
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    (out := tmp_path / "run").mkdir()
+    first, linked = needs()
+    (workspace.root / "block").write_bytes(bytes(first // 2))
+    monkeypatch.setattr(os, "link", refuse)
+    resumed, copied = needs("--config.budget.time=9h")
+    assert resumed == pytest.approx(first / 2, rel=0.1)
+    assert linked < copied == 1

@@ -77,8 +77,14 @@ def revision(source: str, folder: Path) -> str | None:
 
 
 def cached_bytes(source: str, revision: str | None) -> int:
-    """How much of the checkpoint is on this machine already."""
-    return sum(path.stat().st_size for path in _small_files(source, revision, [CONFIG]).glob("*.safetensors"))
+    """How much of the checkpoint is in the hub's cache on this machine. It needs no network."""
+    try:
+        found = huggingface_hub.try_to_load_from_cache(source, CONFIG, revision=revision)
+    except hub_errors.HFValidationError:
+        return 0
+    return (
+        sum(path.stat().st_size for path in Path(found).parent.glob("*.safetensors")) if isinstance(found, str) else 0
+    )
 
 
 def _small_files(source: str, revision: str | None, names: list[str]) -> Path:

@@ -13,7 +13,7 @@ from harness.plan.work import DOWNLOAD_RATE, READ_RATE, Method, Work, draft_wind
 from harness.quantities import GIB, format_duration, format_size
 from harness.spec import SELF, Spec
 
-__all__ = ["FLOOR_BUILDS", "Cost", "Effort", "check_disk", "draft_windows", "estimate", "same_disk"]
+__all__ = ["FLOOR_BUILDS", "Cost", "Effort", "check_disk", "draft_windows", "estimate"]
 
 FLOOR_BUILDS = 3  # The most models that are built to meet a floor on quality.
 
@@ -59,7 +59,7 @@ class Cost:
 
     @property
     def is_large(self) -> bool:
-        """Whether a fault that showed only after the download would waste hours."""
+        """Whether a fault that showed only at the end would waste hours."""
         return self.checkpoint_bytes >= _LARGE_BYTES
 
 
@@ -90,8 +90,10 @@ class _Seconds:
         )
 
 
-def estimate(spec: Spec, deployment: Deployment, methods: Sequence[Method], machine: Machine, pace: float) -> Cost:
-    """`methods` are the start's and then the baselines'. `pace` is that of `Work`."""
+def estimate(
+    spec: Spec, deployment: Deployment, methods: Sequence[Method], machine: Machine, pace: float = 1, cached: int = 0
+) -> Cost:
+    """`methods` are the start's and then the baselines'. `pace` is that of `Work`. `cached` bytes need no download."""
     arch, window, start = deployment.arch, spec.evaluation.window, methods[0]
     tables = deployment.footprint.tables[deployment.table_bits] * len(arch.tables)
     artifact = deployment.block_bytes + tables + 2 * arch.vector_parameters
@@ -109,7 +111,7 @@ def estimate(spec: Spec, deployment: Deployment, methods: Sequence[Method], mach
         has = f"{machine.cards} of {format_size(machine.card.memory)}"
         missing.append(f"{format_size(card)} on a GPU, or the spec's hardware; this machine has {has}")
 
-    download = 0.0 if source.is_local(spec.model.source) else checkpoint / DOWNLOAD_RATE
+    download = 0.0 if source.is_local(spec.model.source) else max(checkpoint - cached, 0) / DOWNLOAD_RATE
     seconds = _seconds(spec, Work(arch, window, machine, pace), methods, mixed_in, artifact)
     seconds = dataclasses.replace(seconds, fixed=seconds.fixed + download)
     effort = Effort(evaluations=spec.search.evaluations, swaps=spec.search.swaps * bool(start.variants), tuning=1.0)
@@ -230,7 +232,7 @@ def _existing(path: Path) -> Path:
     return next(p for p in (path, *path.resolve().parents) if p.exists())
 
 
-def same_disk(one: Path, other: Path) -> bool:
+def _same_disk(one: Path, other: Path) -> bool:
     """Neither need exist yet."""
     return _existing(one).stat().st_dev == _existing(other).stat().st_dev
 
@@ -238,7 +240,7 @@ def same_disk(one: Path, other: Path) -> bool:
 def check_disk(needs: Mapping[Path, int]) -> None:
     """Raises unless each folder's file system has room for what all the folders on it need."""
     for path in needs:
-        needed = sum(size for other, size in needs.items() if same_disk(path, other))
+        needed = sum(size for other, size in needs.items() if _same_disk(path, other))
         if needed > (free := shutil.disk_usage(_existing(path)).free):
             raise InputError(
                 f"The run needs about {format_size(needed)} on the disk of {path}, which has {format_size(free)} free. "

@@ -13,6 +13,7 @@ _CLAIMED = {
 }
 _GAIN, _MOST_BITS = 3.7, 3.0
 _LOSS, _LEAST_CUT = 0.64, 0.75
+_MOST_CUT = 0.77  # A smaller model can confirm the claim, but cannot refute it.
 _FEWEST_ITEMS = 3000
 _SIZE_TOLERANCE = 0.1
 _READINGS = ("points", "relative")  # The paper's abstract does not say which its percentages are.
@@ -65,7 +66,11 @@ def _deployment(cut: float, tasks: Section | None) -> Section:
         return {"reason": f"It needs {_LEAST_CUT:.0%} less memory, and this run saves {cut:.2%}."}
     if not tasks:
         return {"reason": "No tasks were scored."}
-    return _tested(tasks, "original", -_LOSS, f"With {cut:.1%} less memory, against the original") | {"memory_cut": cut}
+    found = _tested(tasks, "original", -_LOSS, f"With {cut:.1%} less memory, against the original")
+    if cut > _MOST_CUT and found["verdict"] != "reproduced":
+        reason = f"This model is much smaller than the claim's, which saves {_LEAST_CUT:.0%}, so it cannot refute it."
+        return {"measured": found["measured"], "reason": reason}
+    return found | {"memory_cut": cut}
 
 
 def _verdict(interval: Sequence[float] | None, least: float) -> str:
@@ -88,13 +93,12 @@ def _tested(tasks: Section, against: str, least: float, setting: str) -> Section
         reason = f"Read in points it is {readings['points']}; read as a relative change, {readings['relative']}."
     elif verdict == "inconclusive":
         reason = "The interval includes the claimed figure."
-    figures = [
-        "{:+.2f}{} ({:+.2f} to {:+.2f})".format(pair[name], unit, *pair[f"{name}_interval"])
-        for name, unit in zip(_READINGS, (" points", "%"), strict=True)
-        if pair[name] is not None
-    ]
+    units = {name: unit for name, unit in zip(_READINGS, (" points", "%"), strict=True) if pair[name] is not None}
+    figures = ("{:+.2f}{} ({:+.2f} to {:+.2f})".format(pair[n], units[n], *pair[f"{n}_interval"]) for n in units)
+    bounds = (f"{pair[f'{name}_lower_bound']:+.2f}{unit}" for name, unit in units.items())
     return {
-        "measured": f"{setting}: {', or '.join(figures)}, on {items:,} items.",
+        "measured": f"{setting}: {', or '.join(figures)}, on {items:,} items of {', '.join(tasks['items'])}. The "
+        f"one-sided bound is {', or '.join(bounds)}, and {pair['flips']:.1%} of the answers flip.",
         "verdict": verdict,
         "reason": reason,
         "readings": readings,

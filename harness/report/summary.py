@@ -30,11 +30,13 @@ def _needs(plan: Section) -> str:
 
 
 def of_rehearsal(rehearsal: Section, plan: Section) -> str:
-    return (
+    found = (
         f"In the rehearsal a layer took {format_duration(rehearsal['layer_seconds'])}, {rehearsal['pace']:.2f} times "
-        f"the prediction, and decoding was {rehearsal['decoding_error']:.2%} off the reference. At that pace the run "
-        f"takes {format_duration(plan['seconds'])}, with {plan['evaluations']} evaluations."
+        f"the prediction, and decoding was {rehearsal['decoding_error']:.2%} off the reference."
     )
+    if plan["run_on"] != "this machine":
+        return found
+    return f"{found} At that pace the run takes {format_duration(plan['seconds'])}, with {plan['evaluations']} evaluations."
 
 
 def of_plan(plan: Section) -> str:
@@ -72,13 +74,21 @@ def _experts(experts: Section) -> str:
     return f"{routes}; {len(experts['protected'])} protected, {len(experts['pruned'])} pruned"
 
 
+def _accuracies(tasks: Section) -> str:
+    return ", ".join(f"{model['name']} {model['mean']:.2%}" for model in tasks["models"])
+
+
+def _claim(claim: Section) -> str:
+    return f"{claim['name']} ({claim['scope']}): {claim['verdict']}. {claim['measured']}"
+
+
 def of_report(report: Section) -> str:
     if report["status"] == "planned":
         ending = "This machine cannot do the run, so nothing was downloaded or measured."
         if "rehearsal" in report:
             ending = (
-                f"{of_rehearsal(report['rehearsal'], report['plan'])}\nThat is too long, so no weights were "
-                "downloaded. Raise c.budget.time, or ask for less text or fewer tasks."
+                f"{of_rehearsal(report['rehearsal'], report['plan'])}\nThat is too slow, so the run stopped before "
+                "the weights. Raise c.budget.time, or ask for less text or fewer tasks."
             )
         return f"{of_plan(report['plan'])}\n{ending}"
     size, quality, speed, search = (report[name] for name in ("size", "quality", "speed", "search"))
@@ -94,8 +104,10 @@ def of_report(report: Section) -> str:
         ("Perplexity", f"{quality['perplexity']:.2f}, against the original's {quality['original_perplexity']:.2f}"),
         *(
             ("Baseline", f"{b['name']}: KL {b['kl']:.4f} at {b['bits_per_weight']:.3f} bits")
-            for b in report["baselines"]
+            for b in (*report["baselines"], *report.get("peers", ()))
         ),
+        *([("Accuracy", _accuracies(report["tasks"]))] if "tasks" in report else []),
+        *(("Claim", _claim(claim)) for claim in report["claims"] if claim["measured"]),
         *([("Experts", _experts(report["experts"]))] if "experts" in report else []),
         ("Decoding", decoding),
         (

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,6 +43,16 @@ def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
+
+
+def can_link(source: Path, folder: Path) -> bool:
+    """Whether `folder` can hold hard links to the files in `source`. Two mounts of one disk cannot."""
+    with tempfile.NamedTemporaryFile(dir=source) as file, tempfile.TemporaryDirectory(dir=folder) as trial:
+        try:
+            os.link(file.name, Path(trial, "link"))
+        except OSError:
+            return False
+    return True
 
 
 def _files(folder: Path) -> list[Path]:
