@@ -36,7 +36,8 @@ def of_rehearsal(rehearsal: Section, plan: Section) -> str:
     )
     if plan["run_on"] != "this machine":
         return found
-    return f"{found} At that pace the run takes {format_duration(plan['seconds'])}, with {plan['evaluations']} evaluations."
+    time = format_duration(plan["seconds"])
+    return f"{found} At that pace the run takes {time}, with {plan['evaluations']} evaluations."
 
 
 def of_plan(plan: Section) -> str:
