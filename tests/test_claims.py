@@ -103,9 +103,10 @@ def test_a_run_with_tasks_and_a_peer_and_then_without_their_data(spec_path, llam
     assert (twin["mean"], twin["manual"], rtn["manual"]) == (original["mean"], True, False)
     assert max(twin["kl"], report["peers"][0]["kl"]) < 1e-5 < winner["kl"]
     assert len(report["tasks"]["pairs"]) == 5
-    assert [(claim["scope"], claim["verdict"]) for claim in report["claims"]][2] == ("stand-in", "inconclusive")
+    assert [(claim["scope"], claim["verdict"]) for claim in report["claims"]][2] == ("stand-in", "not tested")
+    assert "on 12 items" in report["claims"][2]["measured"]  # But the model is far smaller than the claim's.
     assert f"original {original['mean']:.2%}" in summary.of_report(report)
-    assert "Deployment (stand-in): inconclusive" in summary.of_report(report)
+    assert "Deployment (stand-in): not tested" in summary.of_report(report)
     assert str(tmp_path) not in (tmp_path / "run" / "report.json").read_text()
     page = (tmp_path / "run" / "index.html").read_text()
     assert "Accuracy on tasks" in page and "&lt;b&gt;twin" in page and "<b>" not in page

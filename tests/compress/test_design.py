@@ -13,6 +13,7 @@ from harness.compress.operators import Grid, Hadamard, LowRank, Nearest, Outlier
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import Steps, shipped
 from harness.models.architecture import ATTENTION, MATRICES
+from harness.models.mixed import Mixed
 
 FAST = shipped("fast")
 
@@ -84,7 +85,7 @@ def test_gains_are_stored_in_the_same_format(operators):
     packed, _ = quantize.quantize(Steps.of([*operators, Nearest()]), rng.normal(size=(41, 200)), None, 3, 0)
     gains = {"rows": rng.normal(0, 0.3, (1, 41)), "columns": rng.normal(0, 0.3, (1, 200))}
     expected = np.exp(gains["rows"].T + gains["columns"]) * kernels.dequantize(packed)
-    tuned = tuning.with_gains(packed, gains)
+    tuned = tuning.with_gains(Mixed.of([packed]), gains).expert(0)
     tuned.check()
     np.testing.assert_allclose(kernels.dequantize(tuned), expected, rtol=0.02, atol=0.02)
 

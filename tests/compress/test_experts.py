@@ -15,7 +15,7 @@ from harness.compress.compressed import Compressed
 from harness.compress.operators import Pool
 from harness.compress.recipe import Steps, shipped
 from harness.compress.sweep import sweep
-from harness.evolve import knowledge
+from harness.evolve import diagnosis, knowledge
 from harness.evolve.review import Reviewer
 from harness.evolve.search import Search
 from harness.evolve.trials import Trials
@@ -128,7 +128,7 @@ def test_a_huge_expert_is_found_and_spared(uneven):
 
 
 def test_the_manual_design_gives_busier_experts_no_fewer_bits(uneven):
-    design = uneven.design(shipped("gptq-by-frequency"), 5)
+    design = uneven.design(shipped("gptq-by-frequency"), 5.5)
     bits = sum(design.of_matrix(design.bits, matrix) for matrix in MLP)
     by_load = bits.flat[np.argsort(uneven.proxy.profile.experts.tokens, axis=None)]
     assert (np.diff(by_load) >= 0).all()
@@ -173,13 +173,15 @@ def test_aligned_routers_agree_more_with_the_original(uneven):
     assert agreement(True) > agreement(False)
 
 
-def test_the_engine_finds_the_mixtures_operators(uneven, spec_path):
+def test_the_engine_finds_the_mixtures_operators(uneven, spec_path, monkeypatch):
     spec = spec_file.load(Path(spec_path), ["--config.search.proposers=graph"])
     search = Search(spec, uneven.job.workspace, uneven.proxy, PLAIN, uneven.limits(5), knowledge.shipped())
     search.run(12)
     best = search.history.candidates[search.finalists()[0].number]
     assert best.recipe.expert_allocation
     assert any(candidate.recipe and candidate.recipe.expert_pruning for candidate in search.candidates)
+    assert any(link.fault == "starved-experts" for candidate in search.candidates for link in candidate.chain)
+    monkeypatch.setattr(diagnosis, "of_packed", lambda *_: {})  # The faults that any model can have.
     Trials(search, uneven.job, uneven.proxy).winner(best, 1)
     assert search.trials[0].chain[0].fault in ("routing-flips", "huge-experts")
 

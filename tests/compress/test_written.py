@@ -130,10 +130,11 @@ def with_prior(prior):
 def designed():
     """Designs for a made-up profile, whose distortion curves are ideal."""
     shapes = {"layers": 6, "hidden": 256, "heads": 4, "kv_heads": 2, "head_dim": 64, "mlp": 512, "vocabulary": 512}
+    shapes |= {"shards": 1}
     arch = Architecture(**dict.fromkeys(field.name for field in dataclasses.fields(Architecture)) | shapes)
     sensitivity = np.random.default_rng(1).lognormal(size=(arch.layers, len(MATRICES), 2))
     proxy = types.SimpleNamespace(
-        profile=types.SimpleNamespace(arch=arch, sensitivity=sensitivity),
+        profile=types.SimpleNamespace(arch=arch, sensitivity=sensitivity, experts=None),
         losses=lambda recipe, variant: sensitivity[..., :1] * 4.0 ** -np.array(kernels.WIDTHS),
         table_losses=lambda: {16: 0.0} | {bits: 4.0**-bits for bits in kernels.WIDTHS},
     )

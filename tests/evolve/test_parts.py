@@ -44,7 +44,8 @@ def test_edits_are_read_back_from_their_result(seed):
 
 def test_every_setting_is_valid_and_can_be_reached_from_a_fault(profiled):
     reasoner, doctor = reasoning.Reasoner(knowledge.shipped(), HERE, ()), diagnosis.Doctor(profiled)
-    knobs = {knob for fault in doctor.faults(member(0, 1.0), "down") for knob in reasoner.remedies(fault)}
+    faults = (*doctor.faults(member(0, 1.0), "down"), "starved-experts")  # Only a mixture has the last.
+    knobs = {knob for fault in faults for knob in reasoner.remedies(fault)}
     for name, operator in SEARCHED.items():
         for field, values in edits.settings(operator).items():
             assert f"{name}.{field}" in knobs
