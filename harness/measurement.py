@@ -51,18 +51,19 @@ def measure(
     other = judge.score(key, shipped, texts.other.windows, "Scoring on other text")
     measured: Section = {"quality": sections.quality(scores) | {"other": sections.quality(other)}}
     measured |= {"baselines": [], "peers": [], "speed": judge.speed(key, shipped)}
+    both = windows, texts.other.windows
     entrants = [Entrant(WINNER, "winner", bits, subject.of_packed(key, shipped))]
     for name, one in baselines.items():
         model, its_bits = one.model(), arch.bits_per_weight(one.design.stored_bytes)
-        its_scores = judge.score(one.key, model, windows, f"Scoring {name}")
-        measured["baselines"].append(sections.baseline(name, its_bits, its_scores, scores))
+        main, its_other = (judge.score(one.key, model, text, f"Scoring {name}") for text in both)
+        measured["baselines"].append(sections.baseline(name, its_bits, main, its_other, scores))
         manual = claims.is_manual(name, one.design.recipe)
         entrants.append(Entrant(name, "baseline", its_bits, subject.of_packed(one.key, model), manual))
     for peer in _peers(spec, arch):
         digests = peer.checkpoint.digests(judge.workspace)
         name, its_bits, its_key = peer.name, peer.bits_per_weight, store.key("peer", 1, digests)
-        its_scores = judge.score_peer(its_key, peer.checkpoint, windows, f"Scoring {name}")
-        measured["peers"].append(sections.baseline(name, its_bits, its_scores, scores) | {"sha256": digests})
+        main, its_other = (judge.score_peer(its_key, peer.checkpoint, text, f"Scoring {name}") for text in both)
+        measured["peers"].append(sections.baseline(name, its_bits, main, its_other, scores) | {"sha256": digests})
         entrants.append(Entrant(name, "peer", its_bits, subject.of_checkpoint(its_key, peer.checkpoint), manual=True))
     if arch.experts:
         measured["experts"] = experts.section(winner, judge.routing_agreement(key, shipped, windows))

@@ -102,6 +102,8 @@ def test_a_run_with_tasks_and_a_peer_and_then_without_their_data(spec_path, llam
     assert report["tasks"]["items"] == {"arc_easy": 4, "piqa": 4, "lambada": 4}
     assert (twin["mean"], twin["manual"], rtn["manual"]) == (original["mean"], True, False)
     assert max(twin["kl"], report["peers"][0]["kl"]) < 1e-5 < winner["kl"]
+    (baseline,) = report["baselines"]
+    assert report["peers"][0]["other"]["kl"] < 1e-5 < baseline["other"]["kl"] != baseline["kl"]
     assert len(report["tasks"]["pairs"]) == 5
     assert [(claim["scope"], claim["verdict"]) for claim in report["claims"]][2] == ("stand-in", "not tested")
     assert "on 12 items" in report["claims"][2]["measured"]  # But the model is far smaller than the claim's.

@@ -85,11 +85,11 @@ def quality(scores: Scores) -> Section:
     return section
 
 
-def baseline(name: str, bits: float, scores: Scores, winner: Scores) -> Section:
+def baseline(name: str, bits: float, scores: Scores, other: Scores, winner: Scores) -> Section:
     """With the winner's gain in KL, paired by window."""
     gains = np.subtract(scores["kl"], winner["kl"]).tolist()
     paired = {"kl_gain": float(np.mean(gains)), "kl_gain_interval": list(statistics.interval(gains))}
-    return {"name": name, "bits_per_weight": bits, **quality(scores), **paired}
+    return {"name": name, "bits_per_weight": bits, **quality(scores), "other": quality(other), **paired}
 
 
 def upsets(baselines: list[Section], bits: float) -> list[str]:
