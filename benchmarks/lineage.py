@@ -2,8 +2,8 @@
 
     python benchmarks/lineage.py SPEC --config.search.start=moe-start --config.search.evaluations=60 > lineage.json
 
-It prints the best recipe, its story, and the candidates that it descends from, as in a report's `search`. Nothing is
-packed, so every KL in it is predicted.
+It prints the best recipe, its story, and the candidates that it descends from. Nothing is packed, so
+every KL in it is predicted.
 """
 
 import argparse
@@ -12,7 +12,18 @@ import json
 import setting
 
 from harness.evolve import knowledge
+from harness.report import Section
 from harness.report import search as search_section
+
+
+def _summary(search: Section) -> Section:
+    ancestors = [
+        {key: candidate.get(key) for key in ("number", "parents", "changes", "reason")}
+        | {"predicted_kl": candidate["metrics"]["predicted_kl"]}
+        for candidate in (search["candidates"][number] for number in search["lineage"])
+    ]
+    recipe = search["candidates"][search["winner"]]["recipe"]
+    return {key: search[key] for key in ("evaluations", "winner", "story")} | {"recipe": recipe, "lineage": ancestors}
 
 
 def main() -> None:
@@ -21,9 +32,7 @@ def main() -> None:
         with found.search(f"lineage-{spec.seed}", knowledge.shipped(), spec.seed) as search:
             search.run(spec.search.evaluations)
             section = search_section.section(search, search.finalists()[0].number)
-    candidates = [section["candidates"][number] for number in section["lineage"]]
-    summary = {key: section[key] for key in ("evaluations", "winner", "story")}
-    print(json.dumps(summary | {"recipe": candidates[-1]["recipe"], "candidates": candidates}, indent=1))
+    print(json.dumps(_summary(section), indent=1))
 
 
 if __name__ == "__main__":

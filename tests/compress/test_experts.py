@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from harness import spec_file
 from harness.compress import allocate, batching, moments, quantize
 from harness.compress.compressed import Compressed
 from harness.compress.operators import Pool
-from harness.compress.recipe import Steps, shipped
+from harness.compress.recipe import Recipe, Steps, shipped
 from harness.compress.sweep import sweep
 from harness.evolve import diagnosis, knowledge
 from harness.evolve.review import Reviewer
@@ -201,3 +202,8 @@ def test_experts_rounded_side_by_side_as_on_a_gpu_are_as_good(uneven, workspace,
     monkeypatch.setattr(batching, "device_lanes", lambda: 3)
     sweep([in_lanes := dataclasses.replace(one, job=dataclasses.replace(one.job, workspace=workspace))])
     assert in_lanes.search_kl("").mean() == pytest.approx(one.search_kl("").mean(), rel=0.2)
+
+
+def test_the_shipped_recipe_is_the_winner_of_its_published_lineage():
+    lineage = json.loads((Path(__file__).parents[2] / "reports/granite_moe/lineage.json").read_text())
+    assert Recipe.model_validate(lineage["recipe"]) == shipped("moe-salient-aq")
