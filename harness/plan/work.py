@@ -23,7 +23,7 @@ _FLOPS_TO_DIAGONALIZE = 20  # Times the cube of its rows: what the profile spend
 _CHUNK_ROWS = 512  # An expert's tokens are filled up to a multiple of this.
 _TASK_BATCH = 2**16  # Tokens that stay on a device while a layer's experts visit it.
 _TASK_LOGITS = 0.2  # The share of those that are answers.
-MIXTURE_FACTOR = 1.0  # A mixture's operations, over those counted here. benchmarks/true_size_layer.py measures it.
+MIXTURE_FACTOR = 1.06  # A mixture's operations, over those counted here, as benchmarks/true_size_layer.py measures.
 
 
 def draft_windows(arch: Architecture) -> int:
