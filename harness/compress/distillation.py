@@ -59,7 +59,7 @@ def _gains(one: Compressed) -> list[Gains]:
     leaves, structure = jax.tree.flatten((start, tuning.ADAM.init(start)))
     free = [tuning.movable(model.block(layer)[0]) for layer in layers]
     ends = as_float32(model.bound_ends(lambda table: exact(kernels.dequantize(table))))
-    theirs = as_float32(job.checkpoint.ends())
+    theirs = job.checkpoint.float32_head()
     reference, done = (
         job.judge.reference(job.calibration),
         [store.key("distilled", 1, one.key, i) for i in range(len(steps))],

@@ -28,7 +28,9 @@ def drawn(parent: Recipe, classes: Sequence[str], choose: Choose, mixture: bool 
         return SEARCHED[name](**{field: choose(f"{name}.{field}", values) for field, values in choices.items()})
 
     names = [choose(slot, [name for name in SEARCHED if edits.slot(name) == slot]) for slot in edits.SLOTS]
-    for name in (name for name in SEARCHED if mixture or SEARCHED[name] is not Pool):
+    for name, kind in SEARCHED.items():
+        if kind is Pool and not mixture:
+            continue
         if not edits.slot(name) and not EXCLUSIVE.issubset([name, *names]) and choose(name, [False, True]):
             names.append(name)
     chosen = [operator(name) for name in names]

@@ -82,9 +82,9 @@ def cached_bytes(source: str, revision: str | None) -> int:
         found = huggingface_hub.try_to_load_from_cache(source, CONFIG, revision=revision)
     except hub_errors.HFValidationError:
         return 0
-    return (
-        sum(path.stat().st_size for path in Path(found).parent.glob("*.safetensors")) if isinstance(found, str) else 0
-    )
+    if not isinstance(found, str):
+        return 0
+    return sum(path.stat().st_size for path in Path(found).parent.glob("*.safetensors"))
 
 
 def _small_files(source: str, revision: str | None, names: list[str]) -> Path:
