@@ -35,7 +35,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     from harness import planning
     from harness.report import summary
 
-    plan = planning.plan(spec).section
+    plan = planning.plan(spec).with_stored_rates(arguments.workspace).section
     print(json.dumps(plan, indent=2) if arguments.json else summary.of_plan(plan))
     if not plan["fits"]:
         raise InputError(summary.refusal(plan))
@@ -43,6 +43,7 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 def _generate(arguments: argparse.Namespace) -> None:
     import harness_kernels as kernels
+    from harness import compiling
     from harness.models import artifact, generation
     from harness.models.tokenizer import Tokenizer
     from harness.plan import local, machine, memory
@@ -64,10 +65,22 @@ def _generate(arguments: argparse.Namespace) -> None:
     if reason := kernels.fallback_reason():
         progress.say(reason)
     options = {"stop": tokenizer.stop_tokens, "temperature": arguments.temperature, "seed": arguments.seed}
-    tokens = generation.generate(model.decoder(), prompt, limit=limit, **options)
+    decoder = compiling.bound(model.decoder(), compiling.reported(arguments.run))
+    tokens = generation.generate(decoder, prompt, limit=limit, **options)
     for piece in tokenizer.stream(prompt, tokens):
         print(piece, end="", flush=True)
     print()
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    from harness.bench import command, kernels, text
+
+    options = {"evaluations": arguments.search, "rounds": arguments.rounds, "llama_bench": arguments.llama_bench}
+    result = command.run(arguments.run, arguments.workspace, ggufs=arguments.gguf, **options)
+    describe = text.of_model if arguments.run else text.of_kernels
+    print(json.dumps(result, indent=2) if arguments.json else describe(result))
+    if not arguments.run and (failures := kernels.failures(result)):
+        raise FaultError(f"{len(failures)} of the kernels failed on this machine. Do not trust its results.")
 
 
 def _export(arguments: argparse.Namespace) -> None:
@@ -115,13 +128,13 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument(first, type=_path, metavar="DIR", help=f"default: {_WORKSPACE}")
         else:
             what = "a Python file that defines get_config()" if first == "spec" else "the folder of a finished run"
-            sub.add_argument(first, type=_path, metavar=first.upper(), help=what)
+            count = "?" if action is _bench else None
+            sub.add_argument(first, type=_path, nargs=count, metavar=first.upper(), help=what)
         sub.set_defaults(action=action)
         return sub
 
     run = command(_run, "Compress, measure and report. It resumes by itself.", "spec")
     run.add_argument("--out", type=_path, metavar="RUN", help="default: runs/<the spec's name>")
-    run.add_argument("--workspace", type=_path, default=_WORKSPACE, metavar="DIR", help="default: %(default)s")
 
     plan = command(_plan, "Say what fits, how fast it would be and what a run costs. It reads no weights.", "spec")
     plan.add_argument("--json", action="store_true", help="print the plan as JSON")
@@ -134,6 +147,19 @@ def _parser() -> argparse.ArgumentParser:
         "--temperature", type=_at_least(float, 0), default=0.0, metavar="T", help="default: 0, greedy"
     )
     generate.add_argument("--seed", type=_at_least(int, 0), default=0, metavar="N", help="default: %(default)s")
+
+    bench = command(_bench, "Check and time the kernels on random weights, or time a run's model.", "run")
+    bench.add_argument("--json", action="store_true", help="print the result as JSON")
+    bench.add_argument("--rounds", type=_at_least(int, 1), default=5, metavar="N", help="default: %(default)s")
+    bench.add_argument(
+        "--search", type=_at_least(int, 0), default=0, metavar="N", help="first try N variants of each main product"
+    )
+    bench.add_argument("--llama-bench", type=_path, metavar="PROGRAM", help="llama.cpp's, to time beside the model")
+    bench.add_argument(
+        "--gguf", type=_path, action="append", default=[], metavar="FILE", help="what it times; repeatable"
+    )
+    for sub in (run, plan, bench):
+        sub.add_argument("--workspace", type=_path, default=_WORKSPACE, metavar="DIR", help="default: %(default)s")
 
     export = command(_export, "Write a run's model in another tool's format.", "run")
     export.add_argument("destination", type=_path, metavar="DEST", help="a new or empty folder")

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import jax
 
-from harness import progress
+from harness import compiling, progress
 from harness.compress.compressed import Compressed
 from harness.data import pinned, tasks
 from harness.data.texts import Texts
 from harness.evaluate import peers, subject
 from harness.evaluate.exam import Exam
 from harness.evaluate.judge import Judge
-from harness.models import artifact
+from harness.models import artifact, sharding, variants
 from harness.models.architecture import Architecture
+from harness.plan import rates
 from harness.report import Section, claims, experts, sections
 from harness.report.tasks import ORIGINAL, WINNER, Entrant
 from harness.report.tasks import section as tasks_section
@@ -50,7 +51,7 @@ def measure(
     scores = judge.score(key, shipped, windows, "Scoring the winner")
     other = judge.score(key, shipped, texts.other.windows, "Scoring on other text")
     measured: Section = {"quality": sections.quality(scores) | {"other": sections.quality(other)}}
-    measured |= {"baselines": [], "peers": [], "speed": judge.speed(key, shipped)}
+    measured |= {"baselines": [], "peers": [], "speed": _speed(spec, judge, key, shipped)}
     both = windows, texts.other.windows
     entrants = [Entrant(WINNER, "winner", bits, subject.of_packed(key, shipped))]
     for name, one in baselines.items():
@@ -75,6 +76,19 @@ def measure(
         "claims": claims.judged(arch, size, measured.get("tasks"), scope),
         "notes": sections.upsets(measured["baselines"], bits) + notes,
     }
+
+
+def _speed(spec: Spec, judge: Judge, key: store.Key, shipped: artifact.PackedModel) -> Section:
+    """With the variants that are fastest here, beside what this machine's rates predict for these formats."""
+    arch, formats, workspace = shipped.arch, shipped.formats, judge.workspace
+    devices = arch.shards if sharding.local_mesh(arch.shards) else 1
+    problems = variants.problems(arch, formats, devices, spec.workload.batch)
+    entries = compiling.searched(workspace, problems, spec.kernel_evaluations, spec.search.knowledge)
+    tuned = store.key("tuned", 1, key, [(entry["problem"], entry["winner"]) for entry in entries])
+    measured = judge.speed(tuned, lambda: compiling.bound(shipped.decoder(), entries))
+    here = rates.recall(workspace, "local")
+    predicted = here and here.tokens_per_second(arch, formats.blocks, formats.tables, devices)
+    return measured | {"predicted_tokens_per_second": predicted, "variants": entries}
 
 
 def _examine(judge: Judge, items: Mapping[str, Sequence[tasks.Item]], entrants: Sequence[Entrant]) -> Section:

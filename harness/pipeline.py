@@ -50,7 +50,7 @@ class _Found:
 
 def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
     """Writes the run into `out`, and returns its report."""
-    planned = plan(spec, workspace_root)
+    planned = plan(spec, workspace_root).with_stored_rates(workspace_root)
     spec = planned.spec
     if not planned.deployment.fits:
         raise InputError(summary.refusal(planned.section))
@@ -62,6 +62,7 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
     folder.claim(out)
     with store.open_workspace(workspace_root) as workspace:
         preflight.check_disk(planned, out, workspace)
+        planned = preflight.with_measured_rates(planned, workspace)
         progress.say(summary.of_plan(planned.section))
         if reason := kernels.fallback_reason():
             progress.say(reason)
@@ -208,8 +209,8 @@ def _missed_floors(planned: Plan, measured: Section) -> list[str]:
     timed_as_planned = planned.spec.hardware.device == "local" and planned.spec.workload.batch == 1
     if budget.decode_speed and timed_as_planned and measured["speed"]["decode_tokens_per_second"] < budget.decode_speed:
         notes.append(
-            "Decoding is slower than c.budget.decode_speed, which was met by the plan's assumed rates. Raise it, or "
-            "set c.hardware.bandwidth lower."
+            "Decoding is slower than c.budget.decode_speed, which the plan's rates had it meet. Raise it, or measure "
+            "the rates again with `harness bench`."
         )
     return notes
 

@@ -11,12 +11,13 @@ from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve import analyst, goal, llm
 from harness.models import architecture, source
 from harness.models.architecture import ATTENTION, MATRICES, Architecture
-from harness.plan import memory, work
+from harness.plan import local, memory, rates, work
 from harness.plan.cost import Cost, estimate
 from harness.plan.machine import Machine, here
 from harness.quantities import format_duration, format_size
 from harness.report import Section
 from harness.spec import CONFIG_OWNER, Budget, Spec
+from harness.workspace import store
 from harness_kernels import WIDTHS
 
 
@@ -37,6 +38,22 @@ class Plan:
         """With other values in a section of the spec. They must not bear on the deployment."""
         spec = _changed(self.spec, section, **values)
         return dataclasses.replace(self, spec=spec, adjustments=(*self.adjustments, note))
+
+    @property
+    def is_for_here(self) -> bool:
+        """Whether this machine's timings hold for the spec's device."""
+        return not self.spec.hardware.bandwidth and self.deployment.device.name in ("local", local.device_name())
+
+    def with_rates(self, its_rates: rates.Rates) -> "Plan":
+        return dataclasses.replace(self, deployment=_deployment(self.spec, self.deployment.arch, self.start, its_rates))
+
+    def with_stored_rates(self, workspace_root: Path) -> "Plan":
+        """A bandwidth that the spec states has the last word."""
+        if self.spec.hardware.bandwidth or not store.exists(workspace_root):
+            return self
+        with store.inspect(workspace_root) as workspace:
+            stored = rates.recall(workspace, self.deployment.device.name)
+        return self.with_rates(stored) if stored else self
 
     def _cost_on(self, machine: Machine) -> Cost:
         methods = [method(one) for one in (self.start, *self.baselines.values())]
@@ -91,7 +108,9 @@ class Plan:
             "context": deployment.context,
             "batch": deployment.batch,
             "kv_bytes_per_token": deployment.kv_bytes_per_token,
-            "decode_tokens_per_second": deployment.tokens_per_second(),
+            "decode_tokens_per_second": deployment.tokens_per_second(min(rates.SHORT_CONTEXT, deployment.context / 2)),
+            "half_context_tokens_per_second": deployment.tokens_per_second(deployment.context / 2),
+            "rates": "measured" if deployment.rates.measured else "assumed",
             "run_on": f"{deployment.count} x {deployment.device.name}" if elsewhere else "this machine",
             "host_bytes": cost.host_bytes,
             "disk_bytes": cost.disk_bytes,
@@ -125,12 +144,23 @@ def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
         config=config,
         start=start,
         baselines=baselines,
-        deployment=memory.deployment(spec, arch, sizes.footprint(arch, start, _table_widths(spec.budget))),
+        deployment=_deployment(spec, arch, start),
         machine=here(),
         goal=reading,
         exchanges=exchanges,
         adjustments=tuple(notes),
     )
+
+
+def _deployment(
+    spec: Spec, arch: Architecture, start: Recipe, measured: rates.Rates | None = None
+) -> memory.Deployment:
+    """A search that cares nothing for speed ends with the code that loses least, which is the default recipe's."""
+    device = memory.device_of(spec.hardware)
+    its_rates = measured or rates.assumed(device)
+    ends_as = recipe.shipped("default") if spec.search.evaluations and not spec.wants_speed else None
+    footprint = sizes.footprint(arch, start, _table_widths(spec.budget), its_rates.decoding, ends_as)
+    return memory.deployment(spec, arch, footprint, device, its_rates)
 
 
 def _changed(spec: Spec, section: str, **values: object) -> Spec:

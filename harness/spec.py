@@ -22,6 +22,7 @@ SELF = "self"
 PINNED_TEXTS = ("wikitext2-valid", "wikitext2-test")  # Names, where a text is otherwise a path.
 NO_LLM = "none"
 CONFIG_OWNER = "_name_or_path"  # The key in which transformers notes whose config it is.
+_USUAL_VARIANTS = 12
 
 Objective = Literal["kl", "decode_speed", "size"]
 TaskName = Literal["arc_easy", "piqa", "lambada"]
@@ -127,6 +128,7 @@ class Search(_Section):
     finalists: Annotated[int, Field(ge=1, le=64)] = 2
     swaps: Annotated[int, Field(ge=0, le=16)] = 4
     trials: Annotated[int, Field(ge=0, le=16)] = 0  # The last evaluations, for edits that the proxy cannot judge.
+    variants: Annotated[int, Field(ge=0, le=1024)] | None = None  # Of each kernel. By default some, if speed is wanted.
     early_artifact: bool = False  # The start's is stored before the search, and one challenger may replace it.
     batch: Annotated[int, Field(ge=1, le=256)] = 4
     thorough: bool = False
@@ -168,6 +170,14 @@ class Spec(_Section):
     def ranking(self) -> tuple[Objective, ...]:
         """Under a floor on quality, candidates are all about as good, so the smallest is the best."""
         return tuple(dict.fromkeys(("size", *self.objectives))) if self.budget.kl else self.objectives
+
+    @property
+    def wants_speed(self) -> bool:
+        return "decode_speed" in self.objectives or self.budget.decode_speed is not None
+
+    @property
+    def kernel_evaluations(self) -> int:
+        return _USUAL_VARIANTS * self.wants_speed if self.search.variants is None else self.search.variants
 
     @property
     def proposers(self) -> tuple[ProposerName, ...]:

@@ -25,20 +25,20 @@ include_directories(SYSTEM "${jaxlib}/include")
 # Fusing only where the source says so keeps the one-row and many-row products bit-identical.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
-set(product cpu/activations.cc cpu/hadamard.cc cpu/outputs.cc cpu/panel.cc cpu/product.cc cpu/product_grid.cc
-            cpu/product_mapped.cc cpu/product_trellis.cc)
-set(arithmetic ${product} cpu/attend.cc cpu/encode.cc)
-add_library(cpu_kernels MODULE cpu/product_call.cc cpu/attend_call.cc cpu/encode_call.cc cpu/workers.cc ${arithmetic})
+set(arithmetic cpu/activations.cc cpu/attend.cc cpu/encode.cc cpu/hadamard.cc cpu/layers.cc cpu/panel.cc cpu/product.cc
+               cpu/product_grid.cc cpu/product_mapped.cc cpu/product_trellis.cc cpu/read.cc)
+add_library(cpu_kernels MODULE cpu/attend_call.cc cpu/encode_call.cc cpu/hadamard_call.cc cpu/layers_call.cc
+            cpu/product_call.cc cpu/read_call.cc cpu/stack_call.cc cpu/workers.cc ${arithmetic})
 set_target_properties(cpu_kernels PROPERTIES SUFFIX ".so")
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_library(avx2 STATIC ${arithmetic})
   target_compile_options(avx2 PRIVATE -mavx2 -mfma)
   target_compile_definitions(avx2 PRIVATE HARNESS_BUILDING_AVX2)
-  add_library(avx512 STATIC ${product} cpu/encode.cc)
+  add_library(avx512 STATIC ${arithmetic})
   target_compile_options(avx512 PRIVATE -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   # GCC 12 warns of the undefined vectors in its own AVX-512 header.
-  target_compile_options(avx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  target_compile_options(avx512 PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
   target_compile_definitions(avx512 PRIVATE HARNESS_BUILDING_AVX512)
   target_compile_definitions(cpu_kernels PRIVATE HARNESS_HAS_AVX)
   # Linked in this order, so an inline function that several builds emit is taken from the one that most CPUs run.

@@ -7,7 +7,18 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     *("errors", "quantities", "progress", "spec", "spec_file"),
     *("workspace", "models", "plan", "data", "evaluate", "compress", "evolve", "export", "report"),
-    *("planning", "measurement", "rehearsal", "preflight", "shipping", "pipeline", "cli", "__main__"),
+    *(
+        "compiling",
+        "bench",
+        "planning",
+        "measurement",
+        "rehearsal",
+        "preflight",
+        "shipping",
+        "pipeline",
+        "cli",
+        "__main__",
+    ),
 ]
 
 

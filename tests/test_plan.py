@@ -86,10 +86,10 @@ def test_each_nearest_budget_works_and_is_near(large, changes, keys):
 
 def test_a_floor_on_speed_limits_the_bits_or_names_one_that_works(large):
     free = plan(large, TWO_CARDS)
-    floor = 1.8 * free["decode_tokens_per_second"]
+    floor = 1.8 * free["half_context_tokens_per_second"]
     quick = plan(large, TWO_CARDS | {"budget.decode_speed": floor})
     assert quick["fits"]
-    assert quick["decode_tokens_per_second"] >= floor
+    assert quick["decode_tokens_per_second"] > quick["half_context_tokens_per_second"] >= floor
     assert quick["bits_per_weight"] < free["bits_per_weight"]
     (offer,) = plan(large, TWO_CARDS | {"budget.decode_speed": 10 * floor})["nearest"]
     speed = float(offer.removeprefix("c.budget.decode_speed = "))

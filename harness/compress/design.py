@@ -12,6 +12,7 @@ from harness.compress.recipe import Recipe, Steps
 from harness.models.architecture import MATRICES, Architecture
 from harness.models.artifact import Formats
 from harness.plan.memory import Limits
+from harness.plan.rates import ASSUMED_DECODING, Decoding
 from harness_kernels import WIDTHS, Format
 
 
@@ -82,22 +83,28 @@ class Options(NamedTuple):
     step_bytes: np.ndarray  # That step's time, in bytes read: more than it moves, where arithmetic is what limits it.
 
 
-def _costs(arch: Architecture, recipe: Recipe, batch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _costs(
+    arch: Architecture, recipe: Recipe, batch: int, decoding: Decoding
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The last three of `Options`, for one layer."""
     stored = np.stack([sizes.layer(arch, recipe, variant) for variant in recipe.variants], 1)
-    arithmetic = np.stack([sizes.arithmetic(arch, recipe, variant) for variant in recipe.variants], 1)[..., None]
+    arithmetic = np.stack([sizes.arithmetic(arch, recipe, decoding, variant) for variant in recipe.variants], 1)
     shares = np.array([arch.active_share(matrix, batch) for matrix in MATRICES])[:, None, None]
     return stored, (stored * shares).astype(np.int64), (np.maximum(stored, arithmetic) * shares).astype(np.int64)
 
 
-def options(proxy: Proxy, recipe: Recipe, batch: int = 1) -> Options:
+def options(proxy: Proxy, recipe: Recipe, batch: int = 1, decoding: Decoding = ASSUMED_DECODING) -> Options:
     kl = np.stack([proxy.losses(recipe, variant) for variant in recipe.variants], axis=2)
-    return Options(kl, *(np.broadcast_to(cost, kl.shape) for cost in _costs(proxy.profile.arch, recipe, batch)))
+    return Options(
+        kl, *(np.broadcast_to(cost, kl.shape) for cost in _costs(proxy.profile.arch, recipe, batch, decoding))
+    )
 
 
 def fits(arch: Architecture, recipe: Recipe, limits: Limits) -> bool:
     """Whether one of its variants keeps to the limits at the narrowest width."""
-    stored, _, step = (arch.layers * cost[..., 0].sum(0) for cost in _costs(arch, recipe, limits.batch))
+    stored, _, step = (
+        arch.layers * cost[..., 0].sum(0) for cost in _costs(arch, recipe, limits.batch, limits.decoding)
+    )
     allowed = np.inf if limits.step_bytes is None else limits.step_bytes - sizes.table(arch, limits.table_bits)
     return bool(((stored <= limits.block_bytes) & (step <= allowed)).any())
 
@@ -124,7 +131,7 @@ def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | 
     So does the recipe's prior. The embedding and the head are one more unit, with an option for each allowed width.
     """
     arch, its, table_losses = proxy.profile.arch, units.of(proxy.profile, recipe), proxy.table_losses()
-    table = _by_unit(options(proxy, recipe, limits.batch), its)
+    table = _by_unit(options(proxy, recipe, limits.batch, limits.decoding), its)
     count, shape = table.kl.shape[-1], its.loss.shape
     widths = limits.table_widths if recipe.allocation == "profile" else (limits.table_bits,)
     widths = tuple(np.resize(widths, count).tolist())

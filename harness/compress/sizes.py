@@ -8,15 +8,12 @@ from harness.compress.operators import Gptq, Grid, Hadamard, Nearest, Scale, Shr
 from harness.compress.recipe import Recipe, Steps, Variant
 from harness.models.architecture import MATRICES, Architecture
 from harness.plan.memory import Footprint
+from harness.plan.rates import Decoding
 from harness_kernels import WIDTHS, Format
 
 # A token's row must be read by itself, which rules out a trellis and a rotation of the rows.
 TABLE_STEPS = Steps.of([Shrink(strength=2), Scale(), Hadamard(block=128), Grid(group=128), Gptq(block=4)])
 QUICK_STEPS = Steps.of([Hadamard(block=128), Grid(group=128, clip="none"), Nearest()])  # The same format, with no text.
-
-
-# In bytes a weight, from the CPU kernels' timings. The GPU kernels' instruction counts give about the same.
-_DECODING = {"grid": 0.33, "trellis": 0.8, "table": 1.0, "sparse": 1.0}
 
 
 def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
@@ -31,11 +28,10 @@ def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.nd
     )
 
 
-def arithmetic(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
-    """For one layer's matrices: the bytes that could be read in the time that it takes to decode them."""
+def arithmetic(arch: Architecture, recipe: Recipe, decoding: Decoding, variant: Variant = "own") -> np.ndarray:
+    """For one layer, [matrices, widths]: the bytes that could be read in the time that it takes to decode them."""
     formats = (recipe.fitted(arch, matrix, variant).format(WIDTHS[0]) for matrix in arch.matrices)
-    rates = [_DECODING["sparse" if format.sparse else format.code] for format in formats]
-    return np.prod(list(arch.matrices.values()), axis=1) * rates
+    return np.prod(list(arch.matrices.values()), axis=1)[:, None] * np.array(list(map(decoding.of, formats)))
 
 
 def totals(arch: Architecture, recipe: Recipe) -> list[int]:
@@ -53,14 +49,20 @@ def table(arch: Architecture, bits: int) -> int:
     return format.nbytes(arch.vocabulary, arch.hidden) if format else 2 * arch.vocabulary * arch.hidden
 
 
-def footprint(arch: Architecture, recipe: Recipe, table_widths: Iterable[int]) -> Footprint:
-    stored, variants = totals(arch, recipe), recipe.variants
-    times = [arch.layers * float(arithmetic(arch, recipe, variant).sum()) for variant in variants]
+def footprint(
+    arch: Architecture, recipe: Recipe, table_widths: Iterable[int], decoding: Decoding, ends_as: Recipe | None = None
+) -> Footprint:
+    """`ends_as` is a recipe whose speed a search from this one is expected to end with."""
+
+    def times(recipe: Recipe, variant: Variant = "own") -> np.ndarray:
+        stored = layer(arch, recipe, variant)
+        return arch.layers * np.maximum(stored, arithmetic(arch, recipe, decoding, variant)).sum(0)
+
+    variants = recipe.variants
     return Footprint(
-        least=stored[0],
-        most=stored[-1],
-        arithmetic=times[0],
-        least_arithmetic=min(times),
+        stored=totals(arch, recipe),
+        times=times(ends_as or recipe).tolist(),
+        least_time=max(min(float(times(recipe, variant)[0]) for variant in variants), totals(arch, recipe)[0]),
         tables={bits: table(arch, bits) for bits in table_widths},
         formats={name: [recipe.steps(name).variant(v).format(WIDTHS[0]) for v in variants] for name in MATRICES},
     )

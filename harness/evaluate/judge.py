@@ -2,6 +2,7 @@
 
 import dataclasses
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from harness.evaluate import quality, speed
 from harness.models import stream
 from harness.models.artifact import PackedModel
 from harness.models.checkpoint import Checkpoint, as_float32
+from harness.models.decoder import Decoder
 from harness.plan import local
 from harness.quantities import GIB
 from harness.workspace import store
@@ -48,7 +50,7 @@ class Judge:
             reference = self.reference(windows)
             return quality.score(packed.decoder(), self.checkpoint.float32_head(), reference, windows, title)
 
-        return self.workspace.fact(store.key("scores", 1, key, windows, kernels.default_backend()), measure)
+        return self.workspace.fact(store.key("scores", 2, key, windows, kernels.default_backend()), measure)
 
     def score_peer(self, key: store.Key, peer: Checkpoint, windows: np.ndarray, title: str) -> quality.Scores:
         """Another tool's dequantized model, in float32 and one block at a time."""
@@ -81,19 +83,20 @@ class Judge:
 
         return self.workspace.fact(store.key("routing", 1, key, windows), measure)
 
-    def speed(self, key: store.Key, packed: PackedModel) -> dict[str, Any]:
-        """Decoding speed here; for a small model, beside the original's in float32."""
+    def speed(self, key: store.Key, decoder: Callable[[], Decoder]) -> dict[str, Any]:
+        """Decoding speed here; for a small model, beside the original's in float32. The key covers any variants."""
         setting = {"backend": kernels.default_backend(), "device": jax.devices()[0].device_kind}
+        setting["device_name"] = local.device_name()
 
         def measure() -> dict[str, list[float]]:
             progress.say("Timing decoding")
-            decoders = {"packed": packed.decoder()}
+            decoders = {"packed": decoder()}
             if 4 * self.checkpoint.arch.parameters <= _LARGEST_FLOAT32_PEER:
                 decoders["float32"] = self.checkpoint.float32_decoder()
             return speed.decode_rates(decoders)
 
         machine = platform.node(), local.cores(), jax.local_device_count()
-        rounds = self.workspace.fact(store.key("speed", 1, key, setting, *machine), measure)
+        rounds = self.workspace.fact(store.key("speed", 2, key, setting, *machine), measure)
         ours, floats = (float(np.median(rounds[name])) if name in rounds else None for name in ("packed", "float32"))
         return setting | {
             "decode_tokens_per_second": ours,

@@ -41,7 +41,8 @@ class Desk:
         brief, view = self.brief, self._view
         if view is None or len(view.history.candidates) > count:
             self._effects, self._named = self.graph.inherited_effects(), self.graph.inherited_operators()
-            history, doctor, reviewer = History(brief), Doctor(self.profile), Reviewer(self.profile.arch, brief.limits)
+            history, doctor = History(brief), Doctor(self.profile, brief.limits.decoding)
+            reviewer = Reviewer(self.profile.arch, brief.limits)
         elif len(view.history.candidates) == count:
             return view
         else:

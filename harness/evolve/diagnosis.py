@@ -15,6 +15,8 @@ from harness.compress.recipe import CLASSES, Recipe
 from harness.compress.saliency import Experts
 from harness.evolve.candidate import Member
 from harness.models.architecture import MATRICES, MLP
+from harness.plan.rates import ASSUMED_DECODING, Decoding
+from harness_kernels import WIDTHS
 
 _LEAST_ROOM = 0.3  # The ideal code that a class is held against is itself an estimate.
 
@@ -42,8 +44,9 @@ def _beyond(sample: Sample, part: Array) -> float:
 
 
 class Doctor:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, decoding: Decoding = ASSUMED_DECODING) -> None:
         self._arch = arch = profile.arch
+        self._decoding = decoding
         self._in_model = {}
         for tensors, matrices in CLASSES.items():
             found = [_in_sample(sample) for matrix in matrices for sample in profile.samples[matrix]]
@@ -75,7 +78,8 @@ class Doctor:
     def pace(self, recipe: Recipe, tensors: str, bits: float) -> float:
         """The time that decoding spends on a class, over the time that reading its codes takes."""
         matrices = CLASSES[tensors]
-        arithmetic = sizes.arithmetic(self._arch, recipe)[[MATRICES.index(matrix) for matrix in matrices]].sum()
+        by_width = sizes.arithmetic(self._arch, recipe, self._decoding)[[MATRICES.index(m) for m in matrices]].sum(0)
+        arithmetic = np.interp(bits, WIDTHS, by_width)
         return max(float(arithmetic) / sum(math.prod(self._arch.matrices[m]) * bits / 8 for m in matrices), 1.0)
 
     def of_speed(self, member: Member, tensors: str) -> dict[str, float]:

@@ -21,15 +21,11 @@ class Effect(NamedTuple):
     context: Context | None  # None in the search that is asking.
 
 
-class Graph:
-    """What one search reads and writes.
+class Tables:
+    """Nodes and edges, with data as JSON."""
 
-    It sees the searches from before it began. Later ones stay hidden, so that running one in between does not change
-    how this one resumes.
-    """
-
-    def __init__(self, database: sqlite3.Connection, search: str) -> None:
-        self._database, self._search = database, search
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
 
     def _node(self, node: str, data: Mapping[str, Any] | None = None) -> str:
         """Adds a node. One that exists keeps its data, unless new data is given."""
@@ -45,6 +41,18 @@ class Graph:
     def _data(self, node: str) -> Any:
         row = self._database.execute("SELECT data FROM nodes WHERE id = ?", (node,)).fetchone()
         return row and json.loads(row[0])
+
+
+class Graph(Tables):
+    """What one search reads and writes.
+
+    It sees the searches from before it began. Later ones stay hidden, so that running one in between does not change
+    how this one resumes.
+    """
+
+    def __init__(self, database: sqlite3.Connection, search: str) -> None:
+        super().__init__(database)
+        self._search = search
 
     def begin(self, brief: Brief) -> None:
         if self._data(f"search:{self._search}") is None:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pydantic
@@ -79,8 +79,16 @@ def is_spent(proposer: str, candidates: Sequence[Candidate]) -> bool:
     return sum(bool(c.failure) for c in itertools.islice(own, _PATIENCE[proposer])) == _PATIENCE[proposer]
 
 
+class Tried(Protocol):
+    @property
+    def proposer(self) -> str: ...
+
+    @property
+    def advanced(self) -> bool: ...
+
+
 def choose(
-    active: Sequence[ProposerName], candidates: Sequence[Candidate], count: int, rng: np.random.Generator
+    active: Sequence[ProposerName], candidates: Sequence[Tried], count: int, rng: np.random.Generator
 ) -> list[ProposerName]:
     """Thompson sampling on how often each proposer has advanced the search of late. Each gets a first turn."""
     results: dict[tuple[str, bool], float] = collections.defaultdict(float)

@@ -1,12 +1,15 @@
 """Which candidates live on and breed. Only stored figures count, never a clock, so a search repeats exactly."""
 
 from collections.abc import Hashable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve.candidate import Member, Metrics
 from harness.spec import Objective
+
+T = TypeVar("T")
 
 
 def costs(metrics: Metrics, objectives: Sequence[Objective]) -> tuple[float, ...]:
@@ -38,7 +41,7 @@ def niche(recipe: Recipe) -> Hashable:
     return frozenset(steps.codebook.op for steps in every), rotates, feeds_back
 
 
-def draw(best_first: Sequence[Member], rng: np.random.Generator) -> Member:
+def draw(best_first: Sequence[T], rng: np.random.Generator) -> T:
     """Each place is a third as likely as the one before."""
     weights = 3.0 ** -np.arange(len(best_first))
     return best_first[rng.choice(len(best_first), p=weights / weights.sum())]

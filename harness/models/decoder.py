@@ -18,6 +18,7 @@ from harness.models.partition import partition
 from harness.models.rope import Rotary
 from harness.models.sharding import AXIS, BY_KV_HEAD, STACKED, WHOLE, Piece, on_each, placement
 from harness.models.split_table import SplitTable
+from harness_kernels import layers as fused
 
 State = tuple[jax.Array, kernels.Cache | None]
 Table = Dense | Quantized | SplitTable
@@ -76,6 +77,19 @@ def _summed(name: str, value: jax.Array) -> jax.Array:
     return jax.lax.psum(value, AXIS) if name in ("o", "mlp_out") else value
 
 
+def _settings(arch: Architecture) -> fused.Settings:
+    return fused.Settings(
+        heads=arch.heads,
+        kv_heads=arch.kv_heads,
+        active_experts=arch.active_experts,
+        normalize_gates=arch.normalize_gates,
+        windows=arch.windows,
+        epsilon=arch.norm_epsilon,
+        attention_scale=arch.attention_scale,
+        residual_scale=arch.residual_scale,
+    )
+
+
 class Tower(nnx.Module):
     """All layers of a packed model, stacked so that one compiled loop runs them."""
 
@@ -92,7 +106,17 @@ class Tower(nnx.Module):
         self.vectors = nnx.data(dict(vectors))
         self.mesh = mesh
 
-    def __call__(self, state: State, rotary: Rotary, start: jax.Array) -> State:
+    @property
+    def is_fused(self) -> bool:
+        """Whether one kernel runs all layers. Otherwise XLA loops over them, and calls a kernel for each product."""
+        stacks = (stack for matrix in self.matrices.values() for stack in matrix.stacks)
+        return self.mesh is None and fused.can_run(s.format for s in stacks if isinstance(s, kernels.Packed))
+
+    def __call__(self, state: State, rotary: Rotary, start: jax.Array, count: jax.Array) -> State:
+        """What becomes of the tokens after the first `count` is left open."""
+        if self.is_fused:
+            matrices = {name: fused.Matrix(m.stacks, m.stack, m.place) for name, m in self.matrices.items()}  # type: ignore[arg-type]
+            return fused.run(state[0], rotary, state[1], start, count, matrices, self.vectors, _settings(self.arch))
         if self.mesh is None:
             return self._loop(state, rotary, start, untouched)
         states, loop = (WHOLE, BY_KV_HEAD), functools.partial(Tower._loop, tap=_summed)
@@ -142,15 +166,18 @@ class Decoder(nnx.Module):
             The last layer's output [batch, t, hidden], and the cache with these tokens in it.
         """
         start, t = jnp.asarray(start), tokens.shape[1]
-        rotary = self.arch.rope.rotary(
-            self.arch.head_dim, start + jnp.arange(t), start + t if length is None else length
-        )
+        length = start + t if length is None else length
+        rotary = self.arch.rope.rotary(self.arch.head_dim, start + jnp.arange(t), length)
         state: State = (self.ends.embed(tokens), cache)
         if isinstance(self.layers, Tower):
-            return self.layers(state, rotary, start)
+            return self.layers(state, rotary, start, length - start)
         for i, block in enumerate(self.layers):
             state = _advance(block, jnp.int32(i), state, rotary, start)
         return state
+
+    @property
+    def is_fused(self) -> bool:
+        return isinstance(self.layers, Tower) and self.layers.is_fused
 
     @property
     def mesh(self) -> Mesh | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 import harness_kernels as kernels
 from harness.models.decoder import Decoder
-from harness.models.prefill import PREFILL_CHUNK, cache_capacity
+from harness.models.prefill import FUSED_CHUNK, PREFILL_CHUNK, cache_capacity
 
 
 def next_logits(
@@ -27,6 +27,7 @@ class Generator:
         self.capacity = cache_capacity(positions)
         self._cache = decoder.empty_cache(batch, self.capacity)
         self._position = 0
+        self._chunk = min(FUSED_CHUNK, self.capacity) if decoder.is_fused else PREFILL_CHUNK
         self._weights, structure = jax.tree.flatten(decoder)  # Flattening at each step would cost more than it.
 
         def run(
@@ -39,7 +40,7 @@ class Generator:
     def start(self, prompts: np.ndarray) -> np.ndarray:
         """Begins anew with [batch, t] tokens. Returns the next token's logits, [batch, vocabulary]."""
         self._position = 0
-        return self._feed(prompts, 1 if prompts.shape[1] == 1 else PREFILL_CHUNK)
+        return self._feed(prompts, 1 if prompts.shape[1] == 1 else self._chunk)
 
     def step(self, tokens: np.ndarray) -> np.ndarray:
         """Appends [batch] tokens. Returns the next token's logits."""

@@ -1,6 +1,7 @@
 """Fills a stack on the devices as its matrices are read, so that no second copy of it ever exists."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -13,6 +14,13 @@ from harness.quantities import MIB
 
 # Sent to each device at a time. Runs of one length compile once, however many matrices each layer brings.
 _RUN_BYTES = 8 * MIB
+_ALIGNMENT = 64  # A CPU device takes over host memory that starts on such a boundary, and copies any other.
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="stack")
@@ -32,6 +40,8 @@ class _Filling:
     def __init__(self, like: jax.ShapeDtypeStruct, mesh: Mesh | None) -> None:
         self._like, self._mesh, self._devices = like, mesh, mesh.size if mesh else 1
         self._longest = max(_RUN_BYTES * like.shape[0] // (like.size * like.dtype.itemsize), 1)
+        if mesh is None and jax.default_backend() == "cpu":
+            self._longest = like.shape[0]
         self._array: jax.Array | None = None
         self._sent = 0
         self._begin_run()
@@ -39,7 +49,7 @@ class _Filling:
     def _begin_run(self) -> None:
         """In fresh memory, since a CPU device may go on using the last run's."""
         count, *shape = self._like.shape
-        self._run = np.empty((self._devices, min(self._longest, count - self._sent), *shape), self._like.dtype)
+        self._run = _aligned((self._devices, min(self._longest, count - self._sent), *shape), self._like.dtype)
         self._waiting = 0
 
     def add(self, parts: Sequence[np.ndarray]) -> None:

@@ -3,11 +3,12 @@
 from harness_kernels import round_up
 
 PREFILL_CHUNK = 128
+FUSED_CHUNK = 512  # The fused layers skip padding, so a long chunk costs a short prompt nothing.
 _LARGEST_TILE = 128
 
 
 def cache_capacity(positions: int) -> int:
-    """The last chunk is written whole, padding included."""
+    """Unless the layers are fused, the last chunk is written whole, padding included."""
     return round_up(positions, PREFILL_CHUNK)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint of one layer with a model's true widths and random weights."""
+"""Models with true widths and random weights: a checkpoint of one layer, and a whole packed one."""
 
 import json
 import math
@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from harness.models import architecture, source, tensors
+from harness.models import architecture, artifact, source, tensors
 from harness.models.architecture import Architecture
 from harness.models.families import FAMILIES
+from harness.models.mixed import Mixed, distinct
 from harness.quantities import MIB
+from harness_kernels import samples
 
 _SHARD_BYTES = 512 * MIB
 
@@ -50,3 +52,25 @@ def write(folder: Path, config: Mapping[str, Any], seed: int) -> None:
             shard.clear()
     (folder / source.INDEX).write_text(json.dumps({"weight_map": weight_map}))
     (folder / source.CONFIG).write_text(json.dumps(config))
+
+
+def packed(arch: Architecture, formats: artifact.Formats) -> artifact.PackedModel:
+    """It runs as fast as a real model in these formats, and says nothing."""
+
+    def block(layer: int) -> dict[str, np.ndarray]:
+        rng, weights = np.random.default_rng(layer), dict[str, Any]()
+        for name, (_, rows, columns) in arch.matrices.items():
+            own = formats.blocks[layer][name]
+            stacks = {f: samples.stack(f, rows, columns, own.count(f), int(rng.integers(2**32))) for f in distinct(own)}
+            weights[name] = Mixed(own, stacks)
+        for name, shape in arch.vectors.items():
+            weights[name] = ("norm" in name) + rng.standard_normal(shape, np.float32) / 10
+        return artifact.flatten(weights)
+
+    def ends() -> dict[str, np.ndarray]:
+        assert formats.tables is not None
+        shape = arch.vocabulary, arch.hidden
+        tables = {name: samples.stack(formats.tables, *shape, seed=i) for i, name in enumerate(arch.tables)}
+        return artifact.flatten({**tables, "norm": np.ones(arch.hidden, np.float32)})
+
+    return artifact.PackedModel(arch, formats, block, ends)

@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,15 +15,32 @@ from harness.plan import devices
 from harness.plan.devices import GB, Device
 from harness.quantities import MIB
 
-_BANDWIDTH_PER_CORE = 12 * GB  # Assumptions, for predicted speeds only.
+_BANDWIDTH_PER_CORE = 14 * GB  # Assumptions, for predicted speeds only.
 _MOST_CPU_BANDWIDTH = 60 * GB
 _UNKNOWN_GPU_BANDWIDTH = 500 * GB
+_CPU_INFO, _CPU_CACHES = Path("/proc/cpuinfo"), Path("/sys/devices/system/cpu")
+_LEAST_CACHE, _MOST_CACHE = 32 * MIB, 256 * MIB
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 GPU_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"  # So that results repeat.
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def threads() -> int:
+    """The size of XLA's pool, on which the CPU kernels run."""
+    given = os.environ.get("PJRT_NPROC", os.environ.get("NPROC", ""))
+    return max(int(given), 1) if given.isdigit() else cores()
+
+
+def cache_bytes() -> int:
+    """All last-level caches together, within the bounds that timing needs."""
+    caches = {
+        (folder / "shared_cpu_list").read_text(): int((folder / "size").read_text().strip().removesuffix("K")) * 1024
+        for folder in _CPU_CACHES.glob("cpu*/cache/index3")
+    }
+    return min(max(sum(caches.values()), _LEAST_CACHE), _MOST_CACHE)
 
 
 def cpu() -> Device:
@@ -31,17 +50,31 @@ def cpu() -> Device:
     return Device("local", memory, min(cores() * _BANDWIDTH_PER_CORE, _MOST_CPU_BANDWIDTH), is_gpu=False)
 
 
-def gpu() -> Device | None:
-    """The first NVIDIA GPU that the environment lets this process use."""
+def _card() -> tuple[str, int] | None:
+    """The product name and the memory of the first NVIDIA GPU that the environment lets this process use."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     if os.environ.get("JAX_PLATFORMS") == "cpu" or first in ("", "-1") or not shutil.which("nvidia-smi"):
         return None
     query = ["nvidia-smi", f"--id={first}", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     product, _, mebibytes = subprocess.run(query, capture_output=True, text=True, check=False).stdout.rpartition(",")
-    if not mebibytes.strip().isdigit():
+    return (product, int(mebibytes) * MIB) if mebibytes.strip().isdigit() else None
+
+
+def gpu() -> Device | None:
+    if (card := _card()) is None:
         return None
-    known = devices.nearest(product, int(mebibytes) * MIB)
-    return Device("local", int(mebibytes) * MIB, known.bandwidth if known else _UNKNOWN_GPU_BANDWIDTH)
+    known = devices.nearest(*card)
+    return Device("local", card[1], known.bandwidth if known else _UNKNOWN_GPU_BANDWIDTH)
+
+
+def device_name() -> str:
+    """What timings are filed under. A GPU has its name in the catalogue, if it is there."""
+    if card := _card():
+        known = devices.nearest(*card)
+        return known.name if known else card[0]
+    info = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", _CPU_INFO.read_text())) if _CPU_INFO.exists() else {}
+    model = f" ({info['cpu family']}-{info['model']})" if {"cpu family", "model"} <= info.keys() else ""
+    return f"{info.get('model name', platform.machine())}{model}, {threads()} thread{'s' * (threads() > 1)}"
 
 
 def device() -> Device:

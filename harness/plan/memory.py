@@ -6,10 +6,13 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from harness.errors import InputError, choices
 from harness.models.architecture import MATRICES, Architecture
-from harness.plan import devices, holdings, local
+from harness.plan import devices, holdings, local, rates
 from harness.plan.devices import Device
+from harness.plan.rates import ASSUMED_DECODING, Decoding, Rates
 from harness.quantities import GIB, MIB, format_size
 from harness.spec import Hardware, Spec
 from harness_kernels import WIDTHS, Format
@@ -17,7 +20,6 @@ from harness_kernels import WIDTHS, Format
 _DEFAULT_CONTEXT = 4096
 _MOST_DEVICES = 64  # That a plan suggests. A mesh has the devices of one machine.
 _TABLE_LEAD = 2  # Assumed until the profile decides: the bits that tables have beyond the blocks.
-_BANDWIDTH_SHARE = 0.6  # Assumed: what decoding reaches of the peak.
 _TRELLIS = Format(WIDTHS[0], hadamard=512, scaled=True, code="trellis", row_hadamard=128)
 
 
@@ -25,15 +27,22 @@ _TRELLIS = Format(WIDTHS[0], hadamard=512, scaled=True, code="trellis", row_hada
 class Footprint:
     """What the formats store, in bytes. The plan needs to know nothing else of them."""
 
-    least: int  # The blocks' matrices, all at the narrowest width.
-    most: int
-    arithmetic: float  # The time to decode all of them, in bytes read.
-    least_arithmetic: float  # With the quickest codebooks that the recipe allows.
+    stored: Sequence[int]  # The blocks' matrices, all at each width in turn.
+    times: Sequence[float]  # To multiply by all of them, in bytes read; likewise.
+    least_time: float  # With the quickest codebooks that the recipe allows.
     tables: Mapping[int, int]  # The embedding, or the head, at each width that it may have.
     # What each matrix may get, at any width and before alignment. By default a trellis, which divides worst.
     formats: Mapping[str, Sequence[Format]] = dataclasses.field(
         default_factory=lambda: dict.fromkeys(MATRICES, (_TRELLIS,))
     )
+
+    @property
+    def least(self) -> int:
+        return self.stored[0]
+
+    @property
+    def most(self) -> int:
+        return self.stored[-1]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +53,7 @@ class Limits:
     table_bits: int
     table_widths: tuple[int, ...]  # The tables may trade bytes with the blocks, to have any of these.
     step_bytes: int | None = None  # The time that a step of decoding may spend on weights, in bytes read.
+    decoding: Decoding = ASSUMED_DECODING  # The device's only where speed matters, so that no clock sways the rest.
     batch: int = 1
     kl: float | None = None  # If set, the design is the smallest that is predicted to lose no more.
 
@@ -59,6 +69,8 @@ class Deployment:
     arch: Architecture
     footprint: Footprint
     device: Device
+    rates: Rates
+    wants_speed: bool
     count: int
     memory_limit: int | None
     context: int
@@ -74,7 +86,7 @@ class Deployment:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.arch.layers * 2 * self.arch.kv_heads * self.arch.head_dim * 2
+        return rates.kv_bytes_per_token(self.arch)
 
     @functools.cached_property
     def _blocks(self) -> holdings.Bound:
@@ -111,23 +123,22 @@ class Deployment:
         read = sum(n * self.arch.active_share(name, self.batch) for name, n in sizes.items())
         return read / sum(sizes.values())
 
-    @property
-    def _cache_read(self) -> float:
-        return self.kv_bytes_per_token * self.context * self.batch / 2
-
-    @property
-    def _delivered(self) -> float:
-        """Tokens per second, times the bytes that a step reads."""
-        return self.batch * _BANDWIDTH_SHARE * self.device.bandwidth * self.count
+    def _speed(self, weights: float, positions: float) -> float:
+        """Tokens per second, if a step's weights take the time of reading so many bytes."""
+        read = weights + self.kv_bytes_per_token * positions * self.batch
+        fixed = self.rates.fixed_seconds(self.arch, self.batch, self.count)
+        return self.batch / (read / (self.rates.bandwidth * self.count) + fixed)
 
     @property
     def _readable(self) -> int | None:
-        """The weights that a step may read under the floor on speed."""
-        return None if self.speed_floor is None else int(self._delivered / self.speed_floor - self._cache_read)
+        """The weights that a step may read under the floor on speed, with the context half full."""
+        if self.speed_floor is None:
+            return None
+        seconds = self.batch / self.speed_floor - self.batch / self._speed(0, self.context / 2)
+        return int(seconds * self.rates.bandwidth * self.count)
 
     def _quickest(self, table_bits: int) -> float:
-        blocks = max(self.footprint.least, self.footprint.least_arithmetic)
-        return blocks * self._read_share + self.footprint.tables[table_bits]
+        return self.footprint.least_time * self._read_share + self.footprint.tables[table_bits]
 
     def _speed_beside(self, table_bits: int) -> int:
         """The most that the blocks can store under the floor on speed: with all they can afford in the experts."""
@@ -164,17 +175,18 @@ class Deployment:
             table_bits=self.table_bits,
             table_widths=tuple(self.footprint.tables),
             step_bytes=self._readable,
+            decoding=self.rates.decoding if self.wants_speed else ASSUMED_DECODING,
             batch=self.batch,
             kl=self.kl_ceiling,
         )
 
-    def tokens_per_second(self) -> float:
-        """Predicted from the bytes that a step reads, or its arithmetic if longer, with the context half full."""
-        weights = max(self.block_bytes, self.footprint.arithmetic) * self._read_share
+    def tokens_per_second(self, positions: float) -> float:
+        """Predicted, with so many in the cache."""
+        weights = float(np.interp(self.block_bytes, self.footprint.stored, self.footprint.times)) * self._read_share
         weights += self.footprint.tables[self.table_bits]
         if self.fits and self._readable is not None:
             weights = min(weights, self._readable)
-        return self._delivered / (weights + self._cache_read)
+        return self._speed(weights, positions)
 
     def notes(self) -> list[str]:
         notes = []
@@ -202,7 +214,7 @@ class Deployment:
         if self.fits:
             return []
         if self.speed_floor and self._speed_allows < self.footprint.least:
-            speed = _round_down(self._delivered / (self._quickest(self.table_bits) + self._cache_read + 1))
+            speed = _round_down(self._speed(self._quickest(self.table_bits) + 2, self.context / 2))
             option, others = f"c.budget.decode_speed = {speed:g}", dataclasses.replace(self, speed_floor=None).nearest()
             return [f"{option}, with {other}" for other in others] or [option]
         needed = sum(self.parts(self.footprint.least).values())
@@ -243,7 +255,7 @@ def _largest(limit: int, works: Callable[[int], bool]) -> int:
     return bisect.bisect_left(range(1, limit + 1), True, key=lambda n: not works(n))
 
 
-def _device(hardware: Hardware) -> Device:
+def device_of(hardware: Hardware) -> Device:
     known = local.device() if hardware.device == "local" else devices.find(hardware.device)
     if known:
         return dataclasses.replace(
@@ -257,14 +269,15 @@ def _device(hardware: Hardware) -> Device:
     return Device(hardware.device, hardware.memory, hardware.bandwidth)
 
 
-def deployment(spec: Spec, arch: Architecture, footprint: Footprint) -> Deployment:
-    device = _device(spec.hardware)
+def deployment(spec: Spec, arch: Architecture, footprint: Footprint, device: Device, its_rates: Rates) -> Deployment:
     if not device.is_gpu and spec.hardware.count > 1:
         raise InputError("This machine has no GPU, so c.hardware.count must be 1. Or name a c.hardware.device.")
     return Deployment(
         arch=arch,
         footprint=footprint,
         device=device,
+        rates=its_rates,
+        wants_speed=spec.wants_speed,
         count=spec.hardware.count,
         memory_limit=spec.budget.memory,
         context=spec.workload.context or min(_DEFAULT_CONTEXT, arch.rope.context),

@@ -2,4 +2,6 @@
 
 from typing import Any
 
+REPORT = "report.json"
+
 Section = dict[str, Any]  # A report, or a part of one.

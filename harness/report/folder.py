@@ -4,11 +4,10 @@ import json
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.report import Section, page
+from harness.report import REPORT, Section, page
 from harness.report.sections import FORMAT_VERSION
 from harness.workspace import files
 
-REPORT = "report.json"
 PAGE = "index.html"
 ARTIFACT = "artifact"
 _MARKER = ".harness-run"

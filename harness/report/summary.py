@@ -11,13 +11,21 @@ def _table(rows: list[tuple[str, str]]) -> list[str]:
     return [f"{name:<12}{value}" for name, value in rows]
 
 
+def _decoding(plan: Section) -> str:
+    source = "measured rates" if plan["rates"] == "measured" else "assumed rates (`harness bench` on it measures them)"
+    return (
+        f"{plan['decode_tokens_per_second']:,.0f} tokens/s at first and {plan['half_context_tokens_per_second']:,.0f} "
+        f"with the context half full, from the device's {source}"
+    )
+
+
 def refusal(plan: Section) -> str:
     needed, allowed = format_size(plan["device_bytes"][0]), format_size(plan["capacity_bytes"])
     options = "".join(f"\n  {option}" for option in plan["nearest"])
     return (
         f"The budget is impossible. At its smallest the model has {plan['bits_per_weight']:.2f} bits per weight and "
-        f"needs {needed} on each device, of {allowed} allowed, and decodes {plan['decode_tokens_per_second']:,.0f} "
-        f"tokens/s. Any one of these would work:{options}"
+        f"needs {needed} on each device, of {allowed} allowed, and decodes "
+        f"{plan['half_context_tokens_per_second']:,.0f} tokens/s. Any one of these would work:{options}"
     )
 
 
@@ -53,7 +61,7 @@ def of_plan(plan: Section) -> str:
         ("Bits", ", ".join(f"{name} {bits:.2f}" for name, bits in plan["bits_by_class"].items())),
         ("Weights", f"{plan['memory_cut']:.1%} smaller than the original's"),
         ("Memory", f"{used} of {capacity} on each device ({parts})"),
-        ("Decoding", f"{plan['decode_tokens_per_second']:,.0f} tokens/s"),
+        ("Decoding", _decoding(plan)),
         ("A run", _needs(plan)),
         *(("Missing", f"here the run needs {need}") for need in plan["missing"]),
         *([("Instead", f"harness run {plan['instead']}")] if plan["instead"] else []),

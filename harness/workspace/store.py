@@ -53,6 +53,11 @@ class Workspace:
             rows = ((key, json.dumps(value)) for key, value in facts.items())
             self.database.executemany("INSERT OR IGNORE INTO facts VALUES (?, ?)", rows)
 
+    def revise(self, key: Key, value: Any) -> None:
+        """For a measurement that the user has asked to make again."""
+        with self.database:
+            self.database.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (key, json.dumps(value)))
+
     def fact(self, key: Key, compute: Callable[[], T]) -> T:
         """The stored value, computed first if need be. Either way it has been through JSON."""
         if self.recall(key) is None:
@@ -142,10 +147,14 @@ def open_workspace(root: Path) -> Iterator[Workspace]:
 @contextlib.contextmanager
 def inspect(root: Path) -> Iterator[Workspace]:
     """Opens a workspace to look into it, even while a run is using it."""
-    if not (root / _DATABASE).is_file():
+    if not exists(root):
         raise InputError(f"There is no workspace at {root}. Name the folder that a run used in --workspace.")
     with contextlib.closing(schema.connect(root / _DATABASE)) as database:
         yield Workspace(root, database)
+
+
+def exists(root: Path) -> bool:
+    return (root / _DATABASE).is_file()
 
 
 def _is_workspace(root: Path) -> bool:

@@ -1,28 +1,39 @@
 #include "activations.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "hadamard.h"
+#include "scratch.h"
 
 namespace harness::HARNESS_ISA {
 namespace {
 
-constexpr float kLargestInt16 = 32767;
-constexpr float kSmallestPeak = 1e-30f;  // Keeps the reciprocal of a scale finite.
+constexpr float kLargest = 127 * 256 + 127;  // That two signed bytes can hold.
+constexpr float kSmallestPeak = 1e-30f;      // Keeps the reciprocal of a scale finite.
 
-void Transform(const Product& product, int64_t row, float* to) {
-  const int64_t padded = product.padded();
-  std::copy_n(product.x + row * product.columns, product.columns, to);
-  std::fill(to + product.columns, to + padded, 0.0f);
-  if (product.multipliers) {
-    const uint16_t* multipliers = product.multipliers + product.index[row / product.m] * padded;
-    for (int64_t i = 0; i < padded; i += kLanes) Store(to + i, LoadFloats(to + i) * LoadFloats(multipliers + i));
+const float* Transform(const Product& product, int64_t row) {
+  const Stack& stack = *product.stack;
+  const int64_t padded = stack.padded();
+  const float* from = product.input(row);
+  if (padded == stack.columns && !stack.multipliers && stack.hadamard == 1) return from;
+
+  thread_local Scratch<float> scratch;
+  float* const to = scratch.Room(padded);
+  if (padded > stack.columns) {
+    std::fill(std::copy_n(from, stack.columns, to), to + padded, 0.0f);
+    from = to;
   }
-  if (product.hadamard > 1) Hadamard(to, padded, product.hadamard);
+  if (stack.multipliers) {
+    const uint16_t* multipliers = stack.multipliers + product.matrix * padded;
+    for (int64_t i = 0; i < padded; i += kLanes) Store(to + i, LoadFloats(from + i) * LoadFloats(multipliers + i));
+    from = to;
+  }
+  if (stack.hadamard > 1) Hadamard(from, padded, stack.hadamard, to);
+  return to;
 }
 
 Run RoundRun(const float* from, int64_t length, float unit, int16_t* to) {
+  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
   Ints magnitudes{};  // Compared as integers, NaN is the largest of all and so is not lost.
   for (int64_t i = 0; i < length; i += kLanes) magnitudes = Max(magnitudes, Load<Ints>(from + i) & INT32_MAX);
   float peak = BitCast<float>(LargestLane(magnitudes));
@@ -31,38 +42,50 @@ Run RoundRun(const float* from, int64_t length, float unit, int16_t* to) {
     return {NAN, 0};
   }
   peak = std::max(peak, kSmallestPeak);
-  const float gain = kLargestInt16 / peak;
-  int32_t sum = 0;
-  for (int64_t i = 0; i < length; ++i) {
-    const int32_t rounded = BitCast<int32_t>(from[i] * gain + kRounder) - BitCast<int32_t>(kRounder);
-    to[i] = static_cast<int16_t>(rounded);
+  const float gain = kLargest / peak;
+  Ints sum{};
+  for (int64_t i = 0; i < length; i += kLanes) {
+    const Ints rounded = Ints(LoadFloats(from + i) * gain + kRounder) - BitCast<int32_t>(kRounder);
+    Store(to + i, __builtin_convertvector(rounded, Halves));
     sum += rounded;
   }
-  return {peak * (unit / kLargestInt16), sum};
+  return {peak * (unit / kLargest), SumOfLanes(sum)};
+}
+
+HARNESS_INLINE Ints LowBytes(Ints first, Ints second) { return Ints((Shorts(first) & 0xFF) | Shorts(second) << 8); }
+
+HARNESS_INLINE Ints HighBytes(Ints first, Ints second) {
+  return Ints((Shorts(first) + 128) >> 8 | ((Shorts(second) + 128) & 0xFF00));
+}
+
+template <int kDistance>
+void SplitIntoBytes(int16_t* values, int64_t length) {
+  if constexpr (kDistance < kLanes) {
+    for (int16_t* at = values; at < values + length; at += 2 * kLanes) {
+      const Ints own = Load<Ints>(at), other = Exchange<kDistance>(own);
+      Store(at, (LaneNumbers() & kDistance) == 0 ? LowBytes(own, other) : HighBytes(other, own));
+    }
+  } else if constexpr (kDistance == kLanes) {
+    for (int16_t* at = values; at < values + length; at += 4 * kLanes) {
+      const Ints first = Load<Ints>(at), second = Load<Ints>(at + 2 * kLanes);
+      Store(at, LowBytes(first, second));
+      Store(at + 2 * kLanes, HighBytes(first, second));
+    }
+  }
 }
 
 }  // namespace
 
-Activations::Activations(const Product& product, const Workers& workers)
-    : padded(product.padded()),
-      run_length(std::min(product.group, kLongestRun)),
-      runs_per_row(CeilDiv(padded, run_length)),
-      strip_((product.batch * product.m | 1) * kLongestRun),
-      values_(new int16_t[CeilDiv(padded, kLongestRun) * strip_]),
-      runs_(new Run[product.batch * product.m * runs_per_row]) {
-  const float unit = 1.0f / (1 << product.zero_shift());
-  workers.ForRanges(product.batch * product.m, 2 * padded, [&](int64_t begin, int64_t end) {
-    const std::unique_ptr<Floats[]> aligned(new Floats[padded / kLanes]);
-    float* const transformed = reinterpret_cast<float*>(aligned.get());
-    for (int64_t row = begin; row < end; ++row) {
-      if (!product.Selects(row / product.m)) continue;
-      Transform(product, row, transformed);
-      Run* run = &runs_[row * runs_per_row];
-      for (int64_t at = 0; at < padded; at += run_length) {
-        *run++ = RoundRun(&transformed[at], std::min(run_length, padded - at), unit, &values_[At(row, at)]);
-      }
-    }
-  });
+void Activations::Fill(const Product& product, int64_t row) const {
+  const float* transformed = Transform(product, row);
+  const float unit = 1.0f / (1 << product.stack->zero_shift());
+  Run* run = &runs_[row * runs_per_row];
+  for (int64_t at = 0; at < padded; at += run_length) {
+    *run++ = RoundRun(&transformed[at], std::min(run_length, padded - at), unit, &values_[At(row, at)]);
+  }
+  if (product.m == 1 && product.variant().bytes) {
+    WithConstant<2, 8>(product.stack->bits, [&](auto bits) { SplitIntoBytes<PairDistance(bits())>(values_, padded); });
+  }
 }
 
 }  // namespace harness::HARNESS_ISA

@@ -24,17 +24,6 @@ void Assign(uint16_t& to, float value) {
   to = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // To nearest, ties to even.
 }
 
-// e^x for x <= 0, to about two units in the last place. NaN stays NaN.
-HARNESS_INLINE Floats Exp(Floats x) {
-  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  const Floats shifted = Fma(x, Splat(kLog2E), Splat(kRounder)), power = shifted - kRounder;
-  const Floats rest = Fma(power, Splat(-kLn2Low), Fma(power, Splat(-kLn2High), x));
-  Floats series = Splat(1.0f / 720);
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = Fma(series, rest, Splat(term));
-  const Floats result = series * Floats(((Ints(shifted) & 0xffff) + 127) << 23);
-  return x < -80.0f ? Floats{} : result;
-}
-
 template <typename T>
 struct Strided {
   T* data;
@@ -43,31 +32,44 @@ struct Strided {
   Strided From(int64_t row) const { return {(*this)[row], stride}; }
 };
 
-template <int kRows, bool kAccumulate, typename T>
-__attribute__((noinline, flatten)) void MultiplyBlock(Strided<float> a, Strided<const T> b, int64_t depth,
-                                                      Strided<float> c) {
-  Floats sums[kRows][kVectors];
+// Blocks of 16 columns, `step` values apart.
+template <typename T>
+struct Blocks {
+  Strided<const T> first;
+  int64_t step;
+};
+
+template <int kRows, int kBlocks, bool kAccumulate, typename T>
+__attribute__((noinline, flatten)) void MultiplyBlock(Strided<float> a, Blocks<T> b, int64_t depth, Strided<float> c) {
+  constexpr int kWidth = kBlocks * kVectors;
+  Floats sums[kRows][kWidth];
   Unroll<kRows>([&](auto r) {
-    Unroll<kVectors>([&](auto v) { sums[r][v] = kAccumulate ? LoadFloats(c[r] + v * kLanes) : Floats{}; });
+    Unroll<kWidth>([&](auto v) { sums[r][v] = kAccumulate ? LoadFloats(c[r] + v * kLanes) : Floats{}; });
   });
   int64_t i = 0;
   do {
-    Floats right[kVectors];
-    Unroll<kVectors>([&](auto v) { right[v] = LoadFloats(b[i] + v * kLanes); });
+    Floats right[kWidth];
+    Unroll<kWidth>([&](auto v) { right[v] = LoadFloats(b.first[i] + v / kVectors * b.step + v % kVectors * kLanes); });
     Unroll<kRows>([&](auto r) {
       const Floats left = Splat(a[r][i]);
-      Unroll<kVectors>([&](auto v) { sums[r][v] = Fma(left, right[v], sums[r][v]); });
+      Unroll<kWidth>([&](auto v) { sums[r][v] = Fma(left, right[v], sums[r][v]); });
     });
   } while (++i < depth);
-  Unroll<kRows>([&](auto r) { Unroll<kVectors>([&](auto v) { Store(c[r] + v * kLanes, sums[r][v]); }); });
+  Unroll<kRows>([&](auto r) { Unroll<kWidth>([&](auto v) { Store(c[r] + v * kLanes, sums[r][v]); }); });
 }
 
-// c[rows, 16] is set to, or increased by, a[rows, depth] @ b[depth, 16].
+// c[rows, 16 * blocks] is set to, or increased by, a[rows, depth] @ b[depth, 16 * blocks].
 template <bool kAccumulate, typename T>
-void Multiply(Strided<float> a, Strided<const T> b, int64_t rows, int64_t depth, Strided<float> c) {
+void Multiply(Strided<float> a, Blocks<T> b, int64_t blocks, int64_t rows, int64_t depth, Strided<float> c) {
   for (int64_t r = 0; r < rows; r += kRegisterRows) {
     WithConstant<1, kRegisterRows>(std::min<int64_t>(rows - r, kRegisterRows), [&](auto height) {
-      MultiplyBlock<decltype(height)::value, kAccumulate>(a.From(r), b, depth, c.From(r));
+      constexpr int kRows = decltype(height)::value, kMost = kLanes == 16 ? 4 : kLanes == 8 && kRows <= 2 ? 2 : 1;
+      for (int64_t i = 0; i < blocks; i += kMost) {
+        const Blocks<T> own{{b.first.data + i * b.step, b.first.stride}, b.step};
+        WithConstant<1, kMost>(blocks - i, [&](auto width) {
+          MultiplyBlock<kRows, decltype(width)::value, kAccumulate>(a.From(r), own, depth, {c[r] + i * kPage, c.stride});
+        });
+      }
     });
   }
 }
@@ -109,16 +111,15 @@ class Head {
     const int64_t end = Start(first + count - 1).end;
     for (int64_t at = Start(first).begin / kPage * kPage; at < end; at += kSpan) {
       const int64_t length = std::min(kSpan, end - at);
-      for (int64_t i = 0; i < length; i += kPage) {
-        Prefetch(values_ + (at + i) * dim_);
-        Multiply<false, T>(queries, {keys_ + (at + i) * dim_, kPage}, count, dim_, {span + i, kSpan});
-      }
+      for (int64_t i = 0; i < length; i += kPage) Prefetch(values_ + (at + i) * dim_);
+      const Blocks<T> pages{{keys_ + at * dim_, kPage}, kPage * dim_};
+      Multiply<false>(queries, pages, CeilDiv(length, kPage), count, dim_, scores);
       for (int64_t r = 0; r < count; ++r) Weigh(softmax[r], at, length, scores[r], sums[r]);
       AddValues(scores, count, at, length, sums);
     }
 
     for (int64_t r = 0; r < count; ++r) {
-      const float norm = softmax[r].begin < softmax[r].end ? 1 / SumOfLanes(softmax[r].total) : 0;
+      const float norm = softmax[r].begin < softmax[r].end ? 1 / softmax[r].total.Total() : 0;
       float* out = a_.out + Offset(first + r);
       for (int64_t d = 0; d < dim_; ++d) out[d] = sums[r][d] * norm;
     }
@@ -126,14 +127,14 @@ class Head {
 
  private:
   struct Softmax {
-    Floats total;  // Of the weights so far, relative to `peak`.
+    WideSum total;  // Of the weights so far, relative to `peak`.
     float peak;
     int64_t begin, end;  // The positions that the query sees.
   };
 
   Softmax Start(int64_t query) const {
     const int64_t end = a_.start + query / group_ + 1;
-    return {Floats{}, -INFINITY, std::max<int64_t>(end - a_.window, 0), std::min(end, a_.capacity)};
+    return {{}, -INFINITY, std::max<int64_t>(end - a_.window, 0), std::min(end, a_.capacity)};
   }
 
   int64_t Offset(int64_t query) const {
@@ -150,21 +151,23 @@ class Head {
     const int64_t end = std::clamp<int64_t>(softmax.end - at, begin, length);
     if (begin == end) return void(std::fill_n(scores, length, 0.0f));
     std::fill(scores, scores + begin, -INFINITY);
-    std::fill(scores + end, scores + CeilDiv(length, kLanes) * kLanes, -INFINITY);
+    std::fill(scores + end, scores + CeilDiv(length, kPage) * kPage, -INFINITY);
 
     Floats peaks = Splat(softmax.peak);
     for (int64_t i = 0; i < length; i += kLanes) peaks = Max(peaks, LoadFloats(scores + i));
     const float peak = LargestLane(peaks);
-    Floats total = softmax.total;
+    WideSum total = softmax.total;
     if (peak != softmax.peak) {
       const Floats decay = Exp(Splat(softmax.peak - peak));
       for (int64_t d = 0; d < padded_; d += kLanes) Store(sums + d, LoadFloats(sums + d) * decay);
-      total *= decay;
+      for (Floats& part : total.parts) part *= decay;
     }
-    for (int64_t i = 0; i < length; i += kLanes) {
-      const Floats weights = Exp(LoadFloats(scores + i) - peak);
-      Store(scores + i, weights);
-      total += weights;
+    for (float* page = scores; page < scores + length; page += kPage) {
+      Unroll<kVectors>([&](auto v) {
+        const Floats weights = Exp(LoadFloats(page + v * kLanes) - peak);
+        Store(page + v * kLanes, weights);
+        total.parts[v] += weights;
+      });
     }
     softmax.total = total;
     softmax.peak = peak;
@@ -172,14 +175,12 @@ class Head {
 
   void AddValues(Strided<float> weights, int64_t count, int64_t at, int64_t length, Strided<float> sums) const {
     const Strided<const T> values{values_ + at * dim_, dim_};
-    int64_t d = 0;
-    for (; d + kPage <= dim_; d += kPage) {
-      Multiply<true, T>(weights, {values.data + d, dim_}, count, length, {sums.data + d, padded_});
-    }
+    Multiply<true, T>(weights, {values, kPage}, dim_ / kPage, count, length, sums);
+    const int64_t d = dim_ / kPage * kPage;
     if (d == dim_) return;
     T rest[kSpan * kPage] = {};  // Whole vectors of the last columns would reach past the end of the cache.
     for (int64_t i = 0; i < length; ++i) std::copy(values[i] + d, values[i] + dim_, rest + i * kPage);
-    Multiply<true, T>(weights, {rest, kPage}, count, length, {sums.data + d, padded_});
+    Multiply<true, T>(weights, {{rest, kPage}, 0}, 1, count, length, {sums.data + d, padded_});
   }
 
   const Attention& a_;

@@ -22,11 +22,6 @@ struct Attention {
 };
 
 // Writes `k` and `v` to the cache, dropping positions past its end, then attends to the cache.
-namespace portable {
-void Attend(const Attention& attention, const Workers& workers);
-}
-namespace avx2 {
-void Attend(const Attention& attention, const Workers& workers);
-}
+HARNESS_FOR_EACH_BUILD(void Attend(const Attention& attention, const Workers& workers))
 
 }  // namespace harness

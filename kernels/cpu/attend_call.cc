@@ -1,8 +1,7 @@
 // Attention's entry points: they check what XLA passes, so that the arithmetic need not.
-#include <memory>
+#include <string>
 
-#include "attend.h"
-#include "call.h"
+#include "cache_call.h"
 
 namespace harness {
 namespace {
@@ -29,51 +28,35 @@ ffi::Error Describe(Heads q, Heads k, Heads v, Scalar window, Heads out, Attenti
 }
 
 ffi::Error Whole(ffi::ThreadPool pool, Heads q, Heads k, Heads v, Scalar window, ffi::Result<Heads> out,
-                 bool wants_portable) {
+                 int64_t lanes) {
   Attention a{};
   if (ffi::Error error = Describe(q, k, v, window, *out, a); error.failure() || !q.element_count()) return error;
 
-  struct alignas(64) Line {
-    float values[kPage];
-  };
-  a.capacity = CeilDiv(a.t, kPage) * kPage;
-  const int64_t lines = a.batch * a.kv_heads * a.capacity / kPage * a.head_dim;
-  const auto cache = std::make_unique<Line[]>(2 * lines);
-  a.keys = &cache[0];
-  a.values = &cache[lines];
-  HARNESS_CHOOSE_UP_TO_AVX2(Attend, wants_portable ? 4 : 8)(a, Workers(pool));
+  Scratch<float> scratch;
+  UseScratchCache(scratch, a);
+  HARNESS_CHOOSE(Attend, lanes)(a, Workers(pool));
   return ffi::Error::Success();
 }
 
 ffi::Error Cached(ffi::ThreadPool pool, Heads q, Heads k, Heads v, Scalar window, ffi::AnyBuffer old_keys,
                   ffi::AnyBuffer old_values, Scalar layer_buffer, Scalar start, ffi::Result<Heads> out,
-                  ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values, bool wants_portable) {
+                  ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values, int64_t lanes) {
   Attention a{};
   if (ffi::Error error = Describe(q, k, v, window, *out, a); error.failure() || !q.element_count()) return error;
 
-  const ffi::DataType type = keys->element_type();
-  if ((type != ffi::U16 && type != ffi::F32) || values->element_type() != type || keys->dimensions().size() != 6) {
-    return ffi::Error::InvalidArgument("attention: the cache has the wrong type or rank");
+  if (const char* problem = UseCache(old_keys, old_values, *keys, *values, a)) {
+    return ffi::Error::InvalidArgument(std::string("attention: ") + problem);
   }
-  const int64_t layers = keys->dimensions()[0], pages = keys->dimensions()[3], layer = *layer_buffer.typed_data();
-  if (!HasShape(*keys, {layers, a.batch, a.kv_heads, pages, a.head_dim, kPage}) ||
-      !HasShape(*values, {layers, a.batch, a.kv_heads, pages, kPage, a.head_dim})) {
-    return ffi::Error::InvalidArgument("attention: the shape of the cache does not fit k and v");
-  }
-  if (old_keys.untyped_data() != keys->untyped_data() || old_values.untyped_data() != values->untyped_data()) {
-    return ffi::Error::InvalidArgument("attention: the cache must be aliased to the result");
-  }
+  const int64_t layers = keys->dimensions()[0], layer = *layer_buffer.typed_data();
   a.start = *start.typed_data();
   if (layer < 0 || layer >= layers || a.start < 0) {
     return ffi::Error::InvalidArgument("attention: the layer is outside the cache, or the start is negative");
   }
 
   const int64_t offset = keys->size_bytes() / layers * layer;
-  a.keys = static_cast<char*>(keys->untyped_data()) + offset;
-  a.values = static_cast<char*>(values->untyped_data()) + offset;
-  a.bfloat16 = type == ffi::U16;
-  a.capacity = pages * kPage;
-  HARNESS_CHOOSE_UP_TO_AVX2(Attend, wants_portable ? 4 : 8)(a, Workers(pool));
+  a.keys = static_cast<char*>(a.keys) + offset;
+  a.values = static_cast<char*>(a.values) + offset;
+  HARNESS_CHOOSE(Attend, lanes)(a, Workers(pool));
   return ffi::Error::Success();
 }
 
@@ -84,7 +67,7 @@ auto BindInputs() {
 }  // namespace
 
 HARNESS_EXPORT(harness_attention);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_attention, Whole, BindInputs().Ret<Heads>().Attr<bool>("portable"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_attention, Whole, BindInputs().Ret<Heads>().Attr<int64_t>("lanes"));
 
 HARNESS_EXPORT(harness_cached_attention);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_cached_attention, Cached,
@@ -96,6 +79,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_cached_attention, Cached,
                                   .Ret<Heads>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
-                                  .Attr<bool>("portable"));
+                                  .Attr<int64_t>("lanes"));
 
 }  // namespace harness

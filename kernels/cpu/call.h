@@ -7,36 +7,43 @@
 
 #include "xla/ffi/api/ffi.h"
 
-#define HARNESS_EXPORT(name) extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* name(XLA_FFI_CallFrame*)
+#define HARNESS_PUBLIC extern "C" __attribute__((visibility("default")))
+#define HARNESS_EXPORT(name) HARNESS_PUBLIC XLA_FFI_Error* name(XLA_FFI_CallFrame*)
 
 // The fastest build of `function` that this CPU runs, among those whose vectors have at most `lanes` lanes.
 #ifdef HARNESS_HAS_AVX
-#define HARNESS_CHOOSE_UP_TO_AVX2(function, lanes) ((lanes) >= 8 && RunsAvx2() ? avx2::function : portable::function)
 #define HARNESS_CHOOSE(function, lanes) \
-  ((lanes) >= 16 && RunsAvx512() ? avx512::function : HARNESS_CHOOSE_UP_TO_AVX2(function, lanes))
+  (WidestBuild(lanes) == 16 ? avx512::function : WidestBuild(lanes) == 8 ? avx2::function : portable::function)
 #else
-#define HARNESS_CHOOSE_UP_TO_AVX2(function, lanes) (static_cast<void>(lanes), portable::function)
-#define HARNESS_CHOOSE HARNESS_CHOOSE_UP_TO_AVX2
+#define HARNESS_CHOOSE(function, lanes) (static_cast<void>(lanes), portable::function)
 #endif
 
 namespace harness {
 
 namespace ffi = xla::ffi;
 
+// The lanes of that build.
+inline int64_t WidestBuild([[maybe_unused]] int64_t lanes) {
 #ifdef HARNESS_HAS_AVX
-inline bool RunsAvx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
-inline bool RunsAvx512() {
-  return RunsAvx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512vnni");
-}
+  if (lanes >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                        __builtin_cpu_supports("avx512vnni");
+    return lanes >= 16 && avx512 ? 16 : 8;
+  }
 #endif
+  return 4;
+}
+
+inline bool IsPowerOfTwo(int64_t value) { return value > 0 && (value & (value - 1)) == 0; }
+
+inline bool IsShape(ffi::Span<const int64_t> found, std::initializer_list<int64_t> shape) {
+  return std::equal(found.begin(), found.end(), shape.begin(), shape.end());
+}
 
 template <typename Buffer>
 bool HasShape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
-  const auto found = buffer.dimensions();
-  return std::equal(found.begin(), found.end(), shape.begin(), shape.end());
+  return IsShape(buffer.dimensions(), shape);
 }
 
 }  // namespace harness

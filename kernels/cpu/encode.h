@@ -18,14 +18,6 @@ struct Encoding {
   int64_t batch, n, bits;
 };
 
-namespace portable {
-void Encode(const Encoding& encoding, const Workers& workers);
-}
-namespace avx2 {
-void Encode(const Encoding& encoding, const Workers& workers);
-}
-namespace avx512 {
-void Encode(const Encoding& encoding, const Workers& workers);
-}
+HARNESS_FOR_EACH_BUILD(void Encode(const Encoding& encoding, const Workers& workers))
 
 }  // namespace harness

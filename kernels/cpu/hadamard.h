@@ -1,11 +1,13 @@
 // The block Hadamard transform.
 #pragma once
 
-#include "simd.h"
+#include <cstdint>
 
-namespace harness::HARNESS_ISA {
+#include "workers.h"
 
-// Rotates each `block` values in place. `length` is a multiple of the block and of the lanes.
-void Hadamard(float* row, int64_t length, int64_t block);
+namespace harness {
 
-}  // namespace harness::HARNESS_ISA
+// Rotates each `block` values. `length` is a multiple of the block and of 16. `to` may be `from`.
+HARNESS_FOR_EACH_BUILD(void Hadamard(const float* from, int64_t length, int64_t block, float* to))
+
+}  // namespace harness

@@ -5,27 +5,44 @@
 namespace harness::HARNESS_ISA {
 namespace {
 
-template <int kRows>
-__attribute__((noinline, flatten)) void MultiplyRows(const Panel& panel, const Activations& x, int64_t row,
+constexpr int kLineValues = 32;
+
+template <int kTiles, int kRows>
+__attribute__((noinline, flatten)) void MultiplyRows(const Panel* panels, const Activations& x, int64_t row,
                                                      int64_t first_run, Totals* totals) {
-  const int64_t width = panel.last - panel.first;
+  constexpr int kWidth = kTiles * kVectors;
+  const int64_t width = panels->last - panels->first;
   for (int64_t column = 0, run = 0; column < width; ++run) {
     const int64_t end = std::min(column + x.run_length, width);
-    Ints sums[kRows][kVectors] = {};
-    const int16_t* values = x.values(row, panel.first + column);
-    const auto* pairs = panel.pairs + column / 2;
+    Ints sums[kRows][kWidth];
+    Unroll<kRows>([&](auto r) { Unroll<kWidth>([&](auto v) { sums[r][v] = Ints{}; }); });
+    const int16_t* values = x.values(row, panels->first + column);
+    // The next rows' values, a line at each step. They are too far apart for the CPU to foresee.
+    const int16_t* ahead = x.values(row + kRows, panels->first + column / kLongestRun * kLongestRun) +
+                           column % kLongestRun / 2 * kLineValues;
+    int64_t pair = column / 2;
     do {
+      Ints weights[kWidth];
+      Unroll<kWidth>([&](auto v) { weights[v] = panels[v / kVectors].pairs[pair][v % kVectors]; });
+      __builtin_prefetch(ahead);
       Unroll<kRows>([&](auto r) {
         const int16_t* inputs = values + r * kLongestRun;
-        Unroll<kVectors>([&](auto v) { sums[r][v] = AddPairProducts(sums[r][v], (*pairs)[v], inputs); });
+        if constexpr (kWidth == 1) {
+          sums[r][0] = AddPairProducts(sums[r][0], weights[0], inputs);
+        } else {
+          const Ints both = Splat(Load<int32_t>(inputs));
+          Unroll<kWidth>([&](auto v) { sums[r][v] = AddPairProducts(sums[r][v], weights[v], both); });
+        }
       });
-      ++pairs;
       values += 2;
-    } while ((column += 2) < end);
+      ahead += kLineValues;
+    } while (2 * ++pair < end);
+    column = end;
     Unroll<kRows>([&](auto r) {
       const float scale = x.runs(row + r)[first_run + run].scale;
-      Unroll<kVectors>([&](auto v) {
-        Store(&totals[r][v], Fma(ToFloats(sums[r][v]), panel.scales[run][v] * scale, totals[r][v]));
+      Unroll<kWidth>([&](auto v) {
+        Floats& total = totals[r * kTiles + v / kVectors][v % kVectors];
+        Store(&total, Fma(ToFloats(sums[r][v]), panels[v / kVectors].scales[run][v % kVectors] * scale, total));
       });
     });
   }
@@ -33,13 +50,19 @@ __attribute__((noinline, flatten)) void MultiplyRows(const Panel& panel, const A
 
 }  // namespace
 
-void MultiplyPanel(const Panel& panel, const Activations& x, int64_t row, int64_t rows, Totals* totals) {
-  const int64_t first_run = panel.first / x.run_length;
-  for (int64_t r = 0; r < rows; r += kRegisterRows) {
-    WithConstant<1, kRegisterRows>(std::min<int64_t>(rows - r, kRegisterRows), [&](auto height) {
-      MultiplyRows<decltype(height)::value>(panel, x, row + r, first_run, totals + r);
-    });
-  }
+void MultiplyPanels(const Panel* panels, int64_t tiles, const Activations& x, int64_t rows, int64_t unroll,
+                    Totals* totals) {
+  const int64_t first_run = panels->first / x.run_length;
+  WithConstant<1, kMostTiles>(tiles, [&](auto width) {
+    constexpr int kTiles = decltype(width)::value;
+    // Steps of nearly one height: a last one of a row or two would wait for its sums.
+    const int64_t steps = CeilDiv(rows, unroll), least = rows / steps, taller = rows % steps;
+    for (int64_t step = 0, r = 0; step < steps; r += least + (step++ < taller)) {
+      WithConstant<1, RegisterRows(kLanes, kTiles)>(least + (step < taller), [&](auto height) {
+        MultiplyRows<kTiles, decltype(height)::value>(panels, x, r, first_run, totals + r * kTiles);
+      });
+    }
+  });
 }
 
 }  // namespace harness::HARNESS_ISA

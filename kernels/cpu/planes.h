@@ -30,13 +30,13 @@ HARNESS_INLINE Shorts Codes(const uint32_t* chunk) {
 class Groups {
  public:
   explicit Groups(const Tile& tile)
-      : zero_shift(tile.product.zero_shift()),
-        shift_(64 - __builtin_clzll(tile.product.group - 1)),
-        middle_((1 << tile.product.bits) - 1) {
-    const Product& product = tile.product;
-    const int64_t offset = tile.in_stack() * (At(product.padded() - 1, 0) + kTile);
-    scales_ = product.scales + offset;
-    zeros_ = product.zeros ? product.zeros + offset : nullptr;
+      : zero_shift(tile.stack.zero_shift()),
+        shift_(64 - __builtin_clzll(tile.stack.group - 1)),
+        middle_((1 << tile.stack.bits) - 1) {
+    const Stack& stack = tile.stack;
+    const int64_t offset = tile.in_stack() * (At(stack.padded() - 1, 0) + kTile);
+    scales_ = stack.scales + offset;
+    zeros_ = stack.zeros ? stack.zeros + offset : nullptr;
   }
 
   const int zero_shift;

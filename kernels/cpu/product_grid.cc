@@ -2,40 +2,56 @@
 #include <algorithm>
 
 #include "planes.h"
+#include "quads.h"
 
 namespace harness::HARNESS_ISA {
 namespace {
 
-constexpr int kChains = kLanes == 16 ? 4 : 1;  // VNNI adds inside the multiplication, so a sum waits for all of it.
+// The sums of a run, for one tile, with the codes as int16.
+template <int kBits>
+class PairSums {
+ public:
+  HARNESS_INLINE void Add(const uint32_t* chunk, const int16_t* values) {
+    Unroll<kPairs>([&](auto pair) {
+      for (int v = 0; v < kVectors; ++v) {
+        Ints& sum = sums_[v][pair % kChains];
+        sum = AddPairProducts(sum, Ints(Codes<kBits, decltype(pair)::value>(chunk + v * kLanes)), values + 2 * pair);
+      }
+    });
+  }
+
+  HARNESS_INLINE Ints Total(int vector) const {
+    Ints sum{};
+    for (Ints part : sums_[vector]) sum += part;
+    return sum;
+  }
+
+ private:
+  static constexpr int kChains = kLanes == 16 ? 4 : 1;  // VNNI adds inside the multiplication, so a sum waits for it.
+
+  Ints sums_[kVectors][kChains] = {};
+};
 
 // The codes go from memory straight into the multiplier.
-template <int kBits>
-__attribute__((flatten)) void MultiplyRow(const Tile& tile, const Activations& x, int64_t row, Totals& out) {
+template <int kBits, typename Sums>
+__attribute__((flatten)) void MultiplyRow(const Tile& tile, const Activations& x, Totals& out) {
   const Groups groups(tile);
   const uint32_t* words = tile.words();
-  const Run* run = x.runs(row);
+  const int16_t* values = x.values(0, 0);
+  const Run* run = x.runs(0);
+  const int64_t padded = x.padded, run_length = x.run_length, prefetch = tile.prefetch;
   Totals totals = {};
-  for (int64_t first = 0; first < x.padded; first += x.run_length, ++run) {
-    const int64_t last = std::min(first + x.run_length, x.padded);
+  for (int64_t first = 0; first < padded; first += run_length, ++run) {
+    const int64_t last = std::min(first + run_length, padded);
     groups.Prefetch(first);
-    const int16_t* values = x.values(row, first);
-    Ints sums[kVectors][kChains] = {};
-    for (int64_t column = first; column < last; column += kChunk, values += kChunk) {
-      const uint32_t* chunk = Chunk<kBits>(words, column);
-      Unroll<kPairs>([&](auto pair) {
-        const int16_t* inputs = values + 2 * pair;
-        for (int v = 0; v < kVectors; ++v) {
-          Ints& sum = sums[v][pair % kChains];
-          sum = AddPairProducts(sum, Ints(Codes<kBits, decltype(pair)::value>(chunk + v * kLanes)), inputs);
-        }
-      });
+    Sums sums;
+    for (int64_t column = first; column < last; column += kChunk) {
+      sums.Add(Chunk<kBits>(words, column, prefetch), values + column);
     }
-    for (int v = 0; v < kVectors; ++v) {
-      Ints sum{};
-      for (Ints part : sums[v]) sum += part;
-      const Ints centred = (sum << groups.zero_shift) - groups.Zero(first, v) * run->sum;
+    Unroll<kVectors>([&](auto v) {
+      const Ints centred = (sums.Total(v) << groups.zero_shift) - groups.Zero(first, v) * run->sum;
       totals[v] = Fma(ToFloats(centred), groups.Scale(first, v) * run->scale, totals[v]);
-    }
+    });
   }
   std::copy_n(totals, kVectors, out);
 }
@@ -47,7 +63,7 @@ __attribute__((flatten)) void Unpack(const Tile& tile, const Activations& x, Pan
   groups.UnpackScales(x.run_length, panel);
   const uint16_t step = 1 << groups.zero_shift;
   for (int64_t column = panel.first; column < panel.last; column += kChunk) {
-    const uint32_t* chunk = Chunk<kBits>(words, column);
+    const uint32_t* chunk = Chunk<kBits>(words, column, tile.prefetch);
     auto* pairs = panel.pairs + (column - panel.first) / 2;
     for (int v = 0; v < kVectors; ++v) {
       const Shorts zeros = groups.Zeros(column, v);
@@ -60,9 +76,15 @@ __attribute__((flatten)) void Unpack(const Tile& tile, const Activations& x, Pan
 
 }  // namespace
 
-TileKernels GridKernels(int64_t bits) {
+TileKernels GridKernels(int64_t bits, bool bytes) {
   TileKernels kernels;
-  WithConstant<2, 8>(bits, [&](auto width) { kernels = {Unpack<width()>, MultiplyRow<width()>}; });
+  WithConstant<2, 8>(bits, [&](auto width) {
+    constexpr int kBits = decltype(width)::value;
+    kernels = {Unpack<kBits>, MultiplyRow<kBits, PairSums<kBits>>};
+    if constexpr (MultipliesBytes(kLanes, kBits)) {
+      if (bytes) kernels.multiply_row = MultiplyRow<kBits, QuadSums<kBits>>;
+    }
+  });
   return kernels;
 }
 

@@ -8,8 +8,7 @@ namespace {
 using ChunkOfPairs = Ints[kPairs][kVectors];
 
 template <int kBits>
-__attribute__((noinline, flatten)) void ReadCodes(const uint32_t* words, int64_t column, Ints (*pairs)[kVectors]) {
-  const uint32_t* chunk = Chunk<kBits>(words, column);
+__attribute__((noinline, flatten)) void ReadCodes(const uint32_t* chunk, Ints (*pairs)[kVectors]) {
   for (int v = 0; v < kVectors; ++v) {
     Unroll<kPairs>([&](auto pair) { pairs[pair][v] = Ints(Codes<kBits, decltype(pair)::value>(chunk + v * kLanes)); });
   }
@@ -18,17 +17,17 @@ __attribute__((noinline, flatten)) void ReadCodes(const uint32_t* words, int64_t
 // The values of the stored chunk that starts at `column`. Each of its codes spans `span` columns.
 template <int kBits>
 void ReadValues(const Tile& tile, const Groups& groups, int64_t column, int64_t span, Ints (*pairs)[kVectors]) {
-  const Product& product = tile.product;
-  ReadCodes<kBits>(tile.words(), column / span, pairs);
-  if (product.levels) {
-    const Table<1 << kBits> table(product.levels + (tile.matrix << kBits));
+  const Stack& stack = tile.stack;
+  ReadCodes<kBits>(Chunk<kBits>(tile.words(), column / span, tile.prefetch), pairs);
+  if (stack.levels) {
+    const Table<1 << kBits> table(stack.levels + (tile.matrix << kBits));
     for (int pair = 0; pair < kPairs; ++pair) {
       for (Ints& codes : pairs[pair]) codes = Ints(table[Shorts(codes)]);
     }
     return;
   }
   const uint16_t step = 1 << groups.zero_shift;
-  for (int pair = 0; pair < kPairs && column < product.padded(); ++pair, column += 2 * span) {
+  for (int pair = 0; pair < kPairs && column < stack.padded(); ++pair, column += 2 * span) {
     for (int v = 0; v < kVectors; ++v) pairs[pair][v] = Ints(Shorts(pairs[pair][v]) * step - groups.Zeros(column, v));
   }
 }
@@ -52,12 +51,12 @@ void UnpackDense(const Tile& tile, const Groups& groups, Panel& panel) {
 
 template <int kBits>
 void UnpackSparse(const Tile& tile, const Groups& groups, Panel& panel) {
-  static_assert(kPanelColumns % (2 * kChunk) == 0, "The padding of the last stored chunk has to fit the panel.");
-  const uint32_t* words = tile.product.positions + tile.in_stack() * tile.product.chunks() * 2 * kTile;
+  static_assert(kLongestRun % (2 * kChunk) == 0, "The padding of the last stored chunk has to fit the panel.");
+  const uint32_t* words = tile.stack.positions + tile.in_stack() * tile.stack.chunks() * 2 * kTile;
   for (int64_t column = panel.first; column < panel.last; column += 2 * kChunk) {
     ChunkOfPairs kept, positions;
     ReadValues<kBits>(tile, groups, column, 2, kept);
-    ReadCodes<2>(words, column / 2, positions);
+    ReadCodes<2>(Chunk<2>(words, column / 2, tile.prefetch), positions);
     auto* pairs = panel.pairs + (column - panel.first) / 2;
     for (int four = 0; four < kPairs; ++four) {
       for (int v = 0; v < kVectors; ++v) {
@@ -71,8 +70,8 @@ void UnpackSparse(const Tile& tile, const Groups& groups, Panel& panel) {
 void Unpack(const Tile& tile, const Activations& x, Panel& panel) {
   const Groups groups(tile);
   groups.UnpackScales(x.run_length, panel);
-  WithConstant<2, 8>(tile.product.bits, [&](auto bits) {
-    tile.product.positions ? UnpackSparse<bits()>(tile, groups, panel) : UnpackDense<bits()>(tile, groups, panel);
+  WithConstant<2, 8>(tile.stack.bits, [&](auto bits) {
+    tile.stack.positions ? UnpackSparse<bits()>(tile, groups, panel) : UnpackDense<bits()>(tile, groups, panel);
   });
 }
 

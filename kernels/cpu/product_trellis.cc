@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kWindowBits = 12;
 constexpr int64_t kSegmentTiles = 16;
-constexpr int64_t kPrefetchChunks = 6;
 constexpr int kRowsAtOnce = 4;  // A value is a chain of five multiplications, so several have to be under way.
 
 template <int kBits>
@@ -17,17 +16,16 @@ class Strings {
   explicit Strings(const Tile& tile)
       : words_(tile.words()),
         following_(Following(tile).words()),
-        prefetch_words_((tile.product.chunks() + kPrefetchChunks) * kBits * kTile),
-        multiplier_(Shorts{} + static_cast<uint16_t>(tile.product.trellis_multiplier << (16 - kWindowBits))),
-        slope_(Shorts{} + static_cast<uint16_t>(tile.product.trellis_slope)) {}
+        prefetch_(tile.stack.chunks() * kBits * kTile * sizeof(uint32_t) + tile.prefetch),
+        multiplier_(Shorts{} + static_cast<uint16_t>(tile.stack.trellis_multiplier << (16 - kWindowBits))),
+        slope_(Shorts{} + static_cast<uint16_t>(tile.stack.trellis_slope)) {}
 
   // Calls `use(row, values)` for each of the tile's rows, with the values of 2 * kLanes columns from `column` on.
   template <typename Use>
   HARNESS_INLINE void Decode(uint64_t column, Use use) const {
     const int64_t lane = column % kChunk / 2;
-    const uint32_t* own = Chunk<kBits>(words_, column) + lane;
+    const uint32_t* own = Chunk<kBits>(words_, column, prefetch_) + lane;
     const uint32_t* next = following_ + column / kChunk * kBits * kTile + lane;
-    __builtin_prefetch(own + prefetch_words_);
     Unroll<kTile / kRowsAtOnce>([&](auto part) {
       constexpr int kFirst = decltype(part)::value * kRowsAtOnce;
       Shorts u[kRowsAtOnce], power[kRowsAtOnce];
@@ -42,8 +40,8 @@ class Strings {
  private:
   static Tile Following(const Tile& tile) {
     const int64_t after = tile.number + 1;
-    const bool wraps = after == tile.product.tiles() || after % kSegmentTiles == 0;
-    return {tile.product, tile.matrix, wraps ? tile.number / kSegmentTiles * kSegmentTiles : after};
+    const bool wraps = after == tile.stack.tiles() || after % kSegmentTiles == 0;
+    return {tile.stack, tile.matrix, wraps ? tile.number / kSegmentTiles * kSegmentTiles : after, tile.prefetch};
   }
 
   // The window that starts at bit `kStart`, under other bits that the multiplication pushes out.
@@ -61,24 +59,24 @@ class Strings {
   }
 
   const uint32_t *words_, *following_;
-  const int64_t prefetch_words_;  // The lines of the following tile are read before `Chunk` has prefetched them.
+  const int64_t prefetch_;  // Counted from the following tile, since some of its lines are read with this one.
   const Shorts multiplier_, slope_;
 };
 
 Floats Scale(const Tile& tile, int vector) {
-  const Product& product = tile.product;
-  if (product.tile_scales()) return Floats(Splat(int32_t{product.scales[tile.in_stack()]}) << 16);
-  return LoadFloats(product.scales + tile.in_stack() * kTile + vector * kLanes);
+  const Stack& stack = tile.stack;
+  if (stack.tile_scales()) return Floats(Splat(int32_t{stack.scales[tile.in_stack()]}) << 16);
+  return LoadFloats(stack.scales + tile.in_stack() * kTile + vector * kLanes);
 }
 
 template <int kBits>
-__attribute__((flatten)) void MultiplyRow(const Tile& tile, const Activations& x, int64_t row, Totals& out) {
+__attribute__((flatten)) void MultiplyRow(const Tile& tile, const Activations& x, Totals& out) {
   const Strings<kBits> strings(tile);
-  const Run* run = x.runs(row);
+  const Run* run = x.runs(0);
   Totals totals = {};
   for (int64_t first = 0; first < x.padded; first += x.run_length, ++run) {
     const int64_t last = std::min(first + x.run_length, x.padded);
-    const int16_t* values = x.values(row, first);
+    const int16_t* values = x.values(0, first);
     Ints sums[kTile];
     Unroll<kTile>([&](auto n) { sums[n] = Ints{}; });
     for (int64_t column = first; column < last; column += 2 * kLanes) {
@@ -86,9 +84,7 @@ __attribute__((flatten)) void MultiplyRow(const Tile& tile, const Activations& x
       strings.Decode(column, [&](int n, Ints weights) { sums[n] = AddPairProducts(sums[n], weights, inputs); });
     }
     Unroll<kVectors>([&](auto v) {
-      Ints sum{};
-      Transpose(sums + v * kLanes, [&](int, Ints part) { sum += part; });
-      totals[v] = Fma(ToFloats(sum), Scale(tile, v) * run->scale, totals[v]);
+      totals[v] = Fma(ToFloats(SumsOfLanes(sums + v * kLanes)), Scale(tile, v) * run->scale, totals[v]);
     });
   }
   std::copy_n(totals, kVectors, out);

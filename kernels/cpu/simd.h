@@ -189,12 +189,33 @@ HARNESS_INLINE void WithConstant(int64_t value, Body body) {
   body(std::integral_constant<int, kHigh>());
 }
 
+// Lane `i` is lane `Source::Of(i)` of `a` and `b` in a row. Given lane by lane, GCC does not always see the shuffle.
+template <typename Source, typename Vector, int... kLane>
+HARNESS_INLINE Vector Shuffle(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Source::Of(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Source::Of(kLane)...});
+#endif
+}
+
+constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+
+template <int kDistance>
+struct Opposite {
+  static constexpr int Of(int lane) { return (lane ^ kDistance) % kLanes; }
+};
+
+// Of each two lanes that are `kDistance` apart, the lower gets one of them from `a`, and the upper that one from `b`.
+template <int kDistance, bool kUpper>
+struct Gathered {
+  static constexpr int Of(int lane) { return (lane & kDistance ? kLanes : 0) + (lane & ~kDistance) + kUpper * kDistance; }
+};
+
 // Each lane trades places with the one `kDistance` away.
 template <int kDistance, typename Vector>
 HARNESS_INLINE Vector Exchange(Vector value) {
-  Vector result{};
-  Unroll<kLanes>([&](auto lane) { result[int{lane}] = value[lane ^ kDistance]; });
-  return result;
+  return Shuffle<Opposite<kDistance>>(value, value, kEachLane);
 }
 
 template <typename Vector>
@@ -224,7 +245,41 @@ HARNESS_INLINE Ints LaneNumbers() {
   return numbers;
 }
 
+// Lane `i` is the sum of the lanes of `rows[i]`.
+template <int kCount = kLanes>
+HARNESS_INLINE Ints SumsOfLanes(const Ints* rows) {
+  if constexpr (kCount == 1) {
+    return *rows;
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const Ints a = SumsOfLanes<kHalf>(rows), b = SumsOfLanes<kHalf>(rows + kHalf);
+    return Shuffle<Gathered<kHalf, false>>(a, b, kEachLane) + Shuffle<Gathered<kHalf, true>>(a, b, kEachLane);
+  }
+}
+
+// Sixteen running sums, however many lanes there are, so that every build adds in the same order.
+struct WideSum {
+  Floats parts[16 / kLanes] = {};
+
+  HARNESS_INLINE float Total() const {
+    if constexpr (kLanes == 16) return SumOfLanes(parts[0]);
+    if constexpr (kLanes == 8) return SumOfLanes(parts[0] + parts[1]);
+    if constexpr (kLanes == 4) return SumOfLanes((parts[0] + parts[2]) + (parts[1] + parts[3]));
+  }
+};
+
 // Adding this to a small float rounds it to an integer, and leaves that integer in the low bits.
 constexpr float kRounder = 3 << 22;
+
+// e^x for x <= 0, to about two units in the last place. NaN stays NaN.
+HARNESS_INLINE Floats Exp(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  const Floats shifted = Fma(x, Splat(kLog2E), Splat(kRounder)), power = shifted - kRounder;
+  const Floats rest = Fma(power, Splat(-kLn2Low), Fma(power, Splat(-kLn2High), x));
+  Floats series = Splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = Fma(series, rest, Splat(term));
+  const Floats result = series * Floats(((Ints(shifted) & 0xffff) + 127) << 23);
+  return x < -80.0f ? Floats{} : result;
+}
 
 }  // namespace harness::HARNESS_ISA

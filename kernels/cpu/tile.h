@@ -6,30 +6,30 @@
 namespace harness::HARNESS_ISA {
 
 struct Tile {
-  const Product& product;
+  const Stack& stack;
   int64_t matrix, number;
+  int64_t prefetch;  // How many bytes ahead.
 
-  int64_t in_stack() const { return matrix * product.tiles() + number; }
-  const uint32_t* words() const { return product.words + in_stack() * product.chunks() * product.bits * kTile; }
+  int64_t in_stack() const { return matrix * stack.tiles() + number; }
+  const uint32_t* words() const { return stack.words + in_stack() * stack.chunks() * stack.bits * kTile; }
 };
 
 struct TileKernels {
   // Fills the panel from its `first` column to its `last`.
   void (*unpack)(const Tile& tile, const Activations& x, Panel& panel);
-  // One input row without a panel. May be null.
-  void (*multiply_row)(const Tile& tile, const Activations& x, int64_t row, Totals& out);
+  // A single input row without a panel. May be null.
+  void (*multiply_row)(const Tile& tile, const Activations& x, Totals& out);
 };
 
-TileKernels GridKernels(int64_t bits);
+TileKernels GridKernels(int64_t bits, bool bytes);
 TileKernels TrellisKernels(int64_t bits);
 TileKernels MappedKernels();  // For a table, 2:4 or both.
 
-// The chunk that holds `column`. Those a little further on are prefetched.
+// The chunk that holds `column`. The one `prefetch` bytes further on is sent for.
 template <int kBits>
-HARNESS_INLINE const uint32_t* Chunk(const uint32_t* words, uint64_t column) {
-  constexpr int64_t kPrefetchWords = 512;
+HARNESS_INLINE const uint32_t* Chunk(const uint32_t* words, uint64_t column, int64_t prefetch) {
   const uint32_t* chunk = words + column / kChunk * kBits * kTile;
-  for (int line = 0; line < kBits; ++line) __builtin_prefetch(chunk + kPrefetchWords + line * kTile);
+  Unroll<kBits>([&](auto line) { __builtin_prefetch(reinterpret_cast<const char*>(chunk + line * kTile) + prefetch); });
   return chunk;
 }
 

@@ -48,7 +48,7 @@ class SpinLock {
 // helps with the others. One that arrives after the end claims nothing, and touches only the counters.
 class Loop {
  public:
-  Loop(std::function<void(int64_t, int64_t)> body, int64_t count, int64_t cycles, int64_t threads)
+  Loop(Workers::Task body, int64_t count, int64_t cycles, int64_t threads)
       : body_(std::move(body)),
         shortest_(CeilDiv(kShortestRangeCycles, cycles)),
         longest_(CeilDiv(kLongestRangeCycles, cycles)),
@@ -63,10 +63,12 @@ class Loop {
   int64_t threads() const { return shares_.size(); }
   bool finished() const { return unfinished_.load(std::memory_order_acquire) == 0; }
 
-  void Work() {
-    const int64_t own = arrivals_.fetch_add(1, std::memory_order_relaxed);
+  // The thread that made the loop is number 0.
+  int64_t Arrive() { return arrivals_.fetch_add(1, std::memory_order_relaxed) + 1; }
+
+  void Work(int64_t own) {
     int64_t done = 0;
-    for (int64_t i = 0; i < threads(); ++i) done += Drain(shares_[(own + i) % threads()]);
+    for (int64_t i = 0; i < threads(); ++i) done += Drain(shares_[(own + i) % threads()], own);
     if (done) unfinished_.fetch_sub(done, std::memory_order_release);
   }
 
@@ -77,19 +79,19 @@ class Loop {
   };
 
   // Ranges shrink towards the end of a share, so that the threads finish together.
-  int64_t Drain(Share& share) {
+  int64_t Drain(Share& share, int64_t worker) {
     int64_t begin = share.next.load(std::memory_order_relaxed), done = 0;
     while (begin < share.end) {
       const int64_t end = std::min(share.end, begin + std::clamp((share.end - begin) / 4, shortest_, longest_));
       if (!share.next.compare_exchange_weak(begin, end, std::memory_order_relaxed)) continue;
-      body_(begin, end);
+      body_(begin, end, worker);
       done += end - begin;
       begin = end;
     }
     return done;
   }
 
-  const std::function<void(int64_t, int64_t)> body_;
+  const Workers::Task body_;
   const int64_t shortest_, longest_;
   std::vector<Share> shares_;
   std::atomic<int64_t> arrivals_{0}, unfinished_;
@@ -118,7 +120,7 @@ class Crew {
 
   void Serve() {
     while (const std::shared_ptr<Loop> loop = TakePlace()) {
-      loop->Work();
+      loop->Work(loop->Arrive());
       --busy_;
     }
   }
@@ -156,16 +158,15 @@ Crew& crew = *new Crew;  // Never destroyed, since a thread may still linger as 
 
 }  // namespace
 
-int64_t Workers::threads() const { return std::max<int64_t>(pool_.num_threads(), 1); }
+Workers::Workers(xla::ffi::ThreadPool& pool) : pool_(pool), threads_(std::max<int64_t>(pool.num_threads(), 1)) {}
 
-void Workers::Run(int64_t count, int64_t cycles, std::function<void(int64_t, int64_t)> body) const {
-  const int64_t pool_size = pool_.num_threads();
-  const int64_t threads = std::min({pool_size, count, count * cycles / kCyclesPerThread});
-  if (threads <= 1) return body(0, count);
+void Workers::Run(int64_t count, int64_t cycles, Task body) const {
+  const int64_t threads = std::min({threads_, count, count * cycles / kCyclesPerThread});
+  if (threads <= 1) return body(0, count, 0);
 
   const auto loop = std::make_shared<Loop>(std::move(body), count, cycles, threads);
-  for (int64_t missing = crew.Open(loop, pool_size - 1); missing > 0; --missing) pool_.Schedule([] { crew.Serve(); });
-  loop->Work();
+  for (int64_t missing = crew.Open(loop, threads_ - 1); missing > 0; --missing) pool_.Schedule([] { crew.Serve(); });
+  loop->Work(0);
   crew.Close(loop);
 
   // Only ranges that are already running are waited for, so a busy pool cannot deadlock this.

@@ -7,8 +7,9 @@ from harness_kernels.backends import Backend, default_backend, fallback_reason
 from harness_kernels.encode.api import ANY_STATE, best_path
 from harness_kernels.formats import CHUNK, LARGEST_LEVEL, TILE, WIDTHS, Format, Packed, round_up
 from harness_kernels.packing import PRUNED, dequantize, pack, take_rows
+from harness_kernels.product import variants
 from harness_kernels.product.api import matmul
-from harness_kernels.rotation import hadamard
+from harness_kernels.rotate.api import hadamard
 
 __all__ = [
     "ANY_STATE",
@@ -36,4 +37,5 @@ __all__ = [
     "slicing",
     "take_rows",
     "trellis",
+    "variants",
 ]

@@ -27,7 +27,7 @@ right, are packed as a matrix of half the width, and so are their 2-bit `positio
 
 import dataclasses
 import math
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -150,6 +150,14 @@ class Format:
         return sum(math.prod(a.shape) * a.dtype.itemsize for a in self.arrays(rows, columns, count).values())
 
 
+class Tuned(NamedTuple):
+    """The variant of a back end's product for inputs of about `m` rows. See `product.variants`."""
+
+    backend: str
+    m: int
+    knobs: tuple[tuple[str, int], ...]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Packed:
@@ -169,6 +177,7 @@ class Packed:
     format: Format = dataclasses.field(metadata={"static": True})
     rows: int = dataclasses.field(metadata={"static": True})
     columns: int = dataclasses.field(metadata={"static": True})
+    variants: tuple[Tuned, ...] = dataclasses.field(default=(), metadata={"static": True})  # Not stored.
 
     @property
     def count(self) -> int:

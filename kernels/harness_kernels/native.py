@@ -9,22 +9,25 @@ from typing import Any
 import jax
 
 _LIBRARY = "libcpu_kernels.so"
-_TARGETS = ("harness_matmul", "harness_attention", "harness_cached_attention", "harness_encode")
+_KERNELS = ("matmul", "attention", "cached_attention", "encode", "hadamard", "layers", "read")
 _REMEDY = (
     "install GCC or Clang (on Debian or Ubuntu: apt install g++), then reinstall harness with "
     "pip's --force-reinstall --no-deps --no-cache-dir"
 )
 
 
+def _path() -> Any:
+    return importlib.resources.files("harness_kernels") / _LIBRARY
+
+
 @functools.cache
 def load() -> str | None:
     """Registers the kernels, once. Returns None, or a sentence on why they are unavailable and what to do."""
-    path = importlib.resources.files("harness_kernels") / _LIBRARY
-    if not path.is_file():
+    if not _path().is_file():
         return f"The compiled CPU kernels were not built when harness was installed; {_REMEDY}."
     try:
-        library = ctypes.CDLL(str(path))
-        handlers = {name: getattr(library, name) for name in _TARGETS}
+        library = ctypes.CDLL(str(_path()))
+        handlers = {f"harness_{name}": getattr(library, f"harness_{name}") for name in _KERNELS}
     except (OSError, AttributeError) as error:
         return f"The compiled CPU kernels do not load ({error}); {_REMEDY}."
     for name, handler in handlers.items():
@@ -32,8 +35,18 @@ def load() -> str | None:
     return None
 
 
-def kernel(name: str, results: Any, aliases: dict[int, int] | None = None) -> Callable[..., Any]:
-    """One kernel as a JAX function, whose keyword arguments are static attributes."""
+def _require() -> None:
     if reason := load():
         raise RuntimeError(reason)
+
+
+def lanes(most: int = 16) -> int:
+    """Those of the widest build that this CPU has within `most`: 16 is AVX-512, 8 is AVX2 and 4 is portable."""
+    _require()
+    return ctypes.CDLL(str(_path())).harness_lanes(ctypes.c_int64(most))
+
+
+def kernel(name: str, results: Any, aliases: dict[int, int] | None = None) -> Callable[..., Any]:
+    """One kernel as a JAX function, whose keyword arguments are static attributes."""
+    _require()
     return jax.ffi.ffi_call(name, results, input_output_aliases=aliases, vmap_method="sequential")

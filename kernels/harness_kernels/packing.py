@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from harness_kernels import layout, trellis
+from harness_kernels.backends import Backend
 from harness_kernels.formats import CHUNK, TILE, Format, Packed, round_up
-from harness_kernels.rotation import hadamard
+from harness_kernels.rotate.api import hadamard
 
 PRUNED = -1  # In place of a code, where a sparse grid is zero.
 
@@ -55,7 +56,7 @@ def pack(
         arrays["multipliers"] = multipliers
     wanted = format.arrays(rows, columns)
     stored = {name: a[None].astype(wanted[name].dtype if name in wanted else a.dtype) for name, a in arrays.items()}
-    packed = Packed(**stored, format=format, rows=rows, columns=columns)
+    packed = Packed(variants=(), **stored, format=format, rows=rows, columns=columns)
     packed.check()
     return packed
 
@@ -101,18 +102,18 @@ def grid(matrix: Packed, index: jax.Array | int) -> jax.Array:
     return _spread(of_rows(matrix.scales), matrix) * values
 
 
-def transform_input(x: jax.Array, matrix: Packed, index: jax.Array) -> jax.Array:
+def transform_input(x: jax.Array, matrix: Packed, index: jax.Array, backend: Backend = "xla") -> jax.Array:
     """What a grid multiplies: [batch, m, columns] -> [batch, m, padded columns]."""
     x = jnp.pad(x, ((0, 0), (0, 0), (0, round_up(matrix.columns, CHUNK) - matrix.columns)))
     if matrix.multipliers is not None:
         x *= matrix.multipliers[index, None].astype(x.dtype)
-    return hadamard(x, matrix.format.hadamard_block(matrix.columns))
+    return hadamard(x, matrix.format.hadamard_block(matrix.columns), backend=backend)
 
 
-def transform_output(y: jax.Array, matrix: Packed, index: jax.Array) -> jax.Array:
+def transform_output(y: jax.Array, matrix: Packed, index: jax.Array, backend: Backend = "xla") -> jax.Array:
     """From a grid's product to the matrix's: [batch, m, padded rows] -> [batch, m, rows]."""
     if matrix.row_multipliers is not None:
-        y = hadamard(y, matrix.format.row_hadamard_block(matrix.rows))
+        y = hadamard(y, matrix.format.row_hadamard_block(matrix.rows), backend=backend)
         y *= matrix.row_multipliers[index, None].astype(y.dtype)
     return y[..., : matrix.rows]
 

@@ -11,12 +11,12 @@ from harness_kernels.attend import cpu
 NO_WINDOW = 2**30
 WHOLE = {
     "cpu": jax.jit(functools.partial(attention, backend="cpu")),
-    "portable": jax.jit(functools.partial(cpu.attention, portable=True)),
+    "portable": jax.jit(functools.partial(cpu.attention, lanes=4)),
     "xla": jax.jit(functools.partial(attention, backend="xla")),
 }
 CACHED = {
     "cpu": jax.jit(functools.partial(cached_attention, backend="cpu")),
-    "portable": jax.jit(functools.partial(cpu.cached_attention, portable=True)),
+    "portable": jax.jit(functools.partial(cpu.cached_attention, lanes=4)),
     "xla": jax.jit(functools.partial(cached_attention, backend="xla")),
 }
 

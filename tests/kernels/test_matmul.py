@@ -2,11 +2,13 @@ import dataclasses
 import functools
 import itertools
 
+import hypothesis
 import jax
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
-from harness_kernels import WIDTHS, Format, matmul
+from harness_kernels import WIDTHS, Format, matmul, variants
 from harness_kernels.product import cpu, residuals
 
 from .dense_oracle import random_stack
@@ -116,6 +118,92 @@ def test_every_back_end_runs_every_code_and_residual(version, kind, bits, m, fie
 @pytest.mark.parametrize(("bits", "m"), [(2, 3), (5, 1), (8, 17)])
 def test_compiled_kernels_run_sparse_tables(bits, m):
     check_drawn_kind(COMPILED, "sparse table", bits, m)
+
+
+@st.composite
+def formats(draw):
+    drawn = {
+        "group": draw(st.sampled_from(GROUPS)),
+        "symmetric": draw(st.booleans()),
+        "hadamard": draw(st.sampled_from([1, 4, 64])),
+        "scaled": draw(st.booleans()),
+        "row_hadamard": draw(st.sampled_from([1, 32])),
+        "outliers": draw(st.sampled_from([0, 100])),
+        "rank": draw(st.sampled_from([0, 3])),
+    }
+    return Format(draw(st.sampled_from(WIDTHS)), **drawn | draw(st.sampled_from([{}, *KINDS.values()])))
+
+
+@hypothesis.settings(max_examples=8)
+@hypothesis.given(formats(), st.integers(1, 90), st.integers(1, 300), st.integers(1, 3), st.integers(1, 20))
+def test_every_back_end_matches_the_dense_product(format, rows, columns, batch, m):
+    rng = np.random.default_rng(0)
+    stack, dense = random_stack(rng, format, rows, columns, 2)
+    for version in ("cpu", "xla", "interpret"):
+        check(version, normal(rng, batch, m, columns), stack, dense, [1, -1, 0][:batch])
+
+
+@pytest.mark.parametrize("lanes", [16, 8, 4])
+@pytest.mark.parametrize(
+    ("format", "m"),
+    [
+        *((Format(bits, GROUPS[bits % 5], bits % 2 == 0), 1) for bits in WIDTHS),
+        (Format(3, 32), 70),
+        (ROTATED_TRELLIS, 70),
+    ],
+)
+def test_every_variant_gives_the_same_bits(format, m, lanes):
+    rng = np.random.default_rng(0)
+    stack, _ = random_stack(rng, format, 40, 700)
+    x, index = normal(rng, 1, m, 700), np.zeros(1, np.int32)
+    x[0, 0, :128] = 7  # The largest inputs of all.
+    expected = cpu.matmul(x, stack, index, lanes=lanes)
+    for knob, values in cpu.choices(1, m, stack, lanes).items():
+        for value in (values[0], values[-1]):
+            knobs = {knob: value} | ({"tiles": 1} if knob == "unroll" else {})
+            np.testing.assert_array_equal(cpu.matmul(x, stack, index, lanes=lanes, knobs=knobs), expected)
+
+
+@pytest.mark.parametrize("lanes", [16, 8])
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_products_of_bytes_do_not_saturate(lanes, bits, sign):
+    stack, dense = random_stack(np.random.default_rng(0), Format(bits), 16, 256, code=2**bits - 1)
+    x = np.full((1, 1, 256), sign * 32384 / 32639, np.float32)  # Its bytes are 127 and -128, or -126 and -128.
+    x[..., ::128] = sign
+    found = cpu.matmul(x, stack, np.zeros(1, np.int32), lanes=lanes)
+    np.testing.assert_allclose(found[0], x[0] @ dense[0].T, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [{"bytes": 1}, {"tiles": 3}, {"unroll": 17}, {"unroll": 0}, {"panel": 100}, {"panel": 640}, {"block_m": 257}],
+)
+def test_a_variant_that_cannot_run_is_refused(knobs):
+    stack, _ = random_stack(np.random.default_rng(0), ROTATED_TRELLIS, 32, 64)
+    with pytest.raises(Exception, match="no such variant"):
+        matmul(np.ones((1, 1, 64)), variants.bind(stack, "cpu", {1: knobs}), np.zeros(1, int)).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("backend", "knob", "values"), [("cpu", "prefetch", (512, 4096)), ("interpret", "splits", (1, 2))]
+)
+def test_one_jitted_function_runs_the_variant_that_is_bound(backend, knob, values):
+    stack, _ = random_stack(np.random.default_rng(0), Format(4, 32), 32, 256)
+    run, default = jax.jit(functools.partial(matmul, backend=backend)), variants.default(backend, 1, 1, stack)
+    marks = [variants.mark(backend, default | {knob: value}) for value in values]
+    for value, expected in zip(values, ([True, False], [False, True]), strict=True):
+        bound = variants.bind(stack, backend, {1: {knob: value}})
+        text = run.lower(np.ones((1, 1, 256)), bound, np.zeros(1, int)).compile().as_text()
+        assert [mark in text for mark in marks] == expected
+
+
+def test_a_variant_serves_only_its_back_end_and_like_inputs():
+    stack, _ = random_stack(np.random.default_rng(0), Format(4), 16, 32)
+    stack = variants.bind(stack, "cpu", {1: {"prefetch": 0}, 512: {"panel": 128}})
+    found = [variants.bound(stack, "cpu", m) for m in (1, 3, 16, 128, 2048, 4096)]
+    assert found == [{"prefetch": 0}] * 2 + [{}] + [{"panel": 128}] * 2 + [{}]
+    assert variants.bound(stack, "triton", 1) == {}
 
 
 def test_a_long_input_meets_the_outliers_in_parts(monkeypatch):

@@ -1,6 +1,5 @@
 """What is particular to the Triton kernels, checked in interpret mode: tiles, splits, masks and exactness."""
 
-import dataclasses
 import functools
 
 import jax
@@ -13,7 +12,7 @@ from harness_kernels.encode import triton as encoder
 from harness_kernels.packing import grid, transform_output
 from harness_kernels.product import triton
 
-matmul = jax.jit(triton.matmul, static_argnames=("interpret", "config"))
+matmul = jax.jit(triton.matmul, static_argnames="interpret")
 
 
 def random_stack(format, rows, columns, count=3):
@@ -44,8 +43,7 @@ def dense(matrix, i):
 def check_product(matrix, m, index, **changes):
     # Inputs that bfloat16 holds leave only float32 rounding, so the tolerance can be tight.
     x = np.random.default_rng(1).integers(-128, 128, (len(index), m, matrix.columns)).astype(np.float32)
-    config = dataclasses.replace(triton.choose_config(len(index), m, matrix), **changes)
-    found = matmul(x, matrix, np.int32(index), interpret=True, config=config)
+    found = jax.jit(functools.partial(triton.matmul, interpret=True, knobs=changes))(x, matrix, np.int32(index))
     expected = np.stack([rows @ dense(matrix, i).T for rows, i in zip(x, index, strict=True)])
     if matrix.row_multipliers is not None:
         expected = np.asarray(jax.jit(transform_output)(expected, matrix, np.int32(index)))

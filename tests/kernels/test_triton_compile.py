@@ -30,10 +30,14 @@ def test_compiles_without_spills_or_copies(card):
     for name, (_, (x, *rest)) in CASES.items():
         report = reports(card)[name]
         assert report.error is None, name
-        assert report.spilled_bytes == [0] * (2 if name == "layers" else 1), name
+        assert report.spilled_bytes and not any(report.spilled_bytes), name
         if x.shape[1] == 1:  # With one token, the activations are far smaller than one packed matrix.
             words = jax.tree.leaves(rest)[0]
             assert report.temporary_bytes < len(x) * words.size // len(words) * words.dtype.itemsize / 4, name
+
+
+def test_an_executable_names_its_variant():
+    assert reports("sm_80")["too-many-registers"].marks == ["packed_matmul_m128_r128_k32_x2_w2_s3_"]
 
 
 def test_oversized_tiles_are_caught():

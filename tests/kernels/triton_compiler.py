@@ -17,22 +17,23 @@ import sys
 import jax
 import jax.numpy as jnp
 
-from harness_kernels import Format, Packed, best_path, cards
+from harness_kernels import Format, Packed, best_path, cards, hadamard, matmul
 from harness_kernels.cards import CARDS, find_toolkit, what_is_missing
 from harness_kernels.product import triton
 
-USAGE = r"(?s)properties for (?:packed_matmul|best_path).*?(\d+) bytes spill stores.*?Used (\d+) registers"
+USAGE = r"(?s)properties for (?:packed_mat|best_path|block_had).*?(\d+) bytes spill stores.*?Used (\d+) registers"
 
 
 def stack(format, rows, columns, count):
     return Packed(**format.arrays(rows, columns, count), format=format, rows=rows, columns=columns)
 
 
-def product(format, rows, columns, *, batch=1, m=1, count=94, **changes):
+def product(format, rows, columns, *, batch=1, m=1, count=94, whole=False, **changes):
     matrix = stack(format, rows, columns, count)
-    config = dataclasses.replace(triton.choose_config(batch, m, matrix), **changes)
     x, index = jax.ShapeDtypeStruct((batch, m, columns), jnp.float32), jax.ShapeDtypeStruct((batch,), jnp.int32)
-    return functools.partial(triton.matmul, interpret=False, config=config), (x, matrix, index)
+    if whole:  # With the residuals, which the public function adds.
+        return functools.partial(matmul, backend="triton"), (x, matrix, index)
+    return functools.partial(triton.matmul, interpret=False, knobs=changes), (x, matrix, index)
 
 
 def layers():
@@ -59,6 +60,12 @@ def encoder(batch, n):
     return encode, (jax.ShapeDtypeStruct((32, batch, n), jnp.float32), *integers)
 
 
+def rotation(rows, columns, block):
+    return functools.partial(hadamard, block=block, backend="triton"), (
+        jax.ShapeDtypeStruct((rows, columns), jnp.float32),
+    )
+
+
 def trellis(bits):
     return Format(bits, code="trellis", row_hadamard=128)
 
@@ -77,6 +84,10 @@ CASES = {
     "qwen-experts-decode-trellis": product(trellis(3), 1536, 4096, **EXPERTS),
     "qwen-prefill-trellis": product(trellis(7), 4096, 8192, m=2048),
     "qwen-prefill-sparse-table": product(Format(7, 128, code="table", sparse=True), 8192, 4096, m=2048),
+    "qwen-decode-table": product(Format(4, 128, code="table"), 4096, 8192, m=16),
+    "qwen-decode-residuals": product(Format(4, 128, outliers=50, rank=16), 8192, 4096, whole=True),
+    "qwen-hadamard": rotation(128, 4096, 512),
+    "qwen-hadamard-whole-row": rotation(2, 4096, 4096),
     "layers": layers(),
     "encoder": encoder(4096, 256),
 }
@@ -103,6 +114,7 @@ class Report:
     registers: list[int]  # One for each Triton kernel, like `spilled_bytes`.
     spilled_bytes: list[int]
     temporary_bytes: int | None = None
+    marks: list[str] | None = None  # The variants that the executable names.
     error: str | None = None
 
 
@@ -131,6 +143,7 @@ def _child(card, *names):
         try:
             compiled = compile_for(*(CASES | OVERSIZED)[name], card)
             outcome = {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
+            outcome["marks"] = sorted(set(re.findall(r"packed_matmul_\w+_s\d+_", compiled.as_text())))
         except jax.errors.JaxRuntimeError as error:
             outcome = {"error": str(error)}
         print("\nOUTCOME", json.dumps(outcome), file=sys.stderr, flush=True)

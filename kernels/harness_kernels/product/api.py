@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from harness_kernels.backends import Backend, choose_backend
 from harness_kernels.formats import Packed
-from harness_kernels.product import cpu, reference, residuals
+from harness_kernels.product import cpu, reference, residuals, variants
 
 
 def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend | None = None) -> jax.Array:
@@ -13,7 +13,7 @@ def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend |
 
     Args:
         x: float32 [batch, m, columns].
-        matrix: the stack to pick from.
+        matrix: the stack to pick from, with any variants that were bound to it.
         index: int32 [batch]. An index outside the stack gives zeros and reads no weights.
         backend: one that is named runs or raises; None takes the fastest here.
 
@@ -28,12 +28,13 @@ def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend |
 
 
 def _on_backend(x: jax.Array, matrix: Packed, index: jax.Array, backend: Backend) -> jax.Array:
+    knobs = variants.bound(matrix, backend, x.shape[1])
     match backend:
         case "cpu":
-            return cpu.matmul(x, matrix, index)
+            return cpu.matmul(x, matrix, index, knobs=knobs)
         case "xla":
             return reference.matmul(x, matrix, index)
         case "triton" | "interpret":
             from harness_kernels.product import triton  # Pallas is slow to import, and a CPU has no use for it.
 
-            return triton.matmul(x, matrix, index, interpret=backend == "interpret")
+            return triton.matmul(x, matrix, index, interpret=backend == "interpret", knobs=knobs)

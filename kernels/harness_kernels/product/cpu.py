@@ -1,4 +1,7 @@
-"""The C++ version, which rounds inputs to int16 and never unpacks more than a tile."""
+"""The C++ version, which rounds inputs to int16 and never unpacks more than two tiles."""
+
+import dataclasses
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -7,26 +10,76 @@ import numpy as np
 from harness_kernels import native, trellis
 from harness_kernels.formats import Packed
 
+_OPTIONAL = ("zeros", "multipliers", "levels", "positions", "row_multipliers")
+_MOST_UNROLLED = {16: {1: 16, 2: 12}, 8: {1: 5}, 4: {1: 5}}  # By lanes and tiles: what the registers hold.
 
-def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, lanes: int = 16) -> jax.Array:
-    """Runs the widest build that this CPU has within `lanes`: 16 is AVX-512, 8 is AVX2 and 4 is portable."""
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The first is for a single input row, and the last four for more. All variants give the same bits."""
+
+    bytes: int  # 1 unpacks a dense grid's codes to bytes, and 0 to int16.
+    prefetch: int  # How many bytes ahead the weights are sent for.
+    tiles: int  # That meet an input together.
+    unroll: int  # Input rows whose sums are in registers at once.
+    panel: int  # Columns that are unpacked at a time: 128, 256, 384 or 512.
+    block_m: int  # Input rows that share one unpacking, up to 256.
+
+
+def _has_bytes(matrix: Packed, lanes: int) -> bool:
     format = matrix.format
+    return format.code == "grid" and not format.sparse and (lanes == 16 or (lanes == 8 and format.bits < 8))
+
+
+def choose_config(batch: int, m: int, matrix: Packed, lanes: int = 16) -> Config:
+    lanes = native.lanes(lanes)
+    tiles, unroll = max(_MOST_UNROLLED[lanes].items())
+    bytes = int(_has_bytes(matrix, lanes))
+    return Config(bytes=bytes, prefetch=2048, tiles=tiles, unroll=unroll, panel=512 // tiles, block_m=192)
+
+
+def choices(batch: int, m: int, matrix: Packed, lanes: int = 16) -> dict[str, tuple[int, ...]]:
+    """The settings that make a difference to this product. Not every combination can run."""
+    lanes, prefetch = native.lanes(lanes), (0, 512, 1024, 2048, 4096, 8192)
+    if m == 1:
+        return {"bytes": (0, 1)[: 1 + _has_bytes(matrix, lanes)], "prefetch": prefetch}
+    most = max(_MOST_UNROLLED[lanes].values())
+    return {
+        "prefetch": prefetch,
+        "tiles": tuple(_MOST_UNROLLED[lanes]),
+        "unroll": tuple(rows for rows in (3, 4, 5, 8, 10, 12, 16) if most / 2 <= rows <= most),
+        "panel": (128, 256, 384, 512),
+        "block_m": tuple(rows for rows in (32, 64, 96, 128, 192, 256) if rows < 2 * m or rows == 192),
+    }
+
+
+def mark(config: Config) -> str:
+    """What the text of a compiled program holds if, and only if, it runs this variant."""
+    return "".join(f", {number}" for number in 2 * dataclasses.astuple(config)) + "]"
+
+
+def describe(matrix: Packed, one_row: Config, many_rows: Config) -> tuple[list[jax.Array], list[int]]:
+    """A stack as the library's `StackReader` takes it: arrays and numbers."""
+    format, optional = matrix.format, [getattr(matrix, name) for name in _OPTIONAL]
     multiplier, slope, _ = trellis.CONSTANTS[format.bits] if format.code == "trellis" else (0, 0, 0)
-    return native.kernel("harness_matmul", jax.ShapeDtypeStruct((*x.shape[:2], matrix.rows), jnp.float32))(
-        x,
-        index,
-        matrix.words,
-        matrix.scales,
-        np.zeros(0, np.uint8) if matrix.zeros is None else matrix.zeros,
-        np.zeros(0, jnp.bfloat16) if matrix.multipliers is None else matrix.multipliers,
-        np.zeros(0, np.int16) if matrix.levels is None else matrix.levels,
-        np.zeros(0, np.uint32) if matrix.positions is None else matrix.positions,
-        np.zeros(0, jnp.bfloat16) if matrix.row_multipliers is None else matrix.row_multipliers,
-        bits=np.int64(format.bits),
-        group=np.int64(format.group_size(matrix.columns)),
-        hadamard=np.int64(format.hadamard_block(matrix.columns)),
-        row_hadamard=np.int64(format.row_hadamard_block(matrix.rows)),
-        trellis_multiplier=np.int64(multiplier),
-        trellis_slope=np.int64(slope),
-        lanes=np.int64(lanes),
-    )
+    return [matrix.words, matrix.scales, *(array for array in optional if array is not None)], [
+        *(int(array is not None) for array in optional),
+        *(matrix.count, matrix.rows, matrix.columns, format.bits, format.group_size(matrix.columns)),
+        *(format.hadamard_block(matrix.columns), format.row_hadamard_block(matrix.rows), multiplier, slope),
+        *dataclasses.astuple(one_row),
+        *dataclasses.astuple(many_rows),
+    ]
+
+
+def configured(batch: int, m: int, matrix: Packed, knobs: Mapping[str, int], lanes: int = 16) -> Config:
+    return dataclasses.replace(choose_config(batch, m, matrix, lanes), **knobs)
+
+
+def matmul(
+    x: jax.Array, matrix: Packed, index: jax.Array, *, lanes: int = 16, knobs: Mapping[str, int] | None = None
+) -> jax.Array:
+    """Runs the widest build that this CPU has within `lanes`: 16 is AVX-512, 8 is AVX2 and 4 is portable."""
+    config = configured(len(x), x.shape[1], matrix, knobs or {}, lanes)
+    arrays, numbers = describe(matrix, config, config)
+    kernel = native.kernel("harness_matmul", jax.ShapeDtypeStruct((*x.shape[:2], matrix.rows), jnp.float32))
+    return kernel(x, index, *arrays, numbers=np.array(numbers, np.int64), lanes=np.int64(lanes))

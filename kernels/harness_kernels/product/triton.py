@@ -11,6 +11,7 @@ are used. Pallas does not guard the edges of blocks on a GPU, so the kernel take
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from harness_kernels.backends import Backend
 from harness_kernels.formats import CHUNK, TILE, Packed, round_up
 from harness_kernels.packing import transform_input, transform_output
 from harness_kernels.product import triton_planes, triton_trellis
@@ -61,6 +63,24 @@ def choose_config(batch: int, m: int, matrix: Packed) -> Config:
     splits = max(1, min(_PROGRAMS_TO_FILL // blocks, matrix.columns // fewest_columns))
     step = math.gcd(_longest_step(matrix), longest)
     return Config(block_m=block_m, block_rows=block_rows, step=step, splits=splits, warps=warps, stages=3)
+
+
+def choices(batch: int, m: int, matrix: Packed) -> dict[str, tuple[int, ...]]:
+    """The settings that make a difference to this product. Not every combination fits a card's shared memory."""
+    padded, tallest = round_up(matrix.columns, CHUNK), max(pl.next_power_of_2(m), 16)
+    return {
+        "block_m": tuple(rows for rows in (16, 32, 64, 128) if rows <= tallest),
+        "block_rows": (16, 32, 64, 128, 256),
+        "step": tuple(step for step in (32, 64, 128, 256, 512) if _longest_step(matrix) % step == 0),
+        "splits": tuple(splits for splits in (1, 2, 4, 8, 16, 32) if padded >= 128 * splits),
+        "warps": (1, 2, 4, 8),
+        "stages": (1, 2, 3, 4, 5),
+    }
+
+
+def mark(config: Config) -> str:
+    """The kernel's name. A compiled program's text has it, and so does a profile."""
+    return "packed_matmul_m{}_r{}_k{}_x{}_w{}_s{}_".format(*dataclasses.astuple(config))
 
 
 def _kernel(
@@ -113,17 +133,18 @@ def _kernel(
 
 
 def matmul(
-    x: jax.Array, matrix: Packed, index: jax.Array, *, interpret: bool, config: Config | None = None
+    x: jax.Array, matrix: Packed, index: jax.Array, *, interpret: bool, knobs: Mapping[str, int] | None = None
 ) -> jax.Array:
     """The product that `api.matmul` describes. With `interpret` the kernel runs as plain JAX, on any device."""
     batch, m, _ = x.shape
     if batch * m == 0:
         return jnp.zeros((batch, m, matrix.rows), jnp.float32)
-    config = config or choose_config(batch, m, matrix)
+    config = dataclasses.replace(choose_config(batch, m, matrix), **knobs or {})
     if config.step % CHUNK or _longest_step(matrix) % config.step:  # Columns are the one axis with no mask.
         raise ValueError(f"step must be a multiple of {CHUNK} that divides {_longest_step(matrix)}, not {config.step}")
 
-    x = transform_input(x, matrix, index).astype(jnp.bfloat16)
+    backend: Backend = "interpret" if interpret else "triton"
+    x = transform_input(x, matrix, index, backend).astype(jnp.bfloat16)
     x = deal(x.reshape(-1, config.step), 4).reshape(x.shape)
     zeros, zeros_picked = matrix.zeros, False
     if zeros is not None and zeros.size in _OFFSETS_WRAP:
@@ -137,6 +158,6 @@ def matmul(
         grid=(batch * pl.cdiv(m, config.block_m), pl.cdiv(matrix.rows, config.block_rows), config.splits),
         compiler_params=plt.CompilerParams(num_warps=config.warps, num_stages=config.stages),
         interpret=interpret,
-        name="packed_matmul",
+        name=mark(config),
     )(index, x, dataclasses.replace(matrix, zeros=zeros, multipliers=None, row_multipliers=None))
-    return transform_output(sums.sum(1), matrix, index)
+    return transform_output(sums.sum(1), matrix, index, backend)

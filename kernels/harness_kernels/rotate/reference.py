@@ -1,4 +1,4 @@
-"""The block Hadamard transform."""
+"""The plain XLA version."""
 
 import math
 
@@ -15,7 +15,6 @@ def _sylvester(size: int) -> np.ndarray:
 
 
 def hadamard(x: jax.Array, block: int, axis: int = -1) -> jax.Array:
-    """Rotates each run of `block` values along an axis. Orthonormal, and its own inverse."""
     shape, inner, done = x.shape, math.prod(x.shape[axis:][1:]), 1
     while done < block:  # A Kronecker product of small factors costs far less than the full matrix.
         size = min(block // done, _LARGEST_FACTOR)

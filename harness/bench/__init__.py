@@ -1,0 +1,1 @@
+"""`harness bench`: the kernels, or a run's model, beside peers and the limit that the memory sets."""

@@ -1,0 +1,106 @@
+"""Checks every kernel against its reference and times it, on random weights."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import harness_kernels as kernels
+from harness import compiling, progress
+from harness.bench import peers, suite
+from harness.errors import FaultError
+from harness.evaluate import rig, timing
+from harness.models import variants
+from harness.models.variants import Problem
+from harness.report import Section
+from harness.workspace import store
+
+_ROTATIONS = ((1, 4096, 512), (512, 4096, 128), (512, 4096, 512))  # Rows, columns and the block.
+_ROTATIONS_IN_A_CALL = 16
+_FAULTS = (FaultError, jax.errors.JaxRuntimeError)
+
+
+def run(workspace: store.Workspace, evaluations: int, rounds: int) -> Section:
+    """A kernel that fails is reported with its `failure`, and is not timed. The others go on."""
+    cases = suite.cases(suite.GPU_SHAPES if jax.default_backend() == "gpu" else suite.CPU_SHAPES)
+    byte_clock, products, unavailable = timing.byte_clock(), [], dict[str, str]()
+    for shape, problems in progress.track(cases, "Timing products"):
+        others = {peers.float_name(): peers.floats(problems[0])}
+        try:
+            others["torch int4"] = peers.torch_int4(problems[0])
+        except peers.UnavailableError as error:
+            unavailable["torch int4"] = str(error)
+        for problem in problems:
+            head = {"shape": shape.name, "format": variants.label(problem.format)}
+            head |= {field: getattr(problem, field) for field in ("rows", "columns", "batch", "m")}
+            tried = evaluations if problem.format in (suite.PLAIN, suite.ROTATED, suite.TRELLIS) else 0
+            products.append(head | _or_failure(_product, workspace, problem, tried, rounds, byte_clock, others))
+    return {
+        "bandwidth": 1 / float(np.median(timing.in_turns({0: byte_clock}, rounds)[0])),
+        "products": products,
+        "rotations": [
+            {"rows": rows, "columns": columns, "block": block} | _or_failure(_rotation, rows, columns, block, rounds)
+            for rows, columns, block in _ROTATIONS
+        ],
+        "unavailable": unavailable,
+    }
+
+
+def failures(result: Section) -> Sequence[Section]:
+    return [one for one in (*result["products"], *result["rotations"]) if "failure" in one]
+
+
+def _or_failure(measure: Callable[..., Section], *arguments: Any) -> Section:
+    try:
+        return measure(*arguments)
+    except _FAULTS as error:
+        return {"failure": str(error).partition("\n")[0]}
+
+
+def _product(
+    workspace: store.Workspace,
+    problem: Problem,
+    evaluations: int,
+    rounds: int,
+    byte_clock: timing.Clock,
+    others: Mapping[str, timing.Clock],
+) -> Section:
+    """Ratios are medians over rounds, of times that were taken side by side."""
+    entry = next(iter(compiling.searched(workspace, [problem], evaluations)), None)
+    its = rig.Rig(problem)
+    knobs = entry["winner"] if entry else None if its.backend == "xla" else its.default
+    compiled = its.compiled(knobs)
+    error = compiled.check()
+    times = timing.in_turns({"ours": compiled.clock, "byte": byte_clock, **others}, rounds)
+    seconds = float(np.median(times["ours"]))
+    return {
+        "error": error,
+        "seconds": seconds,
+        "bytes_per_second": problem.nbytes / seconds,
+        "flops_per_second": 2 * problem.weights * problem.m / seconds,
+        "bandwidth": 1 / float(np.median(times["byte"])),
+        "bandwidth_share": problem.nbytes * timing.ratio(times["byte"], times["ours"]),
+        "speedups": {name: timing.ratio(times[name], times["ours"]) for name in others},
+        "variant": knobs,
+        "search": entry,
+    }
+
+
+def _rotation(rows: int, columns: int, block: int, rounds: int) -> Section:
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((rows, columns), np.float32))
+
+    def chain(x: jax.Array, backend: kernels.Backend | None, count: int) -> jax.Array:
+        return functools.reduce(lambda x, _: kernels.hadamard(x, block, backend=backend), range(count), x)
+
+    def clock(backend: kernels.Backend | None) -> timing.Clock:
+        run = functools.partial(jax.jit(chain, static_argnums=(1, 2)), x, backend, _ROTATIONS_IN_A_CALL)
+        return lambda: timing.seconds(run) / _ROTATIONS_IN_A_CALL
+
+    if not (error := float(jnp.linalg.norm(chain(x, None, 1) - chain(x, "xla", 1)) / jnp.linalg.norm(x))) < 1e-5:
+        raise FaultError(f"it is {error:.2g} off the reference")
+    times = timing.in_turns({"ours": clock(None), "xla": clock("xla")}, rounds)
+    speedups = {"xla": timing.ratio(times["xla"], times["ours"])}
+    return {"error": error, "seconds": float(np.median(times["ours"])), "speedups": speedups}

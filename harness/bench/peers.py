@@ -1,0 +1,106 @@
+"""Other kernels for the same product, each on enough weights that no cache holds them."""
+
+import functools
+import importlib.util
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from harness.evaluate import timing
+from harness.models.variants import Problem
+from harness.plan import local
+
+_GROUP = 128
+_GPU_CALLS = 8
+_CPU_WORK = 2**28  # Weights times input rows, in one timing.
+_TORCH_TOLERANCE = 0.03
+
+
+class UnavailableError(Exception):
+    """A peer cannot run here. The message says why."""
+
+
+def _on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def float_name() -> str:
+    """XLA has no quick bfloat16 product on a CPU."""
+    return "bfloat16" if _on_gpu() else "float32"
+
+
+def floats(problem: Problem) -> timing.Clock:
+    """XLA's product, which on a GPU is cuBLAS's. Each matrix is an array of its own, so that none is copied."""
+    dtype, shape = jnp.dtype(float_name()), (problem.batch, problem.rows, problem.columns)
+    rng, single = np.random.default_rng(0), problem.batch == 1
+    weights = jnp.asarray(rng.standard_normal(shape[single:], np.float32), dtype)
+    copies = [weights + jnp.asarray(i, dtype) for i in range(-(-timing.uncached_bytes() // weights.nbytes))]
+    x = jnp.asarray(rng.standard_normal((problem.batch, problem.m, problem.columns)[single:], np.float32), dtype)
+
+    def products(x: jax.Array, matrices: list[jax.Array]) -> list[jax.Array]:
+        return [jnp.einsum("...mk,...nk->...mn", x, one) for one in matrices]
+
+    if _on_gpu():
+        run = jax.jit(products, compiler_options={"xla_gpu_enable_triton_gemm": False})
+        return lambda: timing.seconds(functools.partial(run, x, copies), _GPU_CALLS) / len(copies)
+    run, turns = jax.jit(products), itertools.cycle(copies)
+    return lambda: timing.seconds(lambda: run(x, [next(turns)]).pop().block_until_ready(), _repeats(problem))
+
+
+def _repeats(problem: Problem) -> int:
+    return -(-_CPU_WORK // (4 * problem.weights * problem.m))
+
+
+def _torch_product(torch: Any, problem: Problem, device: str) -> tuple[Any, Any, Any]:
+    """A function of the packed codes and the scales, and those two. It has been checked against a dense product."""
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(16, (problem.rows, problem.columns), dtype=torch.int32, generator=generator).to(device)
+    scales = torch.rand((problem.columns // _GROUP, problem.rows, 2), generator=generator).bfloat16().to(device)
+    x = torch.randn((problem.m, problem.columns), generator=generator).bfloat16().to(device)
+    if device == "cpu":
+        packed, multiply = torch._convert_weight_to_int4pack_for_cpu(codes, 1), torch._weight_int4pack_mm_for_cpu
+    else:
+        pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8)
+        packed, multiply = torch._convert_weight_to_int4pack(pairs, 8), torch._weight_int4pack_mm
+    scale, zero = scales.float().permute(2, 1, 0).repeat_interleave(_GROUP, dim=2)
+    expected = x[:1].float() @ ((codes - 8) * scale + zero).T
+    error = (multiply(x, packed, _GROUP, scales)[:1] - expected).norm() / expected.norm()
+    if not error < _TORCH_TOLERANCE:
+        raise UnavailableError(f"its result is {error:.2g} off a dense product's")
+    return lambda packed, scales: multiply(x, packed, _GROUP, scales), packed, scales
+
+
+def torch_int4(problem: Problem) -> timing.Clock:
+    """In groups of 128. It has no grouped form, so each expert is a call. On a GPU a graph hides the launches."""
+    if not importlib.util.find_spec("torch"):
+        raise UnavailableError("torch is not installed")
+    import torch
+
+    if _on_gpu() and not torch.cuda.is_available():
+        raise UnavailableError("this build of torch cannot use the GPU")
+    torch.set_num_threads(local.threads())
+    try:
+        multiply, packed, scales = _torch_product(torch, problem, "cuda" if _on_gpu() else "cpu")
+        copies = [(packed.clone(), scales.clone()) for _ in range(-(-timing.uncached_bytes() // packed.nbytes))]
+        if not _on_gpu():
+            turns = itertools.cycle(copies)
+            repeats = problem.batch * _repeats(problem)
+            return lambda: problem.batch * timing.seconds(lambda: multiply(*next(turns)) is None, repeats)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for copy in copies:
+                multiply(*copy)
+    except (RuntimeError, AttributeError) as error:
+        raise UnavailableError(str(error).partition("\n")[0]) from None
+
+    def replay() -> None:
+        for _ in range(_GPU_CALLS):
+            graph.replay()
+        torch.cuda.synchronize()
+
+    def clock(held: object = multiply) -> float:  # A graph does not keep its input alive.
+        return problem.batch * timing.seconds(replay) / (_GPU_CALLS * len(copies))
+
+    return clock

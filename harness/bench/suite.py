@@ -1,0 +1,47 @@
+"""What `harness bench` checks and times on random weights."""
+
+import dataclasses
+from typing import NamedTuple
+
+from harness.models.variants import Problem
+from harness_kernels import WIDTHS, Format
+
+
+class Shape(NamedTuple):
+    name: str
+    rows: int
+    columns: int
+    batch: int = 1
+
+
+# Qwen3-235B's.
+GPU_SHAPES = (Shape("q", 8192, 4096), Shape("o", 4096, 8192), Shape("experts", 1536, 4096, 8))
+# SmolLM2-1.7B's, and Granite 1B-A400M's experts.
+CPU_SHAPES = (Shape("q", 2048, 2048), Shape("down", 2048, 8192), Shape("experts", 512, 1024, 8))
+ROWS = (1, 4, 16, 512)
+
+PLAIN = Format(4, 128)  # The format of torch's kernel, but for its zeros.
+ROTATED = Format(4, hadamard=512, scaled=True)
+TRELLIS = dataclasses.replace(ROTATED, bits=3, code="trellis", row_hadamard=128)
+_OTHERS = (
+    *(dataclasses.replace(ROTATED, bits=bits) for bits in WIDTHS if bits != ROTATED.bits),
+    *(dataclasses.replace(TRELLIS, bits=bits) for bits in (2, 4)),
+    Format(4, 32, symmetric=False),
+    dataclasses.replace(PLAIN, code="table"),
+    dataclasses.replace(PLAIN, sparse=True),
+    dataclasses.replace(PLAIN, outliers=50),
+    dataclasses.replace(PLAIN, rank=16),
+)
+
+
+def cases(shapes: tuple[Shape, ...]) -> list[tuple[Shape, list[Problem]]]:
+    """For each shape and number of input rows, its problems. The rarer formats get only the first shape."""
+    found = []
+    for shape in shapes:
+        for m in ROWS:
+            m = m // 16 if shape.batch > 1 and m == ROWS[-1] else m  # An expert's share of a prompt.
+            formats = [PLAIN]
+            if m == 1 or m > ROWS[-2]:
+                formats += [ROTATED, TRELLIS, *(_OTHERS if shape == shapes[0] and m == 1 else ())]
+            found.append((shape, [Problem(f, shape.rows, shape.columns, shape.batch, m) for f in formats]))
+    return found

@@ -1,0 +1,66 @@
+"""The compile stage's search: for a packed model's costliest products, the kernel variants that are fastest here."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+import harness_kernels as kernels
+from harness import progress
+from harness.errors import InputError
+from harness.models import source, variants
+from harness.models.decoder import Decoder
+from harness.models.variants import Problem
+from harness.plan import local
+from harness.report import REPORT, Section
+from harness.workspace import store
+
+
+class Choice(pydantic.BaseModel):
+    """What binding a variant needs of an entry in the report."""
+
+    problem: Problem
+    winner: dict[str, int]
+
+
+def searched(
+    workspace: store.Workspace, problems: Sequence[Problem], evaluations: int, knowledge: Path | str | None = None
+) -> list[Section]:
+    """An entry for each problem that has been searched on this device, now or before."""
+    from harness.evaluate import rig, timing  # `harness generate` only reads entries, and must start quickly.
+    from harness.evolve import knowledge_file
+    from harness.evolve.operator_search import OperatorSearch
+    from harness.evolve.variant_graph import VariantGraph
+
+    if (backend := kernels.default_backend()) == "xla":
+        return []
+    bandwidth = functools.cache(lambda: 1 / min(timing.in_turns({0: timing.byte_clock()}, 3)[0]))
+    entries = []
+    for problem in progress.track(problems, "Searching kernel variants"):
+        graph = VariantGraph(workspace.database, backend, problem)
+        outcome = graph.outcome()
+        if evaluations and (outcome is None or (outcome.evaluations < evaluations and not outcome.exhausted)):
+            search = OperatorSearch(graph, rig.Rig(problem), knowledge_file.load(knowledge), bandwidth())
+            outcome = search.run(evaluations)
+        entries += [outcome.entry()] if outcome else []
+    return entries
+
+
+def bound(decoder: Decoder, entries: Iterable[Any]) -> Decoder:
+    choices = [Choice.model_validate(entry) for entry in entries]
+    return variants.bound(decoder, [(one.problem, one.winner) for one in choices]) if choices else decoder
+
+
+def reported(run: Path) -> list[Section]:
+    """The entries in a run's report, if it has one and was timed on a device like this."""
+    report = run / REPORT
+    speed = source.read_json(report).get("speed", {}) if report.is_file() else {}
+    if (speed.get("device_name"), speed.get("backend")) != (local.device_name(), kernels.default_backend()):
+        return []
+    try:
+        pydantic.TypeAdapter(list[Choice]).validate_python(speed.get("variants", []))
+    except pydantic.ValidationError:
+        raise InputError(f"{report} has damaged kernel variants. Run its spec again, or name its artifact.") from None
+    return speed.get("variants", [])

@@ -1,0 +1,71 @@
+"""Measures the rates from which a plan predicts decoding on this device."""
+
+import dataclasses
+
+import numpy as np
+
+from harness import progress
+from harness.evaluate import speed, timing
+from harness.evaluate.rig import Rig
+from harness.models import architecture, synthetic
+from harness.models.artifact import Formats
+from harness.models.generation import Generator
+from harness.models.variants import Problem
+from harness.plan.rates import Decoding, Rates, kv_bytes_per_token, read_per_token
+from harness_kernels import WIDTHS, Format, default_backend
+
+_ROUNDS = 7
+_TOKENS = 16
+_MANY_ROWS = 32
+_GRID = Format(4, hadamard=512, scaled=True)
+# The widths in between are interpolated. Only a grid's arithmetic is quick enough for its width to matter much.
+_TIMED = {
+    "grid": (_GRID, (2, 3, 4, 5, 8)),
+    "trellis": (dataclasses.replace(_GRID, code="trellis", row_hadamard=128), (3, 6)),
+    "table": (dataclasses.replace(_GRID, code="table"), (4,)),
+    "sparse": (dataclasses.replace(_GRID, sparse=True), (4,)),
+}
+# So narrow that what lies between its products is a large part of its time.
+_NARROW = {"model_type": "llama", "num_hidden_layers": 48, "hidden_size": 512, "intermediate_size": 1536}
+_NARROW |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 8192, "tie_word_embeddings": True}
+
+
+def _clock(format: Format, m: int = 1) -> timing.Clock:
+    """For a weight."""
+    side = 4096 if default_backend() == "triton" else 2048
+    problem = Problem(format, 2 * side, side, m=m)
+    clock = Rig(problem).compiled().clock
+    return lambda: clock() / problem.weights
+
+
+def measure() -> Rates:
+    """A machine's speed drifts. So all is timed in turns with the 8-bit grid, which reads a byte for each weight."""
+    progress.say("Timing the kernels on this device")
+    byte_clock, byte_seconds = _clock(dataclasses.replace(_GRID, bits=8)), list[float]()
+
+    def in_bytes(clock: timing.Clock) -> float:
+        times = timing.in_turns({"own": clock, "byte": byte_clock}, _ROUNDS)
+        byte_seconds.extend(times["byte"])
+        return timing.ratio(times["own"], times["byte"])
+
+    def by_width(format: Format, widths: tuple[int, ...]) -> tuple[float, ...]:
+        costs = [1 if bits == 8 else in_bytes(_clock(dataclasses.replace(format, bits=bits))) for bits in widths]
+        return tuple(np.interp(WIDTHS, widths, costs).tolist())
+
+    decoding = Decoding(**{kind: by_width(*timed) for kind, timed in _TIMED.items()})
+    further_row = (in_bytes(_clock(_GRID, _MANY_ROWS)) - decoding.grid[WIDTHS.index(_GRID.bits)]) / (_MANY_ROWS - 1)
+
+    arch = architecture.from_config(_NARROW)
+    formats = Formats((dict.fromkeys(arch.matrices, (_GRID,)),) * arch.layers, _GRID)
+    generator = Generator(synthetic.packed(arch, formats).decoder(), _TOKENS + 1)
+    read = read_per_token(arch, formats.blocks, formats.tables, decoding) + _TOKENS / 2 * kv_bytes_per_token(arch)
+    between = in_bytes(speed.decode_clock(generator, _TOKENS, 1)) - read
+
+    seconds = float(np.median(byte_seconds))
+    return Rates(
+        bandwidth=1 / seconds,
+        decoding=decoding,
+        layer_seconds=max(between, 0) * seconds / arch.layers,
+        product_seconds=max(further_row, 0) * seconds,
+        measured=True,
+    )

@@ -1,0 +1,87 @@
+"""Checks and times one product on random weights, as a chain of products whose weights no cache can hold."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import harness_kernels as kernels
+from harness.errors import FaultError
+from harness.evaluate import timing
+from harness.models.variants import Problem
+from harness_kernels import Backend, Packed, samples, variants
+
+# Of the output's size. The CPU's kernels round the inputs to int16, and the GPU's to bfloat16.
+TOLERANCE: Mapping[Backend, float] = {"cpu": 2e-4, "triton": 1e-2, "interpret": 1e-2, "xla": 1e-4}
+
+_ROWS_FOR_FREE = 4  # Input rows that take about as long as reading the weights.
+_CPU_WORK, _MOST_CPU_STEPS = 2**28, 512  # In one call: weights, and products.
+_GPU_STEPS, _GPU_CALLS = 16, 16
+
+
+def _chain(x: jax.Array, matrix: Packed, indices: jax.Array, backend: Backend) -> jax.Array:
+    """A GPU would go back to the host at each turn of a loop, and a CPU would run unrolled products side by side."""
+
+    def step(_: None, index: jax.Array) -> tuple[None, jax.Array]:
+        return None, kernels.matmul(x, matrix, index, backend=backend)
+
+    return jax.lax.scan(step, None, indices, unroll=backend == "triton")[1]
+
+
+class Compiled(NamedTuple):
+    """One executable, which is both checked and timed."""
+
+    check: Callable[[], float]  # The worst row's relative error. Raises `FaultError` if rounding cannot explain it.
+    clock: timing.Clock  # For one product.
+
+
+class Rig:
+    def __init__(self, problem: Problem, backend: Backend | None = None) -> None:
+        self.problem, self.backend = problem, backend or kernels.default_backend()
+        sets, batch = -(-timing.uncached_bytes() // problem.nbytes), problem.batch
+        self.matrix = jax.device_put(samples.stack(problem.format, problem.rows, problem.columns, sets * batch))
+        rng = np.random.default_rng(0)
+        self.x = jnp.asarray(rng.standard_normal((batch, problem.m, problem.columns), np.float32))
+        work = problem.weights * -(-problem.m // _ROWS_FOR_FREE)
+        self._steps, self._calls = min(-(-_CPU_WORK // work), _MOST_CPU_STEPS, sets), 1
+        if self.backend == "triton":
+            self._steps, self._calls = _GPU_STEPS, _GPU_CALLS
+        order = rng.permutation(sets * batch).astype(np.int32)
+        windows = np.resize(order, (-(-sets // self._steps), self._steps, batch))
+        self._indices = list(map(jnp.asarray, windows))
+        self._next = itertools.cycle(self._indices)  # Shared by all variants, so none finds another's weights cached.
+
+    @property
+    def default(self) -> dict[str, int]:
+        return variants.default(self.backend, self.problem.batch, self.problem.m, self.matrix)
+
+    @property
+    def choices(self) -> dict[str, tuple[int, ...]]:
+        return variants.choices(self.backend, self.problem.batch, self.problem.m, self.matrix)
+
+    @functools.cached_property
+    def _expected(self) -> np.ndarray:
+        reference = jax.jit(functools.partial(kernels.matmul, backend="xla"))
+        return np.asarray(reference(self.x, self.matrix, self._indices[0][-1]))
+
+    def compiled(self, knobs: Mapping[str, int] | None = None) -> Compiled:
+        """Raises `FaultError` unless the program's own text shows that it runs this variant."""
+        matrix = variants.bind(self.matrix, self.backend, {self.problem.m: knobs}) if knobs else self.matrix
+        chain = jax.jit(functools.partial(_chain, backend=self.backend))
+        program = chain.lower(self.x, matrix, self._indices[0]).compile()
+        if knobs and variants.mark(self.backend, knobs) not in (program.as_text() or ""):
+            raise FaultError(f"the compiled program does not run the variant {dict(knobs)}")
+        run = functools.partial(program, self.x, matrix)
+
+        def check() -> float:
+            misses = np.linalg.norm(np.asarray(run(self._indices[0])[-1]) - self._expected, axis=-1)
+            error, allowed = float((misses / np.linalg.norm(self._expected, axis=-1)).max()), TOLERANCE[self.backend]
+            if not error <= allowed:
+                raise FaultError(f"{self.problem} is {error:.2g} off the reference, where {allowed:g} is allowed")
+            return error
+
+        return Compiled(check, lambda: timing.seconds(lambda: run(next(self._next)), self._calls) / self._steps)

@@ -1,0 +1,109 @@
+"""How fast a device decodes: measured on it and kept in the workspace, or else assumed."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import pydantic
+
+from harness.models.architecture import Architecture
+from harness.plan import local
+from harness.plan.devices import Device
+from harness.plan.holdings import BlockFormats
+from harness.workspace import store
+from harness_kernels import WIDTHS, Format
+
+SHORT_CONTEXT = 64  # The positions that a token sees, on average, while decoding is timed.
+
+_GPU_SHARE = 0.6  # Of the peak bandwidth, with the launches.
+_CPU_SHARE = 0.9
+_CPU_LAYER_SECONDS = 40e-6
+_CORE_PRODUCTS = 40e9
+
+
+class Decoding(NamedTuple):
+    """By width: the time that decoding spends on a weight, as the bytes that could be read meanwhile."""
+
+    grid: tuple[float, ...]
+    trellis: tuple[float, ...]
+    table: tuple[float, ...]
+    sparse: tuple[float, ...]
+
+    @classmethod
+    def at_any_width(cls, *by_kind: float) -> "Decoding":
+        return cls(*((cost,) * len(WIDTHS) for cost in by_kind))
+
+    def of(self, format: Format) -> tuple[float, ...]:
+        return self.sparse if format.sparse else getattr(self, format.code)
+
+    def step_bytes(self, format: Format, rows: int, columns: int) -> float:
+        """A product with one input row waits for the memory or for the arithmetic, whichever is slower."""
+        return max(format.nbytes(rows, columns), rows * columns * self.of(format)[WIDTHS.index(format.bits)])
+
+
+ASSUMED_DECODING = Decoding.at_any_width(0.33, 0.8, 1.0, 1.0)  # From the GPU kernels' instruction counts.
+_CPU_DECODING = Decoding.at_any_width(0.36, 1.1, 1.3, 1.8)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rates:
+    bandwidth: float  # Bytes per second that a product reaches.
+    decoding: Decoding
+    layer_seconds: float = 0  # For all that lies between a layer's products.
+    product_seconds: float = 0  # For a weight and each further input row.
+    measured: bool = False
+
+    def fixed_seconds(self, arch: Architecture, batch: int, devices: int) -> float:
+        """The part of a step that no format shortens."""
+        weights = arch.active_weights + arch.vocabulary * arch.hidden
+        return arch.layers * self.layer_seconds + (batch - 1) * weights * self.product_seconds / devices
+
+    def tokens_per_second(
+        self, arch: Architecture, blocks: BlockFormats, head: Format | None, devices: int = 1
+    ) -> float:
+        """Of a model in these formats, for one short sequence."""
+        read = read_per_token(arch, blocks, head, self.decoding) + SHORT_CONTEXT * kv_bytes_per_token(arch)
+        return 1 / (read / (self.bandwidth * devices) + self.fixed_seconds(arch, 1, devices))
+
+
+def kv_bytes_per_token(arch: Architecture) -> int:
+    return arch.layers * 2 * arch.kv_heads * arch.head_dim * 2
+
+
+def read_per_token(
+    arch: Architecture, blocks: BlockFormats, head: Format | None, decoding: Decoding | None = None
+) -> float:
+    """The bytes of weights that a token reads if all experts are as likely; with `decoding`, its time in bytes read."""
+    cost = decoding.step_bytes if decoding else Format.nbytes
+    total = cost(head, arch.vocabulary, arch.hidden) if head else 2 * arch.vocabulary * arch.hidden
+    for name, (_, rows, columns) in arch.matrices.items():
+        formats = [format for block in blocks for format in block[name] if format]
+        own = math.fsum(formats.count(format) * cost(format, rows, columns) for format in set(formats))
+        total += own * arch.active_share(name)
+    return total + 4 * arch.vector_parameters
+
+
+def assumed(device: Device) -> Rates:
+    if device.is_gpu:
+        return Rates(bandwidth=_GPU_SHARE * device.bandwidth, decoding=ASSUMED_DECODING)
+    return Rates(
+        bandwidth=_CPU_SHARE * device.bandwidth,
+        decoding=_CPU_DECODING,
+        layer_seconds=_CPU_LAYER_SECONDS,
+        product_seconds=1 / (_CORE_PRODUCTS * local.threads()),
+    )
+
+
+def _key(device: str) -> store.Key:
+    return store.key("rates", 1, local.device_name() if device == "local" else device)
+
+
+def recall(workspace: store.Workspace, device: str) -> Rates | None:
+    """`device` is "local", or a name in the catalogue."""
+    stored = workspace.recall(_key(device))
+    return stored and pydantic.TypeAdapter(Rates).validate_python(stored)
+
+
+def remember(workspace: store.Workspace, rates: Rates) -> None:
+    """As this machine's, in place of any earlier ones."""
+    workspace.revise(_key("local"), dataclasses.asdict(rates))

@@ -1,0 +1,55 @@
+"""A product's variants: ways to compute the same thing, of which the fastest depends on the device and the shape.
+
+A variant is a value for each of a back end's knobs, which are the fields of its `Config`.
+"""
+
+import dataclasses
+import importlib
+import math
+from collections.abc import Mapping
+from types import ModuleType
+
+from harness_kernels.backends import Backend
+from harness_kernels.formats import Packed, Tuned
+
+Knobs = Mapping[str, int]
+
+_REACH = 4  # A variant serves inputs of up to this many times the rows that it was tuned for, or fewer by as much.
+
+
+def _version(backend: Backend) -> ModuleType:
+    """Pallas is slow to import, and a CPU has no use for it."""
+    if backend == "xla":
+        raise ValueError('the "xla" back end has no variants')
+    return importlib.import_module(f"{__package__}.{'cpu' if backend == 'cpu' else 'triton'}")
+
+
+def default(backend: Backend, batch: int, m: int, matrix: Packed) -> dict[str, int]:
+    """For inputs of [batch, m, columns]. `matrix` may hold shapes in place of arrays."""
+    return dataclasses.asdict(_version(backend).choose_config(batch, m, matrix))
+
+
+def choices(backend: Backend, batch: int, m: int, matrix: Packed) -> dict[str, tuple[int, ...]]:
+    """The values worth trying for each knob that has several. They ascend, and include the default's."""
+    own = default(backend, batch, m, matrix)
+    found = {knob: sorted({*values, own[knob]}) for knob, values in _version(backend).choices(batch, m, matrix).items()}
+    return {knob: tuple(values) for knob, values in found.items() if len(values) > 1}
+
+
+def mark(backend: Backend, knobs: Knobs) -> str:
+    """What the text of a compiled program holds only if it runs this variant."""
+    version = _version(backend)
+    return version.mark(version.Config(**knobs))
+
+
+def bind(matrix: Packed, backend: Backend, by_rows: Mapping[int, Knobs]) -> Packed:
+    """With a variant for inputs of each number of rows. They are static, so no program for other ones is reused."""
+    tuned = (Tuned(backend, m, tuple(sorted(knobs.items()))) for m, knobs in sorted(by_rows.items()))
+    return dataclasses.replace(matrix, variants=tuple(tuned))
+
+
+def bound(matrix: Packed, backend: Backend, m: int) -> dict[str, int]:
+    """The one that was tuned for the most similar inputs. Empty for the default."""
+    near = [(abs(math.log(max(m, 1) / one.m)), one.knobs) for one in matrix.variants if one.backend == backend]
+    distance, knobs = min(near, default=(0, ()))
+    return dict(knobs) if distance <= math.log(_REACH) else {}

@@ -1,0 +1,41 @@
+"""The GPU version: one launch, with the values in registers through all rounds of butterflies."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+
+_VALUES_PER_WARP = 256
+_MOST_WARPS = 16
+LARGEST_BLOCK = 2**14
+
+
+def _kernel(x_ref: Any, out_ref: Any, *, block: int, span: int) -> None:
+    place = pl.program_id(0) * span + jnp.arange(span)
+    inside = place < x_ref.shape[0]
+    x = plt.load(x_ref.at[place], mask=inside, other=0) * block**-0.5
+    for stage in range(block.bit_length() - 1):
+        # A value cannot be sliced in a kernel. A sum over an axis of two is a shuffle, and a - b is (a + b) - 2 b.
+        pairs = x.reshape(-1, 2, 2**stage)
+        total, second = pairs.sum(1)[:, None], lax.broadcasted_iota(jnp.int32, pairs.shape, 1) == 1
+        x = jnp.where(second, total - 2 * pairs, total).reshape(span)
+    plt.store(out_ref.at[place], x, mask=inside)
+
+
+def hadamard(x: jax.Array, block: int, *, interpret: bool) -> jax.Array:
+    """Of a flat array. With `interpret` the kernel runs as plain JAX, on any device."""
+    if block > LARGEST_BLOCK:
+        raise ValueError(f"a GPU's registers hold blocks of up to {LARGEST_BLOCK}, not {block}")
+    span = max(block, _VALUES_PER_WARP)
+    return pl.pallas_call(
+        functools.partial(_kernel, block=block, span=span),
+        out_shape=jax.ShapeDtypeStruct(x.shape, jnp.float32),
+        grid=(pl.cdiv(len(x), span),),
+        compiler_params=plt.CompilerParams(num_warps=min(span // _VALUES_PER_WARP, _MOST_WARPS), num_stages=1),
+        interpret=interpret,
+        name="block_hadamard",
+    )(x)
