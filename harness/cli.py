@@ -1,6 +1,7 @@
 """The `harness` command. Heavy libraries are imported by the commands that need them."""
 
 import argparse
+import importlib
 import io
 import json
 import math
@@ -179,6 +180,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _import_transformers_without_torch() -> None:
+    """It imports torch wherever that is installed. A tokenizer needs none of it, and it takes 2 s and 200 MiB."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # Python's way to say that a module is absent.
+        importlib.import_module("transformers").AutoTokenizer  # noqa: B018
+        del sys.modules["torch"]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 a failure, 2 bad input or an impossible budget."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that torch is missing.
@@ -189,6 +198,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and "spec" not in arguments:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.overrides = rest
+    if argv is None and arguments.action is _generate:  # The process is ours alone.
+        _import_transformers_without_torch()
     try:
         arguments.action(arguments)
     except InputError as error:
