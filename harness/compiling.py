@@ -22,7 +22,13 @@ class Choice(pydantic.BaseModel):
     """What binding a variant needs of an entry in the report."""
 
     problem: Problem
-    winner: dict[str, int]
+    winner: dict[str, pydantic.NonNegativeInt]
+
+
+class _Speed(pydantic.BaseModel):
+    device_name: str | None = None
+    backend: str | None = None
+    variants: list[Section] = []
 
 
 def searched(
@@ -42,8 +48,11 @@ def searched(
         graph = VariantGraph(workspace.database, backend, problem)
         outcome = graph.outcome()
         if evaluations and (outcome is None or (outcome.evaluations < evaluations and not outcome.exhausted)):
-            search = OperatorSearch(graph, rig.Rig(problem), knowledge_file.load(knowledge), bandwidth())
-            outcome = search.run(evaluations)
+            known = knowledge_file.load(knowledge)
+            try:
+                outcome = OperatorSearch(graph, rig.Rig(problem), known, bandwidth()).run(evaluations)
+            except rig.FAILURES as error:
+                progress.say(f"No variants of {problem} were searched: {rig.brief(error)}. Try `harness bench`.")
         entries += [outcome.entry()] if outcome else []
     return entries
 
@@ -56,11 +65,15 @@ def bound(decoder: Decoder, entries: Iterable[Any]) -> Decoder:
 def reported(run: Path) -> list[Section]:
     """The entries in a run's report, if it has one and was timed on a device like this."""
     report = run / REPORT
-    speed = source.read_json(report).get("speed", {}) if report.is_file() else {}
-    if (speed.get("device_name"), speed.get("backend")) != (local.device_name(), kernels.default_backend()):
-        return []
     try:
-        pydantic.TypeAdapter(list[Choice]).validate_python(speed.get("variants", []))
-    except pydantic.ValidationError:
+        speed = _Speed.model_validate(source.read_json(report).get("speed") or {} if report.is_file() else {})
+        backend = kernels.default_backend()
+        if (speed.device_name, speed.backend) != (local.device_name(), backend):
+            return []
+        for entry in speed.variants:
+            kernels.variants.mark(
+                backend, Choice.model_validate(entry).winner
+            )  # It takes exactly the back end's knobs.
+    except (ValueError, TypeError):
         raise InputError(f"{report} has damaged kernel variants. Run its spec again, or name its artifact.") from None
-    return speed.get("variants", [])
+    return speed.variants

@@ -86,7 +86,7 @@ def _speed(spec: Spec, judge: Judge, key: store.Key, shipped: artifact.PackedMod
     entries = compiling.searched(workspace, problems, spec.kernel_evaluations, spec.search.knowledge)
     tuned = store.key("tuned", 1, key, [(entry["problem"], entry["winner"]) for entry in entries])
     measured = judge.speed(tuned, lambda: compiling.bound(shipped.decoder(), entries))
-    here = rates.recall(workspace, "local")
+    here = rates.recall(workspace)
     predicted = here and here.tokens_per_second(arch, formats.blocks, formats.tables, devices)
     return measured | {"predicted_tokens_per_second": predicted, "variants": entries}
 

@@ -11,14 +11,16 @@ from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve import analyst, goal, llm
 from harness.models import architecture, source
 from harness.models.architecture import ATTENTION, MATRICES, Architecture
-from harness.plan import local, memory, rates, work
+from harness.plan import memory, rates, work
 from harness.plan.cost import Cost, estimate
 from harness.plan.machine import Machine, here
-from harness.quantities import format_duration, format_size
+from harness.quantities import MIB, format_duration, format_size
 from harness.report import Section
 from harness.spec import CONFIG_OWNER, Budget, Spec
 from harness.workspace import store
 from harness_kernels import WIDTHS
+
+_LEAST_TIMED_BYTES = 64 * MIB
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,19 +42,26 @@ class Plan:
         return dataclasses.replace(self, spec=spec, adjustments=(*self.adjustments, note))
 
     @property
-    def is_for_here(self) -> bool:
-        """Whether this machine's timings hold for the spec's device."""
-        return not self.spec.hardware.bandwidth and self.deployment.device.name in ("local", local.device_name())
+    def takes_timings(self) -> bool:
+        """Not if the spec states a bandwidth, nor for a model that fits in a cache."""
+        return not self.spec.hardware.bandwidth and 2 * self.deployment.arch.parameters >= _LEAST_TIMED_BYTES
+
+    @property
+    def rates_key(self) -> store.Key:
+        """Rates shape a search that wants speed. So its first run's are kept, and it can resume after a new timing."""
+        spec = self.spec
+        return store.key("run-rates", 1, self.config, spec.hardware, spec.workload, spec.budget, spec.objectives)
 
     def with_rates(self, its_rates: rates.Rates) -> "Plan":
         return dataclasses.replace(self, deployment=_deployment(self.spec, self.deployment.arch, self.start, its_rates))
 
     def with_stored_rates(self, workspace_root: Path) -> "Plan":
-        """A bandwidth that the spec states has the last word."""
-        if self.spec.hardware.bandwidth or not store.exists(workspace_root):
+        if not store.exists(workspace_root):
             return self
         with store.inspect(workspace_root) as workspace:
-            stored = rates.recall(workspace, self.deployment.device.name)
+            stored = rates.recall(workspace, self.rates_key)
+            if not stored and self.takes_timings:
+                stored = rates.recall(workspace, rates.key_of(self.deployment.device.name))
         return self.with_rates(stored) if stored else self
 
     def _cost_on(self, machine: Machine) -> Cost:

@@ -9,30 +9,36 @@ import psutil
 from harness import measurement, rehearsal
 from harness.data import pinned, texts
 from harness.errors import InputError
-from harness.evaluate import device_rates
+from harness.evaluate import device_rates, rig
 from harness.evolve import cluster, knowledge_file, llm
 from harness.models import architecture, source
 from harness.plan import cost, local, machine, rates
 from harness.planning import Plan
-from harness.quantities import MIB, format_size
+from harness.quantities import format_size
 from harness.report import Section, summary
 from harness.spec import PINNED_TEXTS, SELF
 from harness.workspace import files, store
 from harness_kernels import fallback_reason
 
-_LEAST_TIMED_BYTES = 64 * MIB
 _REHEARSAL = "rehearsal"  # A folder in the workspace.
 
 
 def with_measured_rates(planned: Plan, workspace: store.Workspace) -> Plan:
-    """They are measured once for a workspace and a device. They do not hold for a model that fits in a cache."""
-    if not planned.is_for_here or planned.cost.checkpoint_bytes < _LEAST_TIMED_BYTES or fallback_reason():
-        return planned
-    if (measured := rates.recall(workspace, "local")) is None:
-        rates.remember(workspace, measured := device_rates.measure())
-    planned = planned.with_rates(measured)
-    if not planned.deployment.fits:
-        raise InputError(summary.refusal(planned.section))
+    """If the spec's device is this one, and the plan has only assumed ones. They are measured once for a workspace."""
+    is_here = planned.deployment.device.name in ("local", local.device_name()) and not fallback_reason()
+    settled = planned.deployment.rates.measured or rates.recall(workspace, planned.rates_key)
+    if is_here and planned.takes_timings and not settled:
+        try:
+            rates.remember(workspace, measured := rates.recall(workspace) or device_rates.measure())
+            planned = planned.with_rates(measured)
+        except rig.FAILURES as error:
+            planned = planned.adjusted(
+                f"The kernels could not be timed ({rig.brief(error)}). Try `harness bench`.", "search"
+            )
+        if not planned.deployment.fits:
+            raise InputError(summary.refusal(planned.section))
+    if planned.spec.wants_speed:
+        rates.remember(workspace, planned.deployment.rates, planned.rates_key)
     return planned
 
 

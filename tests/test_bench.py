@@ -1,5 +1,6 @@
 """`harness bench` and the rates that it leaves for the plan. No test depends on how long anything takes."""
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from harness import cli, compiling, planning, preflight, spec_file
 from harness.bench import kernels, model, peers, suite
+from harness.errors import InputError
 from harness.evaluate import device_rates, rig, timing
 from harness.models import architecture
 from harness.models.variants import Problem
@@ -27,7 +29,7 @@ if "broken" in given["-m"]:
     sys.exit("main: error: failed to load model")
 assert given["-t"] == "{threads}" and given["-o"] == "json"
 speed = (40 if given["-fa"] == "on" else 30) if given["-p"] == "0" else (500 if given["-fa"] == "on" else 600)
-print(json.dumps([{{"model_type": "llama Q4_0", "model_size": 9, "avg_ts": speed, "n_gen": int(given["-n"])}}]))
+print(json.dumps([{{"backends": "CPU", "model_type": "llama Q4_0", "model_size": 9, "avg_ts": speed}}]))
 """
 
 
@@ -40,6 +42,7 @@ def bench(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(suite, "_OTHERS", (Format(4, outliers=50, rank=2),))
     monkeypatch.setattr(kernels, "_ROTATIONS", ((2, 64, 32),))
     monkeypatch.setattr(model, "DECODED", 4)
+    monkeypatch.setattr(planning, "_LEAST_TIMED_BYTES", 0)
     monkeypatch.setattr(device_rates, "measure", lambda: RATES)
 
     def run(*arguments):
@@ -54,7 +57,7 @@ def finished(spec_path, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timing, "uncached_bytes", lambda: 2**16)
-        patch.setattr(preflight, "_LEAST_TIMED_BYTES", 0)
+        patch.setattr(planning, "_LEAST_TIMED_BYTES", 0)
         patch.setattr(device_rates, "measure", lambda: RATES)
         patch.setattr("harness.models.variants._MOST_IN_DECODING", 2)
         patch.setattr("harness.models.variants._MOST_IN_PREFILL", 1)
@@ -96,7 +99,7 @@ def test_a_wrong_kernel_fails_the_command_and_the_others_are_still_timed(bench, 
     assert status == 1 and "1 of the kernels failed" in err
     assert [("FAILED" in line) for line in out.splitlines() if line.startswith("experts")] == [0, 0, 1, 0]
     with store.inspect(tmp_path / "workspace") as workspace:
-        assert rates.recall(workspace, "local") is None
+        assert rates.recall(workspace) is None
 
 
 def test_a_run_searches_variants_and_reports_them_with_its_prediction(finished):
@@ -128,7 +131,7 @@ def test_a_model_is_timed_beside_llama_cpp_at_its_best(bench, finished, llama_be
     assert (peer["decode_tokens_per_second"], peer["prefill_tokens_per_second"]) == pytest.approx((40, 600))
     assert peer["decode_ratio"] == pytest.approx(result["decode_tokens_per_second"] / 40)
     assert peer["prefill_ratio"] == pytest.approx(result["prefill_tokens_per_second"] / 600)
-    assert "llama.cpp, q4 $(x).gguf" in bench(*arguments)[1]
+    assert "llama.cpp (CPU), q4 $(x).gguf" in bench(*arguments)[1]
 
 
 @pytest.mark.parametrize(
@@ -171,6 +174,40 @@ def test_measured_rates_reach_the_search_only_if_it_wants_speed(spec_path):
 
     assert limits().decoding == rates.ASSUMED_DECODING
     assert limits("--config.objectives=kl,decode_speed").decoding == RATES.decoding
+
+
+def test_a_run_that_wants_speed_keeps_its_first_rates(spec_path, workspace, monkeypatch):
+    def used(*overrides):
+        planned = planning.plan(spec_file.load(Path(spec_path), overrides)).with_stored_rates(workspace.root)
+        return preflight.with_measured_rates(planned, workspace).deployment.rates
+
+    monkeypatch.setattr(planning, "_LEAST_TIMED_BYTES", 0)
+    monkeypatch.setattr(device_rates, "measure", lambda: RATES)
+    assert used("--config.objectives=decode_speed") == used() == RATES
+    rates.remember(workspace, later := dataclasses.replace(RATES, bandwidth=2e6))
+    assert used("--config.objectives=decode_speed", "--config.search.evaluations=9") == RATES
+    assert used() == later
+
+
+def test_a_run_goes_on_if_the_kernels_cannot_be_timed(spec_path, workspace, monkeypatch):
+    def fail(*_):
+        raise NotImplementedError("no lowering")
+
+    monkeypatch.setattr(planning, "_LEAST_TIMED_BYTES", 0)
+    monkeypatch.setattr(rig, "Rig", fail)
+    monkeypatch.setattr(device_rates, "measure", fail)
+    section = preflight.with_measured_rates(planning.plan(spec_file.load(Path(spec_path))), workspace).section
+    assert section["rates"] == "assumed" and "no lowering" in section["notes"][0]
+    assert compiling.searched(workspace, [Problem(Format(4), 16, 32)], 1) == []
+
+
+@pytest.mark.parametrize("damage", [{"winner": {"speed": 11}}, {"problem": None}])
+def test_damaged_variants_are_refused(finished, tmp_path, damage):
+    report = json.loads((finished / "report.json").read_text())
+    report["speed"]["variants"][0] |= damage
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    with pytest.raises(InputError, match="damaged kernel variants"):
+        compiling.reported(tmp_path)
 
 
 def test_rates_are_worked_out_from_the_timings(monkeypatch):

@@ -41,7 +41,9 @@ def run(
             found = kernels.run(workspace, evaluations, rounds)
             if kernels.failures(found):
                 return head | found
-        rates.remember(workspace, measured := device_rates.measure())
+        measured = device_rates.measure()
+        if not reason:  # Those of the fallback would outlive it.
+            rates.remember(workspace, measured)
         if run and packed:
             reported = compiling.reported(run)
             found = model.run(workspace, packed, reported, peers, measured, evaluations=evaluations, rounds=rounds)

@@ -20,7 +20,6 @@ from harness.workspace import store
 
 _ROTATIONS = ((1, 4096, 512), (512, 4096, 128), (512, 4096, 512))  # Rows, columns and the block.
 _ROTATIONS_IN_A_CALL = 16
-_FAULTS = (FaultError, jax.errors.JaxRuntimeError)
 
 
 def run(workspace: store.Workspace, evaluations: int, rounds: int) -> Section:
@@ -28,16 +27,20 @@ def run(workspace: store.Workspace, evaluations: int, rounds: int) -> Section:
     cases = suite.cases(suite.GPU_SHAPES if jax.default_backend() == "gpu" else suite.CPU_SHAPES)
     byte_clock, products, unavailable = timing.byte_clock(), [], dict[str, str]()
     for shape, problems in progress.track(cases, "Timing products"):
-        others = {peers.float_name(): peers.floats(problems[0])}
-        try:
-            others["torch int4"] = peers.torch_int4(problems[0])
-        except peers.UnavailableError as error:
-            unavailable["torch int4"] = str(error)
+        others = {}
+        for name, peer in {peers.float_name(): peers.floats, "torch int4": peers.torch_int4}.items():
+            try:
+                (clock := peer(problems[0]))()
+                others[name] = clock
+            except (peers.UnavailableError, RuntimeError, ImportError, OSError, *rig.FAILURES) as error:
+                unavailable[name] = rig.brief(error)
         for problem in problems:
-            head = {"shape": shape.name, "format": variants.label(problem.format)}
+            head: Section = {"shape": shape.name, "format": variants.label(problem.format)}
             head |= {field: getattr(problem, field) for field in ("rows", "columns", "batch", "m")}
             tried = evaluations if problem.format in (suite.PLAIN, suite.ROTATED, suite.TRELLIS) else 0
             products.append(head | _or_failure(_product, workspace, problem, tried, rounds, byte_clock, others))
+            last = products[-1]  # So that a benchmark which is cut short has still said something.
+            progress.say(f"{problem}: " + (last.get("failure") or f"{last['seconds'] * 1e6:,.1f} µs"))
     return {
         "bandwidth": 1 / float(np.median(timing.in_turns({0: byte_clock}, rounds)[0])),
         "products": products,
@@ -56,8 +59,8 @@ def failures(result: Section) -> Sequence[Section]:
 def _or_failure(measure: Callable[..., Section], *arguments: Any) -> Section:
     try:
         return measure(*arguments)
-    except _FAULTS as error:
-        return {"failure": str(error).partition("\n")[0]}
+    except rig.FAILURES as error:
+        return {"failure": rig.brief(error)}
 
 
 def _product(

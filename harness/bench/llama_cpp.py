@@ -14,6 +14,7 @@ class Result(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(protected_namespaces=())
 
+    backends: str
     model_type: str
     model_size: int
     avg_ts: float = pydantic.Field(gt=0)  # Tokens per second.

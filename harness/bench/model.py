@@ -32,7 +32,8 @@ def run(
     """The workspace's variants go before those that were `reported`."""
     arch, formats, decoder = model.arch, model.formats, model.decoder()
     devices = decoder.mesh.size if decoder.mesh else 1
-    entries = compiling.searched(workspace, variants.problems(arch, formats, devices, 1), evaluations) or list(reported)
+    entries = compiling.searched(workspace, variants.problems(arch, formats, devices, 1), evaluations)
+    entries += [one for one in reported if all(one["problem"] != own["problem"] for own in entries)]
     generator = Generator(compiling.bound(decoder, entries), PROMPT)
 
     progress.say("Timing decoding")
@@ -59,6 +60,7 @@ def run(
         "variants": entries,
         "peers": [
             {"name": peer.name, "type": peer.about.model_type, "bytes": peer.about.model_size}
+            | {"backends": peer.about.backends}
             | speeds(str(number))
             | {"decode_ratio": timing.ratio(decoding[str(number)], decoding["ours"])}
             | {"prefill_ratio": timing.ratio(prefill[str(number)], prefill["ours"])}

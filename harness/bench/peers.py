@@ -76,24 +76,21 @@ def _torch_product(torch: Any, problem: Problem, device: str) -> tuple[Any, Any,
 def torch_int4(problem: Problem) -> timing.Clock:
     """In groups of 128. It has no grouped form, so each expert is a call. On a GPU a graph hides the launches."""
     if not importlib.util.find_spec("torch"):
-        raise UnavailableError("torch is not installed")
+        raise UnavailableError("torch is not installed; harness's `bench` extra has it")
     import torch
 
     if _on_gpu() and not torch.cuda.is_available():
         raise UnavailableError("this build of torch cannot use the GPU")
     torch.set_num_threads(local.threads())
-    try:
-        multiply, packed, scales = _torch_product(torch, problem, "cuda" if _on_gpu() else "cpu")
-        copies = [(packed.clone(), scales.clone()) for _ in range(-(-timing.uncached_bytes() // packed.nbytes))]
-        if not _on_gpu():
-            turns = itertools.cycle(copies)
-            repeats = problem.batch * _repeats(problem)
-            return lambda: problem.batch * timing.seconds(lambda: multiply(*next(turns)) is None, repeats)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            for copy in copies:
-                multiply(*copy)
-    except (RuntimeError, AttributeError) as error:
-        raise UnavailableError(str(error).partition("\n")[0]) from None
+    multiply, packed, scales = _torch_product(torch, problem, "cuda" if _on_gpu() else "cpu")
+    copies = [(packed.clone(), scales.clone()) for _ in range(-(-timing.uncached_bytes() // packed.nbytes))]
+    if not _on_gpu():
+        turns = itertools.cycle(copies)
+        repeats = problem.batch * _repeats(problem)
+        return lambda: problem.batch * timing.seconds(lambda: multiply(*next(turns)) is None, repeats)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for copy in copies:
+            multiply(*copy)
 
     def replay() -> None:
         for _ in range(_GPU_CALLS):

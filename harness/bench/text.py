@@ -65,7 +65,7 @@ def of_model(result: Section) -> str:
 
     rows = [["Tokens/s, median (range)", "Decoding", "Prefill"], ["harness", *speeds(result)]]
     for peer in result["peers"]:
-        rows.append([f"llama.cpp, {peer['name']}", *speeds(peer)])
+        rows.append([f"llama.cpp ({peer['backends']}), {peer['name']}", *speeds(peer)])
         rows.append(["  ours over it", f"{peer['decode_ratio']:.2f}", f"{peer['prefill_ratio']:.2f}"])
     reading = (
         f"A token reads {format_size(result['bytes_per_token'])}, at {result['bandwidth_share']:.0%} of the memory's "

@@ -18,18 +18,31 @@ from harness_kernels import Backend, Packed, samples, variants
 # Of the output's size. The CPU's kernels round the inputs to int16, and the GPU's to bfloat16.
 TOLERANCE: Mapping[Backend, float] = {"cpu": 2e-4, "triton": 1e-2, "interpret": 1e-2, "xla": 1e-4}
 
+# What a kernel that is wrong, or does not lower, compile or fit, raises.
+FAILURES = (FaultError, ValueError, NotImplementedError, MemoryError, jax.errors.JaxRuntimeError)
+
 _ROWS_FOR_FREE = 4  # Input rows that take about as long as reading the weights.
 _CPU_WORK, _MOST_CPU_STEPS = 2**28, 512  # In one call: weights, and products.
 _GPU_STEPS, _GPU_CALLS = 16, 16
 
+Indices = jax.Array | list[jax.Array]  # [steps, batch]
 
-def _chain(x: jax.Array, matrix: Packed, indices: jax.Array, backend: Backend) -> jax.Array:
-    """A GPU would go back to the host at each turn of a loop, and a CPU would run unrolled products side by side."""
 
-    def step(_: None, index: jax.Array) -> tuple[None, jax.Array]:
-        return None, kernels.matmul(x, matrix, index, backend=backend)
+def chain(x: jax.Array, matrix: Packed, indices: Indices, backend: Backend) -> jax.Array:
+    """The last of some products. Each waits for the one before, and pays for all that it would in a model."""
 
-    return jax.lax.scan(step, None, indices, unroll=backend == "triton")[1]
+    def step(y: jax.Array, index: jax.Array) -> jax.Array:
+        ready = x + 0 * jnp.tile(y, -(-matrix.columns // matrix.rows))[..., : matrix.columns]
+        return kernels.matmul(ready, matrix, index, backend=backend)
+
+    if isinstance(indices, list):  # A GPU would go back to the host at each turn of a loop.
+        return functools.reduce(step, indices[1:], kernels.matmul(x, matrix, indices[0], backend=backend))
+    # A CPU's kernel is one call, and the turns of a loop cannot overlap.
+    return jax.lax.map(lambda index: kernels.matmul(x, matrix, index, backend=backend), indices)[-1]
+
+
+def brief(failure: BaseException) -> str:
+    return str(failure).partition("\n")[0][:200] or type(failure).__name__
 
 
 class Compiled(NamedTuple):
@@ -43,16 +56,15 @@ class Rig:
     def __init__(self, problem: Problem, backend: Backend | None = None) -> None:
         self.problem, self.backend = problem, backend or kernels.default_backend()
         sets, batch = -(-timing.uncached_bytes() // problem.nbytes), problem.batch
-        self.matrix = jax.device_put(samples.stack(problem.format, problem.rows, problem.columns, sets * batch))
-        rng = np.random.default_rng(0)
-        self.x = jnp.asarray(rng.standard_normal((batch, problem.m, problem.columns), np.float32))
         work = problem.weights * -(-problem.m // _ROWS_FOR_FREE)
-        self._steps, self._calls = min(-(-_CPU_WORK // work), _MOST_CPU_STEPS, sets), 1
-        if self.backend == "triton":
-            self._steps, self._calls = _GPU_STEPS, _GPU_CALLS
-        order = rng.permutation(sets * batch).astype(np.int32)
-        windows = np.resize(order, (-(-sets // self._steps), self._steps, batch))
-        self._indices = list(map(jnp.asarray, windows))
+        unrolled = self.backend in ("triton", "interpret")
+        self._steps = min(sets, _GPU_STEPS if unrolled else min(-(-_CPU_WORK // work), _MOST_CPU_STEPS))
+        self._calls = _GPU_CALLS if self.backend == "triton" else 1
+        count, rng = kernels.round_up(sets, self._steps) * batch, np.random.default_rng(0)
+        self.matrix = jax.device_put(samples.stack(problem.format, problem.rows, problem.columns, count))
+        self.x = jnp.asarray(rng.standard_normal((batch, problem.m, problem.columns), np.float32))
+        windows = rng.permutation(count).astype(np.int32).reshape(-1, self._steps, batch)
+        self._indices: list[Indices] = [list(map(jnp.asarray, w)) if unrolled else jnp.asarray(w) for w in windows]
         self._next = itertools.cycle(self._indices)  # Shared by all variants, so none finds another's weights cached.
 
     @property
@@ -70,15 +82,20 @@ class Rig:
 
     def compiled(self, knobs: Mapping[str, int] | None = None) -> Compiled:
         """Raises `FaultError` unless the program's own text shows that it runs this variant."""
-        matrix = variants.bind(self.matrix, self.backend, {self.problem.m: knobs}) if knobs else self.matrix
-        chain = jax.jit(functools.partial(_chain, backend=self.backend))
-        program = chain.lower(self.x, matrix, self._indices[0]).compile()
+        matrix = (
+            variants.bind(self.matrix, self.backend, {(self.problem.batch, self.problem.m): knobs})
+            if knobs
+            else self.matrix
+        )
+        program = (
+            jax.jit(functools.partial(chain, backend=self.backend)).lower(self.x, matrix, self._indices[0]).compile()
+        )
         if knobs and variants.mark(self.backend, knobs) not in (program.as_text() or ""):
             raise FaultError(f"the compiled program does not run the variant {dict(knobs)}")
         run = functools.partial(program, self.x, matrix)
 
         def check() -> float:
-            misses = np.linalg.norm(np.asarray(run(self._indices[0])[-1]) - self._expected, axis=-1)
+            misses = np.linalg.norm(np.asarray(run(self._indices[0])) - self._expected, axis=-1)
             error, allowed = float((misses / np.linalg.norm(self._expected, axis=-1)).max()), TOLERANCE[self.backend]
             if not error <= allowed:
                 raise FaultError(f"{self.problem} is {error:.2g} off the reference, where {allowed:g} is allowed")

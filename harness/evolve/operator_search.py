@@ -9,12 +9,10 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-import jax
 import numpy as np
 
-from harness.errors import FaultError
 from harness.evaluate import timing
-from harness.evaluate.rig import Compiled, Rig
+from harness.evaluate.rig import FAILURES, Compiled, Rig, brief
 from harness.evaluate.statistics import interval
 from harness.evolve import planner, selection
 from harness.evolve.knowledge import Knowledge
@@ -108,8 +106,8 @@ class OperatorSearch:
         try:
             compiled = self._rig.compiled(variant.knobs)
             compiled.check()
-        except (FaultError, ValueError, jax.errors.JaxRuntimeError) as error:
-            return dataclasses.replace(variant, failure=str(error).partition("\n")[0][:200])
+        except FAILURES as error:
+            return dataclasses.replace(variant, failure=brief(error))
         gain = statistics.median(_gains(self._default, compiled, _ROUNDS))
         return dataclasses.replace(variant, gain=gain, advanced=gain > (self._ranked()[0].gain or 0) + _MARGIN)
 

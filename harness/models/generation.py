@@ -74,9 +74,10 @@ def generate(
     """Yields up to `limit` tokens that continue the prompt."""
     generator, rng = Generator(decoder, len(prompt) + limit), np.random.default_rng(seed)
     logits = generator.start(np.array([prompt]))
-    for _ in range(limit):
+    for count in range(1, limit + 1):
         token = sample(logits, rng, temperature)
         if token[0] in stop:
             return
         yield int(token[0])
-        logits = generator.step(token)
+        if count < limit:
+            logits = generator.step(token)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+from pydantic import PositiveInt
 
 import harness_kernels as kernels
 from harness.models.architecture import MLP, Architecture
@@ -25,8 +26,8 @@ class Problem:
     format: Format
     rows: int
     columns: int
-    batch: int = 1
-    m: int = 1
+    batch: PositiveInt = 1
+    m: PositiveInt = 1
 
     @property
     def weights(self) -> int:
@@ -67,7 +68,7 @@ def problems(arch: Architecture, formats: Formats, devices: int, batch: int) -> 
             if arch.experts and name in MLP:
                 entries, m = expert_tiles(tokens * arch.active_experts, arch.experts)
                 if fused:
-                    entries, m = min(entries, arch.active_experts), -(-tokens * arch.active_experts // arch.experts)
+                    entries, m = arch.active_experts, -(-tokens * arch.active_experts // arch.experts)
             held = parts.cuts[name].layout(format) if devices > 1 else (format, *arch.matrices[name][1:])
             problem = Problem(*held, entries, m)
             costs[problem] += int(count * arch.active_share(name) * problem.nbytes / entries)
@@ -80,9 +81,9 @@ def problems(arch: Architecture, formats: Formats, devices: int, batch: int) -> 
 
 def bound(decoder: Decoder, chosen: Iterable[tuple[Problem, Mapping[str, int]]]) -> Decoder:
     """The same weights, with a variant for each of some problems."""
-    by_matrix: dict[tuple[Format, int, int], dict[int, Mapping[str, int]]] = collections.defaultdict(dict)
+    by_matrix: dict[tuple[Format, int, int], dict[tuple[int, int], variants.Knobs]] = collections.defaultdict(dict)
     for problem, knobs in chosen:
-        by_matrix[problem.format, problem.rows, problem.columns][problem.m] = knobs
+        by_matrix[problem.format, problem.rows, problem.columns][problem.batch, problem.m] = knobs
 
     def bind(part: Any) -> Any:
         if not _is_packed(part):

@@ -21,6 +21,7 @@ _START_SECONDS = 40.0  # Imports and compilation.
 _PROPOSAL_SECONDS = 0.3
 _SOLVER_SECONDS = 1e-4  # For each matrix or expert's part of one, in each evaluation.
 _LLM_SECONDS = 2.0  # For each evaluation, about one in five of which is the LLM's.
+_VARIANT_SECONDS = {False: 12 * 0.5, True: 12 * 3.0}  # One variant of each searched product: on a CPU, on a GPU.
 _TUNING_SHARES = 16
 _WORKING_BYTES = 3 * GIB // 2
 _LARGE_BYTES = 50 * 10**9
@@ -216,7 +217,7 @@ def _seconds(spec: Spec, work: Work, methods: Sequence[Method], mixed_in: int, a
         second = work.sweep(dearest, calibration) + tuned(start) + reading
         finalists = (1 + _rebuilds(spec)) * second + work.forward(search) + reading + 4 * scoring
     return _Seconds(
-        fixed=_START_SECONDS + fixed,
+        fixed=_START_SECONDS + fixed + spec.kernel_evaluations * _VARIANT_SECONDS[bool(work.machine.cards)],
         tuning=sum(map(tuned, built)),
         drafts=drafts,
         swap=work.rounding(start) / 5 + scoring,

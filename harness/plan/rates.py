@@ -94,16 +94,17 @@ def assumed(device: Device) -> Rates:
     )
 
 
-def _key(device: str) -> store.Key:
+def key_of(device: str) -> store.Key:
+    """`device` is "local", or a name in the catalogue."""
     return store.key("rates", 1, local.device_name() if device == "local" else device)
 
 
-def recall(workspace: store.Workspace, device: str) -> Rates | None:
-    """`device` is "local", or a name in the catalogue."""
-    stored = workspace.recall(_key(device))
+def recall(workspace: store.Workspace, key: store.Key | None = None) -> Rates | None:
+    """By default, this machine's."""
+    stored = workspace.recall(key or key_of("local"))
     return stored and pydantic.TypeAdapter(Rates).validate_python(stored)
 
 
-def remember(workspace: store.Workspace, rates: Rates) -> None:
-    """As this machine's, in place of any earlier ones."""
-    workspace.revise(_key("local"), dataclasses.asdict(rates))
+def remember(workspace: store.Workspace, rates: Rates, key: store.Key | None = None) -> None:
+    """In place of any earlier ones."""
+    workspace.revise(key or key_of("local"), dataclasses.asdict(rates))

@@ -22,6 +22,8 @@ def _decoding(plan: Section) -> str:
 def refusal(plan: Section) -> str:
     needed, allowed = format_size(plan["device_bytes"][0]), format_size(plan["capacity_bytes"])
     options = "".join(f"\n  {option}" for option in plan["nearest"])
+    if plan["rates"] == "assumed" and "decode_speed" in options:
+        options += "\nThe device's speed is assumed. `harness bench` on it, with this --workspace, measures it."
     return (
         f"The budget is impossible. At its smallest the model has {plan['bits_per_weight']:.2f} bits per weight and "
         f"needs {needed} on each device, of {allowed} allowed, and decodes "

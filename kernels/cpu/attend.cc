@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <memory>
 
+#include "scratch.h"
 #include "simd.h"
 
 namespace harness::HARNESS_ISA {
@@ -66,8 +66,9 @@ void Multiply(Strided<float> a, Blocks<T> b, int64_t blocks, int64_t rows, int64
       constexpr int kRows = decltype(height)::value, kMost = kLanes == 16 ? 4 : kLanes == 8 && kRows <= 2 ? 2 : 1;
       for (int64_t i = 0; i < blocks; i += kMost) {
         const Blocks<T> own{{b.first.data + i * b.step, b.first.stride}, b.step};
+        const Strided<float> out{c[r] + i * kPage, c.stride};
         WithConstant<1, kMost>(blocks - i, [&](auto width) {
-          MultiplyBlock<kRows, decltype(width)::value, kAccumulate>(a.From(r), own, depth, {c[r] + i * kPage, c.stride});
+          MultiplyBlock<kRows, decltype(width)::value, kAccumulate>(a.From(r), own, depth, out);
         });
       }
     });
@@ -98,8 +99,9 @@ class Head {
   }
 
   void Attend(int64_t first, int64_t count) const {
-    const std::unique_ptr<float[]> memory(new float[2 * count * padded_]());
-    const Strided<float> queries{memory.get(), padded_}, sums = queries.From(count);
+    thread_local Scratch<float> scratch;
+    const Strided<float> queries{scratch.Room(2 * count * padded_), padded_}, sums = queries.From(count);
+    std::fill_n(sums.data, count * padded_, 0.0f);
     Softmax softmax[kQueries];
     for (int64_t r = 0; r < count; ++r) {
       std::copy_n(a_.q + Offset(first + r), dim_, queries[r]);
@@ -108,8 +110,9 @@ class Head {
 
     alignas(kCacheLine) float span[kQueries * kSpan];
     const Strided<float> scores{span, kSpan};
+    // Spans lie at fixed positions, so that a result does not depend on which other queries share the block.
     const int64_t end = Start(first + count - 1).end;
-    for (int64_t at = Start(first).begin / kPage * kPage; at < end; at += kSpan) {
+    for (int64_t at = Start(first).begin / kSpan * kSpan; at < end; at += kSpan) {
       const int64_t length = std::min(kSpan, end - at);
       for (int64_t i = 0; i < length; i += kPage) Prefetch(values_ + (at + i) * dim_);
       const Blocks<T> pages{{keys_ + at * dim_, kPage}, kPage * dim_};
@@ -196,12 +199,14 @@ void AttendAll(const Attention& a, const Workers& workers) {
     for (int64_t number = begin; number < end; ++number) Head<T>(a, number).Write();
   });
 
-  const int64_t blocks = CeilDiv(queries, kQueries), seen = std::min({a.start + a.t, a.window, a.capacity});
-  const int64_t cycles = CeilDiv((seen + kPage) * a.head_dim * (std::min(queries, kQueries) + 2), 8);
+  // Smaller blocks read the cache more often, which pays only if threads would otherwise have nothing to do.
+  const int64_t size = std::min(kQueries, CeilDiv(queries, std::max<int64_t>(workers.threads() / heads, 1)));
+  const int64_t blocks = CeilDiv(queries, size), seen = std::min({a.start + a.t, a.window, a.capacity});
+  const int64_t cycles = CeilDiv((seen + kPage) * a.head_dim * (size + 2), 8);
   workers.ForRanges(heads * blocks, cycles, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) {
-      const int64_t first = (blocks - 1 - item % blocks) * kQueries;  // The longest first, to end on short ones.
-      Head<T>(a, item / blocks).Attend(first, std::min(kQueries, queries - first));
+      const int64_t first = (blocks - 1 - item % blocks) * size;  // The longest first, to end on short ones.
+      Head<T>(a, item / blocks).Attend(first, std::min(size, queries - first));
     }
   });
 }

@@ -11,7 +11,7 @@ ffi::Error Rotate(ffi::ThreadPool pool, ffi::BufferR1<ffi::F32> x, ffi::ResultBu
                   int64_t lanes) {
   const int64_t length = x.dimensions()[0], unit = std::max(block, kWidestVector);
   if (!IsPowerOfTwo(block) || length % unit || !HasShape(*out, {length})) {
-    return ffi::Error::InvalidArgument("hadamard: the length must be a multiple of 16 and of the block, a power of two");
+    return ffi::Error::InvalidArgument("hadamard: 16 and the block, a power of two, must divide the length");
   }
   const auto rotate = HARNESS_CHOOSE(Hadamard, lanes);
   Workers(pool).ForRanges(length / unit, unit, [&](int64_t begin, int64_t end) {

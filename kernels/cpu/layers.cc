@@ -11,7 +11,7 @@
 namespace harness::HARNESS_ISA {
 namespace {
 
-constexpr int64_t kSliceRows = 128;  // For each thread: the rows whose activations are held at once in the MLP.
+constexpr int64_t kSliceRows = 512;  // The rows whose activations are held at once in the MLP.
 constexpr int64_t kStripe = 256;     // Of the stream's columns, for one thread to add up.
 
 struct Choice {
@@ -28,7 +28,7 @@ class Pass {
         tokens_(a_.batch * a_.t),
         experts_(l_.matrices[kGate].count),
         per_token_(l_.router ? l_.active_experts : 1),
-        slice_(std::min(tokens_ * per_token_, kSliceRows * workers.threads())),
+        slice_(std::min(tokens_ * per_token_, kSliceRows)),
         normed_(scratch_[0].Room(tokens_ * l_.hidden)),
         out_(scratch_[1].Room(std::max(tokens_, slice_) * l_.hidden)),
         q_(scratch_[2].Room(tokens_ * a_.heads * a_.head_dim)),
@@ -214,6 +214,9 @@ class Pass {
 
 }  // namespace
 
-void RunLayers(const Layers& layers, const Workers& workers) { Pass(layers, workers).Run(); }
+void RunLayers(const Layers& layers, const Workers& workers) {
+  const Workers::Hold hold;
+  Pass(layers, workers).Run();
+}
 
 }  // namespace harness::HARNESS_ISA

@@ -33,15 +33,20 @@ bool PointsInside(const Matrix& matrix, int64_t layers, bool may_be_pruned) {
 const char* ReadMatrices(ffi::RemainingArgs arrays, Numbers counts, Numbers numbers, int64_t experts, int64_t lanes,
                          Layers& l) {
   const int64_t queries = l.attention.heads * l.attention.head_dim, keys = l.attention.kv_heads * l.attention.head_dim;
-  const int64_t shapes[kMatrices][2] = {{queries, l.hidden}, {keys, l.hidden},    {keys, l.hidden},   {l.hidden, queries},
-                                        {l.inner, l.hidden}, {l.inner, l.hidden}, {l.hidden, l.inner}};
-  if (counts.size() != kMatrices) return "a layer has seven matrices";
+  const int64_t shapes[kMatrices][2] = {
+      {queries, l.hidden}, {keys, l.hidden},    {keys, l.hidden},    {l.hidden, queries},
+      {l.inner, l.hidden}, {l.inner, l.hidden}, {l.hidden, l.inner},
+  };
+  if (counts.size() != kMatrices || *std::min_element(counts.begin(), counts.end()) < 1) {
+    return "each of a layer's seven matrices needs a stack";
+  }
   StackReader reader(arrays, numbers, lanes, 3 * kMatrices);
   for (int name = 0; name < kMatrices; ++name) {
     Matrix& matrix = l.matrices[name];
     const auto [rows, columns] = shapes[name];
     matrix.count = name >= kGate ? experts : 1;
-    const auto stack = arrays.get<ffi::Buffer<ffi::S32>>(3 * name), place = arrays.get<ffi::Buffer<ffi::S32>>(3 * name + 1);
+    const auto stack = arrays.get<ffi::Buffer<ffi::S32>>(3 * name);
+    const auto place = arrays.get<ffi::Buffer<ffi::S32>>(3 * name + 1);
     const auto bias = arrays.get<Vectors>(3 * name + 2);
     if (!stack.has_value() || !place.has_value() || !bias.has_value() || !HasShape(*stack, {l.layers, matrix.count}) ||
         !HasShape(*place, {l.layers, matrix.count}) || !Optional(*bias, {l.layers, rows}, matrix.bias)) {
@@ -99,7 +104,9 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::AnyBuffer old_keys, ffi::AnyBuffer old
                     Optional(router, {l.layers, experts, l.hidden}, l.router) &&
                     (l.router ? active_experts > 0 && active_experts <= experts : experts == 1);
   if (!fits) return Invalid("the shapes of the arrays disagree, or the start is negative");
-  if (const char* problem = ReadMatrices(arrays, counts, numbers, experts, WidestBuild(lanes), l)) return Invalid(problem);
+  if (const char* problem = ReadMatrices(arrays, counts, numbers, experts, WidestBuild(lanes), l)) {
+    return Invalid(problem);
+  }
 
   Scratch<float> scratch;
   if (!keys->element_count()) {

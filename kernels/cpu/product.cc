@@ -3,6 +3,7 @@
 #include "product.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "hadamard.h"
 #include "scratch.h"
@@ -46,28 +47,10 @@ class Block {
   }
 
   void Multiply(const Activations& inputs, int64_t item) const {
-    const Variant& variant = product.variant();
-    const int64_t first = item * tiles_, tiles = std::min(tiles_, stack_.tiles() - first);
-    const auto tile = [&](int64_t i) { return Tile{stack_, product.matrix, first + i, variant.prefetch}; };
-    if (product.m == 1 && kernels_.multiply_row) {
-      Totals totals;
-      kernels_.multiply_row(tile(0), inputs, totals);
-      return Write(totals, 0, first);
-    }
-    Totals totals[kTallestBlock * kMostTiles];
-    std::memset(totals, 0, product.m * tiles * sizeof(Totals));
-    Panel panels[kMostTiles];
-    for (int64_t column = 0; column < x.padded; column += variant.panel) {
-      for (int64_t i = 0; i < tiles; ++i) {
-        panels[i].first = column;
-        panels[i].last = std::min(column + variant.panel, x.padded);
-        kernels_.unpack(tile(i), inputs, panels[i]);
-      }
-      MultiplyPanels(panels, tiles, inputs, product.m, variant.unroll, totals);
-    }
-    for (int64_t row = 0; row < product.m; ++row) {
-      for (int64_t i = 0; i < tiles; ++i) Write(totals[row * tiles + i], row, first + i);
-    }
+    if (product.m > 1 || !kernels_.multiply_row) return MultiplyThroughPanels(inputs, item * tiles_);
+    Totals totals;
+    kernels_.multiply_row(TileAt(item), inputs, totals);
+    Write(totals, 0, item);
   }
 
   // Once all items are done.
@@ -87,6 +70,27 @@ class Block {
   int64_t input_bytes() const { return product.m > 1 ? x.bytes() : 0; }
   // A rotation mixes the padding in, and the result has no room for that.
   int64_t output_bytes() const { return width_ > stack_.rows ? product.m * width_ * sizeof(float) : 0; }
+
+  Tile TileAt(int64_t number) const { return {stack_, product.matrix, number, product.variant().prefetch}; }
+
+  __attribute__((noinline)) void MultiplyThroughPanels(const Activations& inputs, int64_t first) const {
+    const Variant& variant = product.variant();
+    const int64_t tiles = std::min(tiles_, stack_.tiles() - first);
+    Totals totals[kTallestBlock * kMostTiles];
+    std::memset(totals, 0, product.m * tiles * sizeof(Totals));
+    Panel panels[kMostTiles];
+    for (int64_t column = 0; column < x.padded; column += variant.panel) {
+      for (int64_t i = 0; i < tiles; ++i) {
+        panels[i].first = column;
+        panels[i].last = std::min(column + variant.panel, x.padded);
+        kernels_.unpack(TileAt(first + i), inputs, panels[i]);
+      }
+      MultiplyPanels(panels, tiles, inputs, product.m, variant.unroll, totals);
+    }
+    for (int64_t row = 0; row < product.m; ++row) {
+      for (int64_t i = 0; i < tiles; ++i) Write(totals[row * tiles + i], row, first + i);
+    }
+  }
 
   HARNESS_INLINE void Write(const Totals& totals, int64_t row, int64_t tile) const {
     float* const out = y_ + row * width_ + tile * kTile;
@@ -179,7 +183,11 @@ void Multiply(const std::vector<Product>& products, const Workers& workers) {
       Product rows = product;
       rows.m = blocks > 1 ? product.m * (i + 1) / blocks - first : product.m;
       rows.out += first * product.stack->rows;
-      product.picks ? void(rows.picks += first) : void(rows.x += first * product.stack->columns);
+      if (product.picks) {
+        rows.picks += first;
+      } else {
+        rows.x += first * product.stack->columns;
+      }
       first += rows.m;
       slice.emplace_back(rows);
       if ((inputs += rows.m * product.stack->padded()) >= kSliceInputs * workers.threads()) {

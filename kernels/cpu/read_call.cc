@@ -9,7 +9,7 @@ namespace {
 
 ffi::Error Read(ffi::ThreadPool pool, ffi::BufferR1<ffi::U32> words, ffi::ResultBufferR0<ffi::U32> out,
                 int64_t streams, int64_t prefetch) {
-  if (words.element_count() % kReadUnit) return ffi::Error::InvalidArgument("read: the length must be a multiple of 1024");
+  if (words.element_count() % kReadUnit) return ffi::Error::InvalidArgument("read: 1024 must divide the length");
   std::atomic<uint32_t> sum{0};
   Workers(pool).ForRanges(words.element_count() / kReadUnit, kReadUnit / 8, [&](int64_t begin, int64_t end) {
     sum += HARNESS_CHOOSE(SumWords, 16)(words.typed_data() + begin * kReadUnit, end - begin, streams, prefetch);

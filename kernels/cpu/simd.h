@@ -209,7 +209,9 @@ struct Opposite {
 // Of each two lanes that are `kDistance` apart, the lower gets one of them from `a`, and the upper that one from `b`.
 template <int kDistance, bool kUpper>
 struct Gathered {
-  static constexpr int Of(int lane) { return (lane & kDistance ? kLanes : 0) + (lane & ~kDistance) + kUpper * kDistance; }
+  static constexpr int Of(int lane) {
+    return (lane & kDistance ? kLanes : 0) + (lane & ~kDistance) + kUpper * kDistance;
+  }
 };
 
 // Each lane trades places with the one `kDistance` away.

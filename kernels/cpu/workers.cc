@@ -22,6 +22,8 @@ constexpr int kSpinsBeforeYielding = 1000;
 // woken stays this long for the next loop.
 constexpr std::chrono::microseconds kLinger(50);
 
+alignas(64) std::atomic<int64_t> holds{0};
+
 template <typename Condition>
 void SpinUntil(Condition condition) {
   for (int64_t spins = 0; !condition(); ++spins) {
@@ -129,7 +131,9 @@ class Crew {
   // Null once the thread has lingered in vain, and has left the crew.
   std::shared_ptr<Loop> TakePlace() {
     const auto deadline = std::chrono::steady_clock::now() + kLinger;
-    const auto late = [&] { return std::chrono::steady_clock::now() > deadline; };
+    const auto late = [&] {
+      return !holds.load(std::memory_order_relaxed) && std::chrono::steady_clock::now() > deadline;
+    };
     while (true) {
       SpinUntil([&] { return any_place_.load(std::memory_order_relaxed) || late(); });
       const std::lock_guard guard(lock_);
@@ -158,12 +162,19 @@ Crew& crew = *new Crew;  // Never destroyed, since a thread may still linger as 
 
 }  // namespace
 
+Workers::Hold::Hold() { ++holds; }
+Workers::Hold::~Hold() { --holds; }
+
 Workers::Workers(xla::ffi::ThreadPool& pool) : pool_(pool), threads_(std::max<int64_t>(pool.num_threads(), 1)) {}
 
 void Workers::Run(int64_t count, int64_t cycles, Task body) const {
   const int64_t threads = std::min({threads_, count, count * cycles / kCyclesPerThread});
   if (threads <= 1) return body(0, count, 0);
+  Share(count, cycles, threads, std::move(body));
+}
 
+// An exception would leave the other threads in a body whose memory is gone.
+void Workers::Share(int64_t count, int64_t cycles, int64_t threads, Task body) const noexcept {
   const auto loop = std::make_shared<Loop>(std::move(body), count, cycles, threads);
   for (int64_t missing = crew.Open(loop, threads_ - 1); missing > 0; --missing) pool_.Schedule([] { crew.Serve(); });
   loop->Work(0);

@@ -20,6 +20,12 @@ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 class Workers {
  public:
+  // While one exists, a thread that has joined a loop waits for the next, however long that takes.
+  struct Hold {
+    Hold();
+    ~Hold();
+  };
+
   explicit Workers(xla::ffi::ThreadPool& pool);
 
   int64_t threads() const { return threads_; }
@@ -41,6 +47,7 @@ class Workers {
 
  private:
   void Run(int64_t count, int64_t cycles, Task body) const;
+  void Share(int64_t count, int64_t cycles, int64_t threads, Task body) const noexcept;
 
   xla::ffi::ThreadPool& pool_;
   const int64_t threads_;

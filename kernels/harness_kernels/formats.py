@@ -151,9 +151,10 @@ class Format:
 
 
 class Tuned(NamedTuple):
-    """The variant of a back end's product for inputs of about `m` rows. See `product.variants`."""
+    """The variant of a back end's product for inputs like [batch, m, columns]. See `product.variants`."""
 
     backend: str
+    batch: int
     m: int
     knobs: tuple[tuple[str, int], ...]
 

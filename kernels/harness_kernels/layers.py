@@ -1,6 +1,7 @@
 """All layers of a decoder as one CPU kernel. Its reference is the same model built from `matmul` and `attention`.
 
 A layer is attention and then a gated MLP or a mixture of them, each with an RMS norm before it and added to the stream.
+A pruned expert adds nothing, not even a bias.
 """
 
 import dataclasses
@@ -78,9 +79,10 @@ def run(
     for name in _MATRICES:
         stacks, stack, place = matrices[name]
         tables += [stack, place, vectors.get(f"{name}_bias", nothing)]
-        usual = max(batch * t * settings.active_experts // experts if stack.shape[1] > 1 else batch * t, 2)
+        entries = settings.active_experts if stack.shape[1] > 1 else 1
+        usual = -(-batch * t * entries // stack.shape[1])  # The rows that meet one matrix.
         for one in stacks:
-            configs = (cpu.configured(1, m, one, variants.bound(one, "cpu", m), lanes) for m in (1, usual))
+            configs = (cpu.configured(1, m, one, variants.bound(one, "cpu", entries, m), lanes) for m in (1, usual))
             its_arrays, its_numbers = cpu.describe(one, *configs)
             arrays, numbers = arrays + its_arrays, numbers + its_numbers
     held = cache or (jnp.zeros(0), jnp.zeros(0))

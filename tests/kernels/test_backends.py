@@ -26,6 +26,7 @@ for format in kernels.Format(4, 64), kernels.Format(3, code="trellis", row_hadam
     for m in 1, 200:
         results.append(kernels.matmul(rng.standard_normal((2, m, 640)), stack, np.zeros(2, int), backend="cpu"))
 results.append(kernels.attention(q, k, k, 150, backend="cpu"))
+results.append(kernels.attention(q[:1, :40], k[:1, :40, :1], k[:1, :40, :1], 7, backend="cpu"))  # Few heads.
 print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
 """
 

@@ -182,7 +182,7 @@ def test_the_largest_products_of_bytes_do_not_saturate(lanes, bits, sign):
 def test_a_variant_that_cannot_run_is_refused(knobs):
     stack, _ = random_stack(np.random.default_rng(0), ROTATED_TRELLIS, 32, 64)
     with pytest.raises(Exception, match="no such variant"):
-        matmul(np.ones((1, 1, 64)), variants.bind(stack, "cpu", {1: knobs}), np.zeros(1, int)).block_until_ready()
+        matmul(np.ones((1, 1, 64)), variants.bind(stack, "cpu", {(1, 1): knobs}), np.zeros(1, int)).block_until_ready()
 
 
 @pytest.mark.parametrize(
@@ -193,17 +193,17 @@ def test_one_jitted_function_runs_the_variant_that_is_bound(backend, knob, value
     run, default = jax.jit(functools.partial(matmul, backend=backend)), variants.default(backend, 1, 1, stack)
     marks = [variants.mark(backend, default | {knob: value}) for value in values]
     for value, expected in zip(values, ([True, False], [False, True]), strict=True):
-        bound = variants.bind(stack, backend, {1: {knob: value}})
+        bound = variants.bind(stack, backend, {(1, 1): {knob: value}})
         text = run.lower(np.ones((1, 1, 256)), bound, np.zeros(1, int)).compile().as_text()
         assert [mark in text for mark in marks] == expected
 
 
 def test_a_variant_serves_only_its_back_end_and_like_inputs():
     stack, _ = random_stack(np.random.default_rng(0), Format(4), 16, 32)
-    stack = variants.bind(stack, "cpu", {1: {"prefetch": 0}, 512: {"panel": 128}})
-    found = [variants.bound(stack, "cpu", m) for m in (1, 3, 16, 128, 2048, 4096)]
+    stack = variants.bind(stack, "cpu", {(1, 1): {"prefetch": 0}, (8, 1): {"bytes": 0}, (1, 512): {"panel": 128}})
+    found = [variants.bound(stack, "cpu", 1, m) for m in (1, 3, 16, 128, 2048, 4096)]
     assert found == [{"prefetch": 0}] * 2 + [{}] + [{"panel": 128}] * 2 + [{}]
-    assert variants.bound(stack, "triton", 1) == {}
+    assert (variants.bound(stack, "cpu", 8, 1), variants.bound(stack, "triton", 1, 1)) == ({"bytes": 0}, {})
 
 
 def test_a_long_input_meets_the_outliers_in_parts(monkeypatch):

@@ -17,6 +17,7 @@ import sys
 import jax
 import jax.numpy as jnp
 
+from harness.evaluate import rig
 from harness_kernels import Format, Packed, best_path, cards, hadamard, matmul
 from harness_kernels.cards import CARDS, find_toolkit, what_is_missing
 from harness_kernels.product import triton
@@ -60,6 +61,13 @@ def encoder(batch, n):
     return encode, (jax.ShapeDtypeStruct((32, batch, n), jnp.float32), *integers)
 
 
+def timed_chain():
+    """As `harness bench` runs the product."""
+    x, index = jax.ShapeDtypeStruct((1, 1, 4096), jnp.float32), jax.ShapeDtypeStruct((1,), jnp.int32)
+    matrix = stack(Format(4, hadamard=512, scaled=True), 8192, 4096, 32)
+    return functools.partial(rig.chain, backend="triton"), (x, matrix, [index] * 3)
+
+
 def rotation(rows, columns, block):
     return functools.partial(hadamard, block=block, backend="triton"), (
         jax.ShapeDtypeStruct((rows, columns), jnp.float32),
@@ -88,6 +96,7 @@ CASES = {
     "qwen-decode-residuals": product(Format(4, 128, outliers=50, rank=16), 8192, 4096, whole=True),
     "qwen-hadamard": rotation(128, 4096, 512),
     "qwen-hadamard-whole-row": rotation(2, 4096, 4096),
+    "timed-chain": timed_chain(),
     "layers": layers(),
     "encoder": encoder(4096, 256),
 }

@@ -28,7 +28,7 @@ def matmul(x: jax.Array, matrix: Packed, index: jax.Array, *, backend: Backend |
 
 
 def _on_backend(x: jax.Array, matrix: Packed, index: jax.Array, backend: Backend) -> jax.Array:
-    knobs = variants.bound(matrix, backend, x.shape[1])
+    knobs = variants.bound(matrix, backend, len(x), x.shape[1])
     match backend:
         case "cpu":
             return cpu.matmul(x, matrix, index, knobs=knobs)

@@ -24,6 +24,7 @@ from harness_kernels.formats import CHUNK, TILE, Packed, round_up
 from harness_kernels.packing import transform_input, transform_output
 from harness_kernels.product import triton_planes, triton_trellis
 from harness_kernels.product.triton_step import Ref, Step, deal, locate
+from harness_kernels.rotate import triton as rotation
 
 _PROGRAMS_TO_FILL = 512  # About four on each multiprocessor of an A100 or H100.
 
@@ -144,6 +145,9 @@ def matmul(
         raise ValueError(f"step must be a multiple of {CHUNK} that divides {_longest_step(matrix)}, not {config.step}")
 
     backend: Backend = "interpret" if interpret else "triton"
+    blocks = matrix.format.hadamard_block(matrix.columns), matrix.format.row_hadamard_block(matrix.rows)
+    if not rotation.can_run(batch * m * round_up(max(matrix.rows, matrix.columns), CHUNK), max(blocks)):
+        backend = "xla"
     x = transform_input(x, matrix, index, backend).astype(jnp.bfloat16)
     x = deal(x.reshape(-1, config.step), 4).reshape(x.shape)
     zeros, zeros_picked = matrix.zeros, False

@@ -5,7 +5,6 @@ A variant is a value for each of a back end's knobs, which are the fields of its
 
 import dataclasses
 import importlib
-import math
 from collections.abc import Mapping
 from types import ModuleType
 
@@ -14,7 +13,7 @@ from harness_kernels.formats import Packed, Tuned
 
 Knobs = Mapping[str, int]
 
-_REACH = 4  # A variant serves inputs of up to this many times the rows that it was tuned for, or fewer by as much.
+_REACH = 4  # A variant serves inputs whose shape is within this factor of the one that it was tuned for.
 
 
 def _version(backend: Backend) -> ModuleType:
@@ -42,14 +41,18 @@ def mark(backend: Backend, knobs: Knobs) -> str:
     return version.mark(version.Config(**knobs))
 
 
-def bind(matrix: Packed, backend: Backend, by_rows: Mapping[int, Knobs]) -> Packed:
-    """With a variant for inputs of each number of rows. They are static, so no program for other ones is reused."""
-    tuned = (Tuned(backend, m, tuple(sorted(knobs.items()))) for m, knobs in sorted(by_rows.items()))
+def bind(matrix: Packed, backend: Backend, by_input: Mapping[tuple[int, int], Knobs]) -> Packed:
+    """With a variant for each batch and number of rows. They are static, so no program for other ones is reused."""
+    tuned = (Tuned(backend, *shape, tuple(sorted(knobs.items()))) for shape, knobs in sorted(by_input.items()))
     return dataclasses.replace(matrix, variants=tuple(tuned))
 
 
-def bound(matrix: Packed, backend: Backend, m: int) -> dict[str, int]:
+def bound(matrix: Packed, backend: Backend, batch: int, m: int) -> dict[str, int]:
     """The one that was tuned for the most similar inputs. Empty for the default."""
-    near = [(abs(math.log(max(m, 1) / one.m)), one.knobs) for one in matrix.variants if one.backend == backend]
-    distance, knobs = min(near, default=(0, ()))
-    return dict(knobs) if distance <= math.log(_REACH) else {}
+
+    def apart(own: int, tuned: int) -> float:
+        return max(own / tuned, tuned / max(own, 1))
+
+    near = [(apart(batch, one.batch) * apart(m, one.m), one.knobs) for one in matrix.variants if one.backend == backend]
+    distance, knobs = min(near, default=(1, ()))
+    return dict(knobs) if distance <= _REACH else {}

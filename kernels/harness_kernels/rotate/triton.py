@@ -11,7 +11,12 @@ from jax.experimental.pallas import triton as plt
 
 _VALUES_PER_WARP = 256
 _MOST_WARPS = 16
-LARGEST_BLOCK = 2**14
+_LARGEST_BLOCK = 2**14  # That a multiprocessor's registers hold.
+_MOST_VALUES = 2**31 - _LARGEST_BLOCK  # Places are int32.
+
+
+def can_run(length: int, block: int) -> bool:
+    return block <= _LARGEST_BLOCK and length <= _MOST_VALUES
 
 
 def _kernel(x_ref: Any, out_ref: Any, *, block: int, span: int) -> None:
@@ -28,8 +33,8 @@ def _kernel(x_ref: Any, out_ref: Any, *, block: int, span: int) -> None:
 
 def hadamard(x: jax.Array, block: int, *, interpret: bool) -> jax.Array:
     """Of a flat array. With `interpret` the kernel runs as plain JAX, on any device."""
-    if block > LARGEST_BLOCK:
-        raise ValueError(f"a GPU's registers hold blocks of up to {LARGEST_BLOCK}, not {block}")
+    if not can_run(len(x), block):
+        raise ValueError(f"the GPU's kernel takes blocks up to {_LARGEST_BLOCK}, and up to {_MOST_VALUES} values")
     span = max(block, _VALUES_PER_WARP)
     return pl.pallas_call(
         functools.partial(_kernel, block=block, span=span),
