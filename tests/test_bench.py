@@ -220,7 +220,7 @@ def test_rates_are_worked_out_from_the_timings(monkeypatch):
 
     narrow = device_rates._NARROW | {"num_hidden_layers": 1, "vocab_size": 16}
     arch = architecture.from_config(narrow)
-    seconds = (arch.block_weights / 2 + 8 * 1024) / 1e10 + 50e-6
+    seconds = (arch.block_weights / 2 + 12 * 1024) / 1e10 + 50e-6
     monkeypatch.setattr(device_rates, "_NARROW", narrow)
     monkeypatch.setattr(rig.Rig, "__init__", lambda its, problem: setattr(its, "problem", problem))
     monkeypatch.setattr(rig.Rig, "compiled", compiled)

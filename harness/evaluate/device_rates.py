@@ -15,7 +15,7 @@ from harness.plan.rates import Decoding, Rates, kv_bytes_per_token, read_per_tok
 from harness_kernels import WIDTHS, Format, default_backend
 
 _ROUNDS = 7
-_TOKENS = 16
+_TOKENS = 24
 _MANY_ROWS = 32
 _GRID = Format(4, hadamard=512, scaled=True)
 # The widths in between are interpolated. Only a grid's arithmetic is quick enough for its width to matter much.
@@ -26,8 +26,8 @@ _TIMED = {
     "sparse": (dataclasses.replace(_GRID, sparse=True), (4,)),
 }
 # So narrow that what lies between its products is a large part of its time.
-_NARROW = {"model_type": "llama", "num_hidden_layers": 48, "hidden_size": 512, "intermediate_size": 1536}
-_NARROW |= {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 8192, "tie_word_embeddings": True}
+_NARROW = {"model_type": "llama", "num_hidden_layers": 28, "hidden_size": 768, "intermediate_size": 2048}
+_NARROW |= {"num_attention_heads": 12, "num_key_value_heads": 4, "vocab_size": 65_536, "tie_word_embeddings": True}
 
 
 def _clock(format: Format, m: int = 1) -> timing.Clock:

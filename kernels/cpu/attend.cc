@@ -145,7 +145,7 @@ class Head {
   }
 
   void Prefetch(const T* page) const {
-    for (int64_t i = 0; i < kPage * dim_; i += kCacheLine / sizeof(T)) __builtin_prefetch(page + i);
+    for (int64_t i = 0; i < kPage * dim_; i += kCacheLine / sizeof(T)) SendFor(page + i);
   }
 
   // Turns one query's scores into weights, and rescales what it has summed if the peak has risen.

@@ -24,7 +24,7 @@ __attribute__((noinline, flatten)) void MultiplyRows(const Panel* panels, const 
     do {
       Ints weights[kWidth];
       Unroll<kWidth>([&](auto v) { weights[v] = panels[v / kVectors].pairs[pair][v % kVectors]; });
-      __builtin_prefetch(ahead);
+      SendFor(ahead);
       Unroll<kRows>([&](auto r) {
         const int16_t* inputs = values + r * kLongestRun;
         if constexpr (kWidth == 1) {

@@ -42,8 +42,8 @@ class Groups {
   const int zero_shift;
 
   HARNESS_INLINE void Prefetch(int64_t column) const {
-    __builtin_prefetch(scales_ + At(column, 0) + kPrefetchGroups * kTile);
-    if (zeros_) __builtin_prefetch(zeros_ + At(column, 0) + kPrefetchGroups * kTile);
+    SendFor(scales_ + At(column, 0) + kPrefetchGroups * kTile);
+    if (zeros_) SendFor(zeros_ + At(column, 0) + kPrefetchGroups * kTile);
   }
 
   HARNESS_INLINE Floats Scale(int64_t column, int vector) const { return LoadFloats(scales_ + At(column, vector)); }

@@ -13,7 +13,7 @@ uint32_t SumWords(const uint32_t* words, int64_t units, int64_t streams, int64_t
     for (const uint32_t* at = words; at < words + length; at += kLine) {
       Unroll<decltype(count)::value>([&](auto stream) {
         const uint32_t* line = at + stream * length;
-        if (prefetch) __builtin_prefetch(reinterpret_cast<const char*>(line) + prefetch);
+        if (prefetch) SendFor(reinterpret_cast<const char*>(line) + prefetch);
         Unroll<kLine / kLanes>([&](auto v) { sum += Load<Words>(line + v * kLanes); });
       });
     }

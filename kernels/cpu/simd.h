@@ -44,6 +44,12 @@ HARNESS_INLINE void Store(void* to, T value) {
   std::memcpy(to, &value, sizeof(T));
 }
 
+// A prefetch. GCC takes a function or lambda that does nothing else for pure, and drops the call.
+HARNESS_INLINE void SendFor(const void* line) {
+  __builtin_prefetch(line);
+  asm volatile("");
+}
+
 template <typename To, typename From>
 HARNESS_INLINE To BitCast(From value) {
   static_assert(sizeof(To) == sizeof(From));

@@ -29,7 +29,7 @@ TileKernels MappedKernels();  // For a table, 2:4 or both.
 template <int kBits>
 HARNESS_INLINE const uint32_t* Chunk(const uint32_t* words, uint64_t column, int64_t prefetch) {
   const uint32_t* chunk = words + column / kChunk * kBits * kTile;
-  Unroll<kBits>([&](auto line) { __builtin_prefetch(reinterpret_cast<const char*>(chunk + line * kTile) + prefetch); });
+  Unroll<kBits>([&](auto line) { SendFor(reinterpret_cast<const char*>(chunk + line * kTile) + prefetch); });
   return chunk;
 }
 

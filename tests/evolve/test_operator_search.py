@@ -17,7 +17,7 @@ from harness.plan import local
 from harness_kernels import Format, variants
 from harness_kernels.product import cpu
 
-PROBLEM = Problem(Format(4, 32), 48, 256, 2)
+PROBLEM = Problem(Format(3, 32), 48, 256, 2)
 
 
 @pytest.fixture(autouse=True)

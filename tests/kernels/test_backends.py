@@ -1,4 +1,6 @@
 import os
+import platform
+import shutil
 import subprocess
 import sys
 
@@ -6,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from harness_kernels import Format, default_backend, fallback_reason, matmul, native
+from harness_kernels import WIDTHS, Format, default_backend, fallback_reason, matmul, native
 
 from .dense_oracle import random_stack
 
@@ -53,6 +55,14 @@ def test_results_do_not_depend_on_the_number_of_threads():
         return subprocess.check_output([sys.executable, "-c", DIGEST_OF_RESULTS], env=environment)
 
     assert digest(1) == digest(7)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("objdump"), reason="needs x86's objdump")
+def test_the_compiler_has_kept_the_prefetches():
+    """GCC once dropped them, and the variants that differ in how far ahead they look were all one."""
+    code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", native._path()], text=True)
+    builds, kernels_that_read = 3, 4  # A grid and a trellis, each for one row and for many.
+    assert code.count("prefetcht0") >= builds * kernels_that_read * sum(WIDTHS)
 
 
 def test_a_loop_that_switches_between_stacks_copies_none_of_them():

@@ -35,7 +35,9 @@ def choose_config(batch: int, m: int, matrix: Packed, lanes: int = 16) -> Config
     lanes = native.lanes(lanes)
     tiles, unroll = max(_MOST_UNROLLED[lanes].items())
     bytes = int(_has_bytes(matrix, lanes))
-    return Config(bytes=bytes, prefetch=2048, tiles=tiles, unroll=unroll, panel=512 // tiles, block_m=192)
+    # With so little to unpack, the CPU runs far enough ahead by itself.
+    prefetch = 0 if bytes and m == 1 and lanes == 16 and matrix.format.bits in (4, 8) else 1024
+    return Config(bytes=bytes, prefetch=prefetch, tiles=tiles, unroll=unroll, panel=512 // tiles, block_m=192)
 
 
 def choices(batch: int, m: int, matrix: Packed, lanes: int = 16) -> dict[str, tuple[int, ...]]:
