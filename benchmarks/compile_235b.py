@@ -114,7 +114,7 @@ def figures(compiled: jax.stages.Compiled) -> dict[str, int]:
         "temporary_bytes": memory.temp_size_in_bytes,
         "in_place_bytes": memory.alias_size_in_bytes,
         "largest_copy_bytes": max(moved, default=0),
-        "kernels": text.count('custom_call_target="__gpu$xla.gpu.triton"'),
+        "kernels": sum("__gpu$xla.gpu.triton" in line and "packed_matmul" in line for line in text.splitlines()),
         "all_reduces": len(re.findall(r" all-reduce(?:-start)?\(", text)),
     }
 

@@ -8,7 +8,7 @@ from harness.compress.operators import Gptq, Grid, Hadamard, Nearest, Scale, Shr
 from harness.compress.recipe import Recipe, Steps, Variant
 from harness.models.architecture import MATRICES, Architecture
 from harness.plan.memory import Footprint
-from harness.plan.rates import Decoding
+from harness.plan.rates import ASSUMED_DECODING, Decoding
 from harness_kernels import WIDTHS, Format
 
 # A token's row must be read by itself, which rules out a trellis and a rotation of the rows.
@@ -50,7 +50,11 @@ def table(arch: Architecture, bits: int) -> int:
 
 
 def footprint(
-    arch: Architecture, recipe: Recipe, table_widths: Iterable[int], decoding: Decoding, ends_as: Recipe | None = None
+    arch: Architecture,
+    recipe: Recipe,
+    table_widths: Iterable[int],
+    decoding: Decoding = ASSUMED_DECODING,
+    ends_as: Recipe | None = None,
 ) -> Footprint:
     """`ends_as` is a recipe whose speed a search from this one is expected to end with."""
 
