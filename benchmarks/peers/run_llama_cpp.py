@@ -6,6 +6,7 @@
 
 import argparse
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -81,6 +82,8 @@ def compress(args: argparse.Namespace, model: PreTrainedModel) -> dict[str, prot
         options = ["--ctx-size", args.window, "--chunks", len(rows), "--threads", threads, "--no-ppl"]
         call(args.binaries / "llama-imatrix", "--model", exact, "--file", text, "--output", imatrix, *options)
         call(args.binaries / "llama-quantize", "--imatrix", imatrix, exact, quantized, args.type, threads)
+        if args.gguf:
+            shutil.copyfile(quantized, args.gguf)
         return dict(read(quantized, model))
 
 
@@ -89,7 +92,10 @@ if __name__ == "__main__":
     parser.add_argument("binaries", type=protocol.existing, help="the folder of llama-imatrix and llama-quantize")
     parser.add_argument("converter", type=protocol.existing, help="convert_hf_to_gguf.py, in llama.cpp's tree")
     parser.add_argument("--type", default="IQ4_XS", help="a type of llama-quantize, such as Q4_0")
+    parser.add_argument("--gguf", type=Path, help="a new file in which to keep the quantized model, to time it")
     args = parser.parse_args()
+    if args.gguf and (args.gguf.exists() or not args.gguf.parent.is_dir()):
+        parser.error(f"{args.gguf} must be a new file in a folder that exists")
     args.binaries = args.binaries.resolve()  # A bare "." would turn into a search of PATH.
     for program in ("llama-imatrix", "llama-quantize"):
         if not (args.binaries / program).is_file():
