@@ -35,8 +35,11 @@ def choose_config(batch: int, m: int, matrix: Packed, lanes: int = 16) -> Config
     lanes = native.lanes(lanes)
     tiles, unroll = max(_MOST_UNROLLED[lanes].items())
     bytes = int(_has_bytes(matrix, lanes))
-    # With so little to unpack, the CPU runs far enough ahead by itself.
-    prefetch = 0 if bytes and m == 1 and lanes == 16 and matrix.format.bits in (4, 8) else 1024
+    prefetch = 1024
+    if m == 1 and lanes == 8 and matrix.format.code == "grid":
+        prefetch = 4096  # About a tenth faster on Zen 3.
+    elif m == 1 and lanes == 16 and bytes and matrix.format.bits in (4, 8):
+        prefetch = 0  # With so little to unpack, the CPU runs far enough ahead by itself.
     return Config(bytes=bytes, prefetch=prefetch, tiles=tiles, unroll=unroll, panel=512 // tiles, block_m=192)
 
 
