@@ -4,6 +4,8 @@ import dataclasses
 import json
 import shutil
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
@@ -67,6 +69,15 @@ def test_the_original_scores_as_in_transformers(workspace, tmp_path, family, cha
     tiny.save_tokenizer(folder)
     sitting, model = examine(workspace, folder), model.float()
     assert_agrees(sitting.answers(sitting.original, "original"), folder, model, model, tolerance)
+
+
+@pytest.mark.parametrize("has_bfloat16", [True, False])
+def test_bfloat16_weights_meet_rounded_inputs_on_any_processor(monkeypatch, has_bfloat16):
+    monkeypatch.setattr(subject, "_has_bfloat16", lambda: has_bfloat16)
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((1, 5, 96), np.float32), rng.standard_normal((48, 96)).astype(jnp.bfloat16)
+    found = jax.jit(lambda matrix, x: matrix(x, jnp.zeros(1, jnp.int32)))(subject._as_stored(weight), x)
+    np.testing.assert_allclose(found, x.astype(jnp.bfloat16).astype(float) @ weight.astype(float).T, atol=1e-4)
 
 
 def test_mixed_and_pruned_experts_score_as_their_dequantized_weights(workspace, moe):

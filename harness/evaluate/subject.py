@@ -1,6 +1,7 @@
 """A model as tasks see it: a block at a time, multiplied in the form in which it is stored."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from harness.models.checkpoint import Checkpoint
 from harness.models.decoder import Ends
 from harness.models.layer import Layer
 from harness.models.linear import Dense, Quantized
+from harness.plan import local
 from harness.workspace import store
 
 
@@ -25,10 +27,24 @@ class _Bfloat16(Dense):
         return product.reshape(*x.shape[:-1], -1)
 
 
+class _Widened(Dense):
+    """The same products in float32, which is quicker on a CPU that has no bfloat16 instructions."""
+
+    def __call__(self, x: jax.Array, index: jax.Array) -> jax.Array:
+        # XLA may drop a cast to bfloat16 and back.
+        return super().__call__(jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7), index)
+
+
+@functools.cache
+def _has_bfloat16() -> bool:
+    return jax.default_backend() != "cpu" or local.cpu_multiplies_bfloat16()
+
+
 def _as_stored(matrix: Any) -> Dense:
-    if matrix.dtype == jnp.bfloat16:
-        return _Bfloat16(jnp.asarray(matrix[None]))
-    return Dense(jnp.asarray(matrix[None], jnp.float32))
+    if matrix.dtype != jnp.bfloat16:
+        return Dense(jnp.asarray(matrix[None], jnp.float32))
+    stored = jnp.asarray(matrix[None])
+    return _Bfloat16(stored) if _has_bfloat16() else _Widened(stored.astype(jnp.float32))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,6 +43,14 @@ def cache_bytes() -> int:
     return min(max(sum(caches.values()), _LEAST_CACHE), _MOST_CACHE)
 
 
+def _cpu_info() -> dict[str, str]:
+    return dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", _CPU_INFO.read_text())) if _CPU_INFO.exists() else {}
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info().get("flags", "").split())
+
+
 def cpu() -> Device:
     memory = psutil.virtual_memory().total
     if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
@@ -72,7 +80,7 @@ def device_name() -> str:
     if card := _card():
         known = devices.nearest(*card)
         return known.name if known else card[0]
-    info = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", _CPU_INFO.read_text())) if _CPU_INFO.exists() else {}
+    info = _cpu_info()
     model = f" ({info['cpu family']}-{info['model']})" if {"cpu family", "model"} <= info.keys() else ""
     return f"{info.get('model name', platform.machine())}{model}, {threads()} thread{'s' * (threads() > 1)}"
 
