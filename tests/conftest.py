@@ -47,6 +47,8 @@ def pytest_configure(config):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     if local.gpu() is None:
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+    if local.threads() == 1:  # XLA has a thread for each device at least, and its sums depend on their number.
+        os.environ["PJRT_NPROC"] = "2"
     local.start_jax()
 
 
