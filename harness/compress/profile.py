@@ -7,6 +7,7 @@ layers and the tables keep a sample of rows with their statistics, on which a re
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -31,11 +32,12 @@ from harness.workspace.scan import scan
 
 SAMPLED_LAYERS = 4
 SAMPLED_ROWS = 128
-_VERSION = 4
+_VERSION = 5
 _SAMPLED_LOADS = (0.5, 0.75, 0.25, 0.6)  # In each sampled layer, the quantile of the sampled expert's tokens.
 _GAIN_EXPERTS = 4  # In each layer, on which the gains of treating rows are measured.
 _SHRINKAGE = 0.25  # As in the `shrink` operator: without it, few tokens would make feedback look perfect.
 _FLOOR = 1e-3
+_OPENING = 8  # This part of each window says nothing of a cache: its first tokens have huge gradients, and read none.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -114,6 +116,11 @@ def importances(workspace: store.Workspace, profile: Profile, layer: int) -> Cal
         return importance.rescaled(Importance(**fields), narrow) if expert else Importance(**fields)
 
     return of
+
+
+def attention_curvature(workspace: store.Workspace, profile: Profile, layer: int) -> np.ndarray:
+    """[heads, head_dim, head_dim]: an error `e` in what a head gives each token costs a KL of `e @ curvature @ e`."""
+    return workspace.get(_result(profile.key, layer), ("attention",))["attention"]
 
 
 def _sample(stored: Arrays, matrix: str, tensors: str) -> Sample:
@@ -237,6 +244,8 @@ def _measure(job: Job, layer: Layer, trace: moments.Trace, sampled_expert: int |
         row_gains.append(np.average(np.array(measured, np.float64), axis=0, weights=weights))
         for field in Importance._fields:
             stored[f"importance.{matrix}.{field}"] = np.stack([getattr(its, field) for _, _, its in found[matrix]])
+    later = np.arange(len(trace["o"])) % job.search.shape[1] >= job.search.shape[1] // _OPENING
+    stored["attention"] = stream.checked(_by_head(trace["o"][later], layer.block.weight("o"), arch.heads))
     if arch.experts:
         effects = (trace["gates"][tokens, expert] * gates for expert, (tokens, gates) in enumerate(routes))
         stored["experts.removal"] = np.array(
@@ -244,6 +253,13 @@ def _measure(job: Job, layer: Layer, trace: moments.Trace, sampled_expert: int |
         )
         stored["experts.sensitivity"] = np.stack(sensitivities[-len(MLP) :], axis=1)
     return stored | {"sensitivity": np.stack([own.sum(0) for own in sensitivities]), "row_gains": np.stack(row_gains)}
+
+
+@functools.partial(jax.jit, static_argnames="heads")
+def _by_head(gradients: jax.Array, weight: jax.Array, heads: int) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        mixed = (gradients @ weight).reshape(len(gradients), heads, -1)
+        return jnp.einsum("thi,thj->hij", mixed, mixed) / (2 * len(mixed))
 
 
 def _tables(job: Job, state: Arrays, embedding: np.ndarray) -> Arrays:
