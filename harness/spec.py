@@ -19,12 +19,15 @@ from harness.quantities import parse_duration, parse_size
 __all__ = ["Spec", "check", "defaults"]
 
 SELF = "self"
-PINNED_TEXTS = ("wikitext2-valid", "wikitext2-test")  # Names, where a text is otherwise a path.
+PINNED_TEXTS = ("wikitext2-valid", "wikitext2-test", "pride-and-prejudice")  # Names, where a text is otherwise a path.
 NO_LLM = "none"
 CONFIG_OWNER = "_name_or_path"  # The key in which transformers notes whose config it is.
 _USUAL_VARIANTS = 12
+_USUAL_CACHES = 40
+_USUAL_LONG_WINDOWS = 4
+_USUAL_CONTEXTS = 2
 
-Objective = Literal["kl", "decode_speed", "size"]
+Objective = Literal["kl", "decode_speed", "size", "long_context"]
 TaskName = Literal["arc_easy", "piqa", "lambada"]
 ProposerName = Literal["graph", "llm", "random"]
 
@@ -83,22 +86,16 @@ class Budget(_Section):
     embedding_bits: Literal[2, 3, 4, 5, 6, 7, 8, 16] = 8  # Without `bits_per_weight`, the most that they may have.
     decode_speed: Annotated[float, Field(gt=0)] | None = None  # Tokens per second, at least.
     kl: Annotated[float, Field(gt=0)] | None = None
-    kv_bits: float | None = None
+    kv_bits: Annotated[float, Field(gt=0, le=16)] | None = None  # All of the cache's bits over its values, when full.
     time: Duration | None = None
     cache: Size = Field(default=typing.cast(int, "20 GiB"))
-
-    @pydantic.field_validator("kv_bits")
-    @classmethod
-    def _only_16(cls, bits: float | None) -> float | None:
-        if bits not in (None, 16):
-            raise ValueError("this release keeps the KV cache at 16 bits; leave the key unset")
-        return bits
 
 
 class Data(_Section):
     calibration: Name = SELF
     evaluation: Name = SELF
     other: Name | None = None  # Text of another kind; by default the technical sample that ships with harness.
+    long: Name | None = None  # For measuring long contexts; by default the evaluation text.
     calibration_windows: Windows = 32
     search_windows: Windows = 8
     generated_windows: Annotated[int, Field(ge=0, le=65_536)] | None = None
@@ -117,6 +114,9 @@ class Evaluation(_Section):
     baselines: Annotated[tuple[Name, ...], BeforeValidator(_names)] = ("rtn", "gptq")
     tasks: Annotated[tuple[TaskName, ...], BeforeValidator(_names)] = ()
     task_items: Annotated[int, Field(ge=2)] | None = None  # From each task; by default all.
+    long_windows: Annotated[int, Field(ge=0, le=1024)] | None = None  # Each of `workload.context` tokens.
+    retrieval_contexts: Annotated[int, Field(ge=0, le=1024)] | None = None  # At each length.
+    cache_alone: bool = False  # Whether each packed cache is also measured with the original's weights.
     peers: tuple[Name, ...] = ()  # Folders of other tools' models, dequantized.
 
 
@@ -129,6 +129,7 @@ class Search(_Section):
     swaps: Annotated[int, Field(ge=0, le=16)] = 4
     trials: Annotated[int, Field(ge=0, le=16)] = 0  # The last evaluations, for edits that the proxy cannot judge.
     variants: Annotated[int, Field(ge=0, le=1024)] | None = None  # Of each kernel. By default some, if speed is wanted.
+    caches: Annotated[int, Field(ge=0, le=4096)] | None = None  # Recipes for a packed cache to try.
     early_artifact: bool = False  # The start's is stored before the search, and one challenger may replace it.
     batch: Annotated[int, Field(ge=1, le=256)] = 4
     thorough: bool = False
@@ -169,7 +170,27 @@ class Spec(_Section):
     @property
     def ranking(self) -> tuple[Objective, ...]:
         """Under a floor on quality, candidates are all about as good, so the smallest is the best."""
-        return tuple(dict.fromkeys(("size", *self.objectives))) if self.budget.kl else self.objectives
+        asked = ("kl" if name == "long_context" else name for name in self.objectives)  # The cache adds to the KL.
+        return tuple(dict.fromkeys(("size", *asked) if self.budget.kl else asked))
+
+    @property
+    def wants_long_context(self) -> bool:
+        return "long_context" in self.objectives
+
+    @property
+    def long_windows(self) -> int:
+        given = self.evaluation.long_windows
+        return _USUAL_LONG_WINDOWS * self.wants_long_context if given is None else given
+
+    @property
+    def retrieval_contexts(self) -> int:
+        given = self.evaluation.retrieval_contexts
+        return _USUAL_CONTEXTS * self.wants_long_context if given is None else given
+
+    @property
+    def cache_evaluations(self) -> int:
+        usual = _USUAL_CACHES * (self.wants_long_context and self.search.evaluations > 0)
+        return usual if self.search.caches is None else self.search.caches
 
     @property
     def wants_speed(self) -> bool:

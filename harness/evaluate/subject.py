@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import harness_kernels as kernels
+from harness.models import codecs
 from harness.models.artifact import PackedModel
 from harness.models.checkpoint import Checkpoint
 from harness.models.decoder import Ends
@@ -53,6 +54,13 @@ class Subject:
     ends: Callable[[], Ends]
     layer: Callable[[int], Layer]  # Its readers give None for a pruned expert.
 
+    def through(self, codec: kernels.Codec | None) -> "Subject":
+        """With that cache, wherever `stream` runs it."""
+        if codec is None:
+            return self
+        key = store.key("cached", 1, self.key, codec.format, codecs.flatten(codec), kernels.default_backend())
+        return Subject(key, self.ends, lambda number: self.layer(number).with_codec(codec.layer(number)))
+
 
 def of_checkpoint(key: store.Key, checkpoint: Checkpoint) -> Subject:
     arch = checkpoint.arch
@@ -76,4 +84,6 @@ def of_packed(key: store.Key, packed: PackedModel) -> Subject:
         readers = {name: matrix.expert for name, matrix in matrices.items()}
         return Layer(packed.arch, number, readers, vectors, lambda matrix: Quantized([jax.device_put(matrix)]))
 
-    return Subject(store.key("packed", 1, key, kernels.default_backend()), packed.bound_ends, layer)
+    return Subject(store.key("packed", 1, key, kernels.default_backend()), packed.bound_ends, layer).through(
+        packed.codec
+    )

@@ -13,7 +13,7 @@ import numpy as np
 
 import harness_kernels as kernels
 from harness.errors import InputError
-from harness.models import architecture, binding, mixed, source
+from harness.models import architecture, binding, codecs, mixed, source
 from harness.models.architecture import Architecture
 from harness.models.decoder import Decoder, Ends
 from harness.models.layer import Layer
@@ -22,8 +22,9 @@ from harness.models.mixed import ExpertFormats, Mixed
 from harness.workspace import arrays, files
 from harness.workspace.arrays import Arrays
 
-# Earlier versions read the same way: 2 has one format for all of a layer's experts, and 1 has only integer grids.
-FORMAT_VERSION = 3
+# Earlier versions read the same way: 3 has no packed cache, 2 has one format for all of a layer's experts, and 1 has
+# only integer grids.
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 
 
@@ -88,8 +89,14 @@ class PackedModel:
     """Stored weights, wherever they lie: in an artifact, in a workspace or in memory."""
 
     def __init__(
-        self, arch: Architecture, formats: Formats, block: Callable[[int], Arrays], ends: Callable[[], Arrays]
+        self,
+        arch: Architecture,
+        formats: Formats,
+        block: Callable[[int], Arrays],
+        ends: Callable[[], Arrays],
+        codec: kernels.Codec | None = None,
     ) -> None:
+        self.codec = codec  # None for a 16-bit cache.
         self.arch = arch
         self.formats = formats
         self._block = block
@@ -109,12 +116,16 @@ class PackedModel:
 
     def with_blocks(self, block: Callable[[int], Arrays]) -> "PackedModel":
         """Other weights in the same formats."""
-        return PackedModel(self.arch, self.formats, block, self._ends)
+        return PackedModel(self.arch, self.formats, block, self._ends, self.codec)
+
+    def with_codec(self, codec: kernels.Codec | None) -> "PackedModel":
+        return PackedModel(self.arch, self.formats, self._block, self._ends, codec)
 
     def layer(self, number: int) -> Layer:
         """Dequantized, for running the model a block at a time. One compiled block serves every mix of formats."""
         matrices, vectors = self.block(number)
-        return Layer(self.arch, number, {name: matrix.dequantize for name, matrix in matrices.items()}, vectors)
+        layer = Layer(self.arch, number, {name: matrix.dequantize for name, matrix in matrices.items()}, vectors)
+        return layer.with_codec(self.codec and self.codec.layer(number))
 
     def bound_ends(
         self, bind: Callable[[kernels.Packed], Dense | Quantized] = lambda table: Quantized([table])
@@ -125,7 +136,7 @@ class PackedModel:
 
     def decoder(self) -> Decoder:
         """Binds the weights to the kernels. They stay packed."""
-        return binding.decoder(self.bound_ends(), self.formats.blocks, self.block)
+        return binding.decoder(self.bound_ends(), self.formats.blocks, self.block).with_codec(self.codec)
 
     def save(
         self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any], stored: Sequence[Path] = ()
@@ -145,6 +156,9 @@ class PackedModel:
                 arrays.write(path, block)
         blocks = [{name: _described(its) for name, its in block.items()} for block in self.formats.blocks]
         formats = {"blocks": blocks, "tables": self.formats.tables and dataclasses.asdict(self.formats.tables)}
+        if self.codec:
+            arrays.write(folder / "cache", codecs.flatten(self.codec))
+            formats["cache"] = dataclasses.asdict(self.codec.format)
         manifest = {"format_version": FORMAT_VERSION, **about, "formats": formats, "shards": self.arch.shards}
         (folder / MANIFEST).write_text(json.dumps(manifest, sort_keys=True))
 
@@ -174,8 +188,14 @@ def load(folder: Path) -> PackedModel:
             ),
             tables and kernels.Format(**tables),
         )
+        cache = manifest["formats"].get("cache")
+        codec = cache and codecs.restore(arch, kernels.CacheFormat(**cache), arrays.read(folder / "cache"))
     except (LookupError, TypeError, ValueError) as error:
         raise arrays.DamagedError(f"{folder / MANIFEST} is damaged ({error!r})") from None
     return PackedModel(
-        arch, formats, lambda layer: arrays.read(folder / "blocks" / str(layer)), lambda: arrays.read(folder / "ends")
+        arch,
+        formats,
+        lambda layer: arrays.read(folder / "blocks" / str(layer)),
+        lambda: arrays.read(folder / "ends"),
+        codec,
     )

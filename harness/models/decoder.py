@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
@@ -16,12 +17,33 @@ from harness.models.block import Block, Tap, rms_norm, untouched
 from harness.models.linear import Dense, Quantized
 from harness.models.partition import partition
 from harness.models.rope import Rotary
-from harness.models.sharding import AXIS, BY_KV_HEAD, STACKED, WHOLE, Piece, on_each, placement
+from harness.models.sharding import (
+    AXIS,
+    BY_KV_HEAD,
+    BY_PACKED_HEAD,
+    STACKED,
+    WHOLE,
+    Piece,
+    by_packed_head,
+    on_each,
+    placement,
+)
 from harness.models.split_table import SplitTable
 from harness_kernels import layers as fused
+from harness_kernels.kv import format as kv
 
-State = tuple[jax.Array, kernels.Cache | None]
+AnyCache = kernels.Cache | kernels.PackedCache
+State = tuple[jax.Array, AnyCache | None]
 Table = Dense | Quantized | SplitTable
+
+
+class Step(NamedTuple):
+    """What all layers share in one call."""
+
+    rotary: Rotary
+    start: jax.Array
+    real: jax.Array  # How many of the tokens are not padding. What becomes of the others is left open.
+    codec: kernels.Codec | None  # That of a packed cache.
 
 
 class Ends(nnx.Module):
@@ -56,19 +78,21 @@ class Ends(nnx.Module):
         return logits.reshape(*x.shape[:-1], -1) / self.arch.logit_divisor
 
 
-def _advance(
-    block: Block, layer: jax.Array, state: State, rotary: Rotary, start: jax.Array, tap: Tap = untouched
-) -> State:
+def _advance(block: Block, layer: jax.Array, state: State, step: Step, tap: Tap = untouched) -> State:
     x, cache = state
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array) -> jax.Array:
         nonlocal cache
         if cache is None:
             return kernels.attention(q, k, v, window)
-        mixed, cache = kernels.cached_attention(q, k, v, window, cache, layer, start)
+        if isinstance(cache, kernels.Cache):
+            mixed, cache = kernels.cached_attention(q, k, v, window, cache, layer, step.start)
+        else:
+            assert step.codec is not None
+            mixed, cache = kernels.packed_attention(q, k, v, window, step.codec, cache, layer, step.start, step.real)
         return mixed
 
-    x = block(x, rotary, attend, tap)
+    x = block(x, step.rotary, attend, tap)
     return x, cache
 
 
@@ -112,19 +136,21 @@ class Tower(nnx.Module):
         stacks = (stack for matrix in self.matrices.values() for stack in matrix.stacks)
         return self.mesh is None and fused.can_run(s.format for s in stacks if isinstance(s, kernels.Packed))
 
-    def __call__(self, state: State, rotary: Rotary, start: jax.Array, count: jax.Array) -> State:
-        """What becomes of the tokens after the first `count` is left open."""
-        if self.is_fused:
+    def __call__(self, state: State, step: Step) -> State:
+        x, cache = state
+        if self.is_fused and not isinstance(cache, kernels.PackedCache):
             matrices = {name: fused.Matrix(m.stacks, m.stack, m.place) for name, m in self.matrices.items()}  # type: ignore[arg-type]
-            return fused.run(state[0], rotary, state[1], start, count, matrices, self.vectors, _settings(self.arch))
+            return fused.run(x, step.rotary, cache, step.start, step.real, matrices, self.vectors, _settings(self.arch))
         if self.mesh is None:
-            return self._loop(state, rotary, start, untouched)
-        states, loop = (WHOLE, BY_KV_HEAD), functools.partial(Tower._loop, tap=_summed)
-        return on_each(self.mesh, loop, (self.specs(), states, WHOLE, WHOLE), states)(self, state, rotary, start)
+            return self._loop(state, step, untouched)
+        states = (WHOLE, by_packed_head(cache) if isinstance(cache, kernels.PackedCache) else BY_KV_HEAD)
+        steps: Any = (WHOLE, WHOLE, WHOLE, step.codec and by_packed_head(step.codec))
+        loop = functools.partial(Tower._loop, tap=_summed)
+        return on_each(self.mesh, loop, (self.specs(), states, Step(*steps)), states)(self, state, step)
 
-    def _loop(self, state: State, rotary: Rotary, start: jax.Array, tap: Tap) -> State:
+    def _loop(self, state: State, step: Step, tap: Tap) -> State:
         return jax.lax.fori_loop(
-            0, self.arch.layers, lambda i, state: _advance(self.layer(i), i, state, rotary, start, tap), state
+            0, self.arch.layers, lambda i, state: _advance(self.layer(i), i, state, step, tap), state
         )
 
     def layer(self, i: jax.Array) -> Block:
@@ -148,15 +174,17 @@ class Decoder(nnx.Module):
     """Packed layers run as a `Tower`. Float layers come as a sequence and are unrolled, because XLA
     would copy each layer's matrices out of a stack."""
 
-    def __init__(self, ends: Ends, layers: Tower | Sequence[Block]) -> None:
+    def __init__(self, ends: Ends, layers: Tower | Sequence[Block], codec: kernels.Codec | None = None) -> None:
+        """With a codec, attention always reads a packed cache, even for a whole sequence."""
         self.arch = ends.arch
+        self.codec = nnx.data(codec)
         self.ends = ends
         self.layers = nnx.data(layers)
 
     def __call__(
         self,
         tokens: jax.Array,
-        cache: kernels.Cache | None = None,
+        cache: AnyCache | None = None,
         start: jax.Array | int = 0,
         length: jax.Array | None = None,
     ) -> State:
@@ -168,12 +196,24 @@ class Decoder(nnx.Module):
         start, t = jnp.asarray(start), tokens.shape[1]
         length = start + t if length is None else length
         rotary = self.arch.rope.rotary(self.arch.head_dim, start + jnp.arange(t), length)
-        state: State = (self.ends.embed(tokens), cache)
+        step, lends = Step(rotary, start, length - start, self.codec), cache is None and self.codec is not None
+        state: State = (self.ends.embed(tokens), self.empty_cache(*tokens.shape) if lends else cache)
         if isinstance(self.layers, Tower):
-            return self.layers(state, rotary, start, length - start)
-        for i, block in enumerate(self.layers):
-            state = _advance(block, jnp.int32(i), state, rotary, start)
-        return state
+            state = self.layers(state, step)
+        else:
+            for i, block in enumerate(self.layers):
+                state = _advance(block, jnp.int32(i), state, step)
+        return (state[0], None) if lends else state
+
+    def with_codec(self, codec: kernels.Codec | None) -> "Decoder":
+        """The same weights with another cache; None is the 16-bit one."""
+        if codec and (mesh := self.mesh):
+            cut, head_dim = partition(self.arch, mesh.size).cuts["k"], self.arch.head_dim
+            heads = np.add.outer(cut.firsts, np.arange(0, cut.share, head_dim)).ravel() // head_dim
+            codec = codec.by_head(lambda array: np.take(array, heads, kv.HEAD_AXIS, mode="clip"), np.asarray)
+            where = jax.tree.map(functools.partial(placement, mesh), by_packed_head(codec))
+            return Decoder(self.ends, self.layers, jax.device_put(codec, where))
+        return Decoder(self.ends, self.layers, jax.device_put(codec))
 
     @property
     def is_fused(self) -> bool:
@@ -184,9 +224,11 @@ class Decoder(nnx.Module):
         """None on one device."""
         return self.layers.mesh if isinstance(self.layers, Tower) else None
 
-    def empty_cache(self, batch: int, capacity: int, dtype: jax.typing.DTypeLike = jnp.bfloat16) -> kernels.Cache:
-        """On a mesh, each device makes only its own heads' part."""
+    def empty_cache(self, batch: int, capacity: int, dtype: jax.typing.DTypeLike = jnp.bfloat16) -> AnyCache:
+        """On a mesh, each device makes only its own heads' part. `dtype` is that of a cache that is not packed."""
         arch, mesh = self.arch, self.mesh
+        if self.codec:
+            return kv.empty(self.codec, batch, capacity, placement(mesh, BY_PACKED_HEAD))
         heads = mesh.size * partition(arch, mesh.size).kv_heads if mesh else arch.kv_heads
         return kernels.empty_cache(
             arch.layers, batch, capacity, heads, arch.head_dim, dtype, placement(mesh, BY_KV_HEAD)

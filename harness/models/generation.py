@@ -6,13 +6,13 @@ import jax
 import numpy as np
 
 import harness_kernels as kernels
-from harness.models.decoder import Decoder
+from harness.models.decoder import AnyCache, Decoder
 from harness.models.prefill import FUSED_CHUNK, PREFILL_CHUNK, cache_capacity
 
 
 def next_logits(
-    decoder: Decoder, cache: kernels.Cache, tokens: jax.Array, start: jax.Array, length: jax.Array
-) -> tuple[jax.Array, kernels.Cache]:
+    decoder: Decoder, cache: AnyCache, tokens: jax.Array, start: jax.Array, length: jax.Array
+) -> tuple[jax.Array, AnyCache]:
     """A step of decoding or a chunk of prefill: the logits after the last token that is not padding, and the cache."""
     states, filled = decoder(tokens, cache, start, length)
     assert filled is not None
@@ -31,8 +31,8 @@ class Generator:
         self._weights, structure = jax.tree.flatten(decoder)  # Flattening at each step would cost more than it.
 
         def run(
-            weights: list[jax.Array], cache: kernels.Cache, tokens: jax.Array, start: jax.Array, length: jax.Array
-        ) -> tuple[jax.Array, kernels.Cache]:
+            weights: list[jax.Array], cache: AnyCache, tokens: jax.Array, start: jax.Array, length: jax.Array
+        ) -> tuple[jax.Array, AnyCache]:
             return next_logits(jax.tree.unflatten(structure, weights), cache, tokens, start, length)
 
         self._run = jax.jit(run, donate_argnames="cache")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import harness_kernels as kernels
 from harness.models.architecture import ATTENTION, MATRICES, MLP, Architecture
 from harness.models.block import Block
 from harness.models.linear import Dense, Linear
@@ -55,6 +56,7 @@ class Layer:
         bind: Callable[[Any], Linear] = exact,
     ) -> None:
         self.arch, self.matrices, self._bind = arch, dict(matrices), bind
+        self.codec: kernels.Codec | None = None  # If set, `stream` has attention read a packed cache.
         self._resident = ATTENTION if arch.experts else MATRICES
         on_device = {name: jnp.asarray(vectors[name]) for name in arch.vectors}
         self.block = Block(arch, self._bound(self._resident, 0), on_device, jnp.int32(arch.windows[number]))
@@ -79,6 +81,12 @@ class Layer:
         new.matrices = {**self.matrices, **matrices}
         resident = {**self.block.matrices, **new._bound((name for name in matrices if name in self._resident), 0)}
         new.block = Block(self.arch, resident, {**self.block.vectors, **vectors}, self.block.window)
+        return new
+
+    def with_codec(self, codec: kernels.Codec | None) -> "Layer":
+        """`codec` is for this layer alone."""
+        new = copy.copy(self)
+        new.codec = codec
         return new
 
     def route(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -64,6 +64,10 @@ class Rope(pydantic.BaseModel):
         angles = positions[:, None, None].astype(jnp.float32) * frequencies
         return jnp.cos(angles) * self._gain(), jnp.sin(angles) * self._gain()
 
+    def usual_frequencies(self, head_dim: int) -> np.ndarray:
+        """Those at the longest context."""
+        return np.asarray(self._frequencies(head_dim, self.context), np.float32)
+
     def _frequencies(self, head_dim: int, length: jax.Array | int) -> np.ndarray | jax.Array:
         exponents = np.arange(0, head_dim, 2) / head_dim
         plain, stretch = self.rope_theta**-exponents, self._stretch

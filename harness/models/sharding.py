@@ -11,11 +11,21 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import harness_kernels as kernels
 from harness.models.partition import Cut
+from harness_kernels.kv import format as kv
 
 AXIS = "shards"
 WHOLE = PartitionSpec()
 STACKED = PartitionSpec(AXIS)  # The devices' arrays, one after another along the first axis.
 BY_KV_HEAD = PartitionSpec(*[None] * kernels.CACHE_HEAD_AXIS, AXIS)
+BY_PACKED_HEAD = PartitionSpec(*[None] * kv.HEAD_AXIS, AXIS)
+
+
+def by_packed_head(tree: kernels.Codec | kernels.PackedCache) -> Any:
+    """The same tree, with how each array lies on the mesh in its place."""
+    if isinstance(tree, kernels.Codec):
+        return tree.by_head(lambda _: BY_PACKED_HEAD, lambda _: WHOLE)
+    specs: tuple[Any, Any, Any] = BY_PACKED_HEAD, BY_PACKED_HEAD, WHOLE
+    return kernels.PackedCache(*specs, tree.capacity)
 
 
 def mesh_of(devices: Sequence[Any]) -> Mesh:

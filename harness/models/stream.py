@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import harness_kernels as kernels
 from harness import progress
 from harness.errors import InputError
 from harness.models.architecture import Architecture
-from harness.models.block import Block
+from harness.models.block import Attend, Block
 from harness.models.decoder import Ends
 from harness.models.layer import Layer, Watch
 from harness.models.rope import Rotary
+from harness_kernels.kv import format as kv
 
 
 def window_rotary(arch: Architecture, length: int) -> Rotary:
@@ -24,19 +26,28 @@ def embed(ends: Ends, windows: np.ndarray) -> np.ndarray:
     return np.array(jax.jit(Ends.embed)(ends, windows))
 
 
-@jax.jit
-def _advance(block: Block, x: jax.Array) -> jax.Array:
-    return block(x[None], window_rotary(block.arch, len(x)))[0]
+def _attend(codec: kernels.Codec | None) -> Attend:
+    def through_cache(q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array) -> jax.Array:
+        assert codec is not None
+        (batch, t), zero = q.shape[:2], jnp.int32(0)
+        return kernels.packed_attention(q, k, v, window, codec, kv.empty(codec, batch, t), zero, zero, jnp.int32(t))[0]
+
+    return through_cache if codec else kernels.attention
 
 
 @jax.jit
-def _attended(block: Block, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return block.attended(x[None], window_rotary(block.arch, len(x)))
+def _advance(block: Block, codec: kernels.Codec | None, x: jax.Array) -> jax.Array:
+    return block(x[None], window_rotary(block.arch, len(x)), _attend(codec))[0]
+
+
+@jax.jit
+def _attended(block: Block, codec: kernels.Codec | None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return block.attended(x[None], window_rotary(block.arch, len(x)), _attend(codec))
 
 
 def attended(layer: Layer, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`Block.attended` for [windows, t, hidden]."""
-    halfway, inputs = zip(*(jax.device_get(_attended(layer.block, x)) for x in states), strict=True)
+    halfway, inputs = zip(*(jax.device_get(_attended(layer.block, layer.codec, x)) for x in states), strict=True)
     return np.concatenate(halfway), np.concatenate(inputs)
 
 
@@ -49,7 +60,7 @@ def advance(layer: Layer, states: np.ndarray, watch: Watch | None = None) -> np.
     """Takes [windows, t, hidden] through a layer."""
     if layer.arch.experts:
         return after_experts(layer, *attended(layer, states), watch).reshape(states.shape)
-    return checked(np.stack([_advance(layer.block, x) for x in states]))
+    return checked(np.stack([_advance(layer.block, layer.codec, x) for x in states]))
 
 
 def checked(values: np.ndarray | jax.Array) -> np.ndarray:

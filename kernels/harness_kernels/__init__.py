@@ -6,6 +6,8 @@ from harness_kernels.attend.cache import CACHE_HEAD_AXIS, Cache, empty_cache
 from harness_kernels.backends import Backend, default_backend, fallback_reason
 from harness_kernels.encode.api import ANY_STATE, best_path
 from harness_kernels.formats import CHUNK, LARGEST_LEVEL, TILE, WIDTHS, Format, Packed, round_up
+from harness_kernels.kv.api import packed_attention
+from harness_kernels.kv.format import CacheFormat, Codec, PackedCache
 from harness_kernels.packing import PRUNED, dequantize, pack, take_rows
 from harness_kernels.product import variants
 from harness_kernels.product.api import matmul
@@ -21,8 +23,11 @@ __all__ = [
     "WIDTHS",
     "Backend",
     "Cache",
+    "CacheFormat",
+    "Codec",
     "Format",
     "Packed",
+    "PackedCache",
     "attention",
     "best_path",
     "cached_attention",
@@ -33,6 +38,7 @@ __all__ = [
     "hadamard",
     "matmul",
     "pack",
+    "packed_attention",
     "round_up",
     "slicing",
     "take_rows",

@@ -8,7 +8,7 @@ from harness_kernels.attend.cache import Cache
 from harness_kernels.backends import Backend, choose_backend
 
 
-def _checked(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def checked(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     alike = q.ndim == k.ndim == 4 and k.shape == v.shape == (*q.shape[:2], k.shape[2], q.shape[3])
     if not alike or not k.shape[2] or q.shape[2] % k.shape[2]:
         raise ValueError(
@@ -30,7 +30,7 @@ def attention(
         backend: one that is named runs or raises; None takes the fastest here.
     """
     version = cpu if choose_backend(backend) == "cpu" else reference
-    return version.attention(*_checked(q, k, v), jnp.asarray(window, jnp.int32))
+    return version.attention(*checked(q, k, v), jnp.asarray(window, jnp.int32))
 
 
 def cached_attention(
@@ -49,7 +49,7 @@ def cached_attention(
     The write is in place if the cache is a loop's carry or a donated argument. Positions past the capacity are
     dropped, and their queries see only what the cache holds. The other arguments are as for `attention`.
     """
-    q, k, v = _checked(q, k, v)
+    q, k, v = checked(q, k, v)
     cache.check(batch=k.shape[0], kv_heads=k.shape[2], head_dim=k.shape[3])
     window, layer, start = (jnp.asarray(scalar, jnp.int32) for scalar in (window, layer, start))
     version = cpu if choose_backend(backend) == "cpu" else reference

@@ -5,44 +5,37 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from harness_kernels.attend.cache import PAGE, Cache, decode, encode
+from harness_kernels.attend.online import MASKED, Sums, by_kv_head, by_position, visible
 
 _SHORTEST_CHUNK = 128
 _MOST_CHUNKS = 8  # Each is compiled apart, and eight already skip 7/8 of the masked half.
 _PAGES_PER_STEP = 16
-_MASKED = float(jnp.finfo(jnp.float32).min)  # Finite, so that a step in which a query sees nothing makes no NaN.
+_LONGEST_UNROLLED = 2048  # Tokens. Beyond it, a loop over chunks of queries keeps memory linear.
+_LOOPED_CHUNK = 256
 
 
-def _by_kv_head(q: jax.Array, kv_heads: int) -> jax.Array:
-    """[batch, t, heads, head_dim] -> [batch, kv_heads, t * group, head_dim]"""
-    batch, t, _, head_dim = q.shape
-    return q.reshape(batch, t, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim)
-
-
-def _by_position(mixed: jax.Array, t: int) -> jax.Array:
-    """The inverse of `_by_kv_head`."""
-    batch, kv_heads, _, head_dim = mixed.shape
-    return mixed.reshape(batch, kv_heads, t, -1).swapaxes(1, 2).reshape(batch, t, -1, head_dim)
-
-
-def _visible(queries: jax.Array, keys: jax.Array, window: jax.Array) -> jax.Array:
-    distance = queries[:, None] - keys
-    return (distance >= 0) & (distance < window)
+def _chunk(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array, window: jax.Array) -> jax.Array:
+    scores = jnp.where(
+        visible(positions, jnp.arange(k.shape[-1]), window), jnp.matmul(q, k, precision="highest"), MASKED
+    )
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    return jnp.matmul(weights, v, precision="highest") / weights.sum(-1, keepdims=True)
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array) -> jax.Array:
     t, kv_heads = k.shape[1:3]
     group = q.shape[2] // kv_heads
-    q, k, v = _by_kv_head(q, kv_heads), k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
-    size = max(_SHORTEST_CHUNK, -(-t // _MOST_CHUNKS))
-    chunks = []
-    for begin in range(0, t, size):
-        end = min(begin + size, t)
-        scores = jnp.matmul(q[:, :, begin * group : end * group], k[..., :end], precision="highest")
-        visible = _visible(jnp.arange(begin * group, end * group) // group, jnp.arange(end), window)
-        scores = jnp.where(visible, scores, _MASKED)
-        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-        chunks.append(jnp.matmul(weights, v[:, :, :end], precision="highest") / weights.sum(-1, keepdims=True))
-    return _by_position(jnp.concatenate(chunks, 2), t)
+    q, k, v = by_kv_head(q, kv_heads), k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
+    positions = jnp.arange(t * group) // group
+    if t > _LONGEST_UNROLLED:
+        one = jax.checkpoint(lambda pair: _chunk(pair[0][:, :, None], k, v, pair[1][None], window)[:, :, 0])
+        mixed = jax.lax.map(one, (jnp.moveaxis(q, 2, 0), positions), batch_size=_LOOPED_CHUNK * group)
+        return by_position(jnp.moveaxis(mixed, 0, 2), t)
+    size, chunks = max(_SHORTEST_CHUNK, -(-t // _MOST_CHUNKS)), []
+    for end in range(size, t + size, size):
+        own = slice((end - size) * group, end * group)
+        chunks.append(_chunk(q[:, :, own], k[..., :end], v[:, :, :end], positions[own], window))
+    return by_position(jnp.concatenate(chunks, 2), t)
 
 
 def _pages(array: jax.Array, layer: jax.Array, first: jax.Array, count: int) -> jax.Array:
@@ -76,7 +69,7 @@ def cached_attention(
     cache = Cache(
         _write(cache.keys, k, layer, start, transposed=True), _write(cache.values, v, layer, start, transposed=False)
     )
-    queries = _by_kv_head(q, kv_heads)
+    queries = by_kv_head(q, kv_heads)
     positions = start + jnp.arange(queries.shape[2]) // (q.shape[2] // kv_heads)
     pages = min(_PAGES_PER_STEP, cache.capacity // PAGE)
     span = pages * PAGE
@@ -84,21 +77,12 @@ def cached_attention(
     def read(array: jax.Array, first: jax.Array) -> jax.Array:
         return decode(_pages(array, layer, first // PAGE, pages)[0])
 
-    def step(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        old_peak, total, mixed = state
+    def step(i: jax.Array, sums: Sums) -> Sums:
         first = jnp.minimum(i * span, cache.capacity - span)  # The last step may overlap the one before.
         keys = read(cache.keys, first).swapaxes(2, 3).reshape(batch, kv_heads, head_dim, span)
         values = read(cache.values, first).reshape(batch, kv_heads, span, head_dim)
         held = first + jnp.arange(span)
-        visible = _visible(positions, held, window) & (held >= i * span)
-        scores = jnp.where(visible, jnp.matmul(queries, keys, precision="highest"), _MASKED)
-        peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.where(visible, jnp.exp(scores - peak), 0), jnp.exp(old_peak - peak)
-        total = total * decay + weights.sum(-1, keepdims=True)
-        return peak, total, mixed * decay + jnp.matmul(weights, values, precision="highest")
+        return sums.add(queries, keys, values, visible(positions, held, window) & (held >= i * span))
 
     begin, end = jnp.maximum(start + 1 - window, 0), jnp.minimum(start + t, cache.capacity)
-    zeros = jnp.zeros_like(queries[..., :1])
-    initial = (zeros + _MASKED, zeros, jnp.zeros_like(queries))
-    _, total, mixed = jax.lax.fori_loop(begin // span, -(-end // span), step, initial)
-    return _by_position(mixed / jnp.where(total == 0, 1, total), t), cache
+    return by_position(jax.lax.fori_loop(begin // span, -(-end // span), step, Sums.none(queries)).mean(), t), cache

@@ -1,0 +1,1 @@
+"""The packed KV cache, and attention that reads it."""

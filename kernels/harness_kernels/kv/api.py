@@ -1,0 +1,49 @@
+"""The public function for attention through a packed cache."""
+
+import jax
+import jax.numpy as jnp
+
+from harness_kernels.attend.api import checked
+from harness_kernels.backends import Backend, choose_backend
+from harness_kernels.kv import reference
+from harness_kernels.kv.format import Codec, PackedCache
+
+
+def packed_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    window: jax.Array,
+    codec: Codec,
+    cache: PackedCache,
+    layer: jax.Array,
+    start: jax.Array,
+    count: jax.Array,
+    *,
+    backend: Backend | None = None,
+) -> tuple[jax.Array, PackedCache]:
+    """As `cached_attention`. A sequence only grows: `start` is 0, or where the last call for this layer ended.
+
+    Only the first `count` tokens are written, and none past the capacity. What the others' queries give is left open.
+    """
+    q, k, v = checked(q, k, v)
+    (batch, t, heads, head_dim), format = k.shape, codec.format
+    exact = (batch, heads, len(codec.rows), 2, format.sinks + format.ring, head_dim)
+    words = (batch, heads, codec.total_rows * format.pages(cache.capacity), format.page)
+    if (cache.exact.shape, cache.words.shape, codec.keys.fields.shape[1::2]) != (exact, words, (heads, head_dim)):
+        raise ValueError(f"the cache and its codec were not made for batch {batch} and {heads} heads of {head_dim}")
+    window, layer, start, count = (jnp.asarray(scalar, jnp.int32) for scalar in (window, layer, start, count))
+    arguments = (
+        q,
+        k,
+        v,
+        window,
+        codec,
+        cache,
+        layer,
+        start,
+        jnp.clip(jnp.minimum(count, cache.capacity - start), 0, t),
+    )
+    match choose_backend(backend):
+        case _:
+            return reference.attention(*arguments)
