@@ -36,6 +36,11 @@ TEXTS = {
         f"{_GITHUB}/DRAGNLabs/LLMHumanModeling/67cb89ec83ca316877b9101d6b8b1227aa7cf8e4/data/wiki.test.raw",
         "173c87a53759e0201f33e0ccf978e510c2042d7f2cb78229d9a50d79b9e7dd08",
     ),
+    "pride-and-prejudice": Pin(
+        "pride_and_prejudice.txt",
+        f"{_GITHUB}/GITenberg/Pride-and-Prejudice_1342/81db45c/1342-0.txt",
+        "48e0522844402a86a3ea98f0947ba85ea54838db3c59022299298ed968a5a163",
+    ),
 }
 CATALOGUE = TEXTS | {
     "arc_easy": Pin(

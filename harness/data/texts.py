@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.data import files, generated, pinned, windows
+from harness.data import files, generated, pinned, stretches, windows
 from harness.errors import InputError
 from harness.models.decoder import Decoder
 from harness.models.tokenizer import Tokenizer
@@ -17,6 +17,8 @@ from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
 OTHER_WINDOWS = 4
+_LONG_WINDOWS = {"calibration": 2, "search": 1}
+_HAYSTACK_TOKENS = 2**18
 _SAMPLE = Path(str(importlib.resources.files(__package__) / "technical.txt"))
 
 
@@ -41,6 +43,17 @@ class Texts:
     notes: tuple[str, ...]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LongTexts:
+    """Windows as long as the context, where the texts allow."""
+
+    calibration: Text
+    search: Text
+    evaluation: Text  # It may have no windows.
+    haystack: np.ndarray  # Tokens of the evaluation's source, for retrieval. They do not depend on `long_windows`.
+    notes: tuple[str, ...]
+
+
 def sources(spec: Spec) -> dict[str, str]:
     return {
         "calibration": spec.data.calibration,
@@ -56,7 +69,7 @@ def locate(source: str) -> Path:
 
 def check(spec: Spec) -> None:
     """Reads the named files, so that a bad one is found before any long work."""
-    for source in set(sources(spec).values()) - {SELF}:
+    for source in {*sources(spec).values(), spec.data.long or SELF} - {SELF}:
         files.read(locate(source))
 
 
@@ -103,6 +116,57 @@ class Library:
             for role, of in origin.items()
         }
         return Texts(**texts, notes=tuple(notes))
+
+    def long(self, texts: Texts, context: int) -> LongTexts:
+        spec, source, context = self.spec, self.spec.data.long or self.spec.data.evaluation, max(context, 2)
+        digest = None if source == SELF else self.workspace.file_digest(locate(source))
+        suffix = digest and locate(source).suffix.lower()
+        short = [(text.sha256, text.mixed) for text in (texts.calibration, texts.search, texts.evaluation, texts.other)]
+        key = store.key("long texts", 1, self.model, digest, suffix, short, context, spec.long_windows, spec.seed)
+        chosen = self.workspace.arrays(key, lambda: self._choose_long(texts, source, context))
+
+        origins = dict.fromkeys(_LONG_WINDOWS, (texts.calibration.name, texts.calibration.sha256))
+        origins["evaluation"] = Path(source).name, digest
+        wanted, found, notes = _LONG_WINDOWS | {"evaluation": spec.long_windows}, {}, []
+        for role, count in wanted.items():
+            its = chosen.get(role, np.empty((0, context), np.int32))
+            found[role] = Text(*origins[role], its, its[:0])
+            if count and (digest is None if role == "evaluation" else chosen["joined"][0]):
+                notes.append(f"The long {role} text is short windows joined, so little in it depends on distant text.")
+            if its.size < count * context:
+                have, length = its.shape
+                notes.append(f"The long {role} text gave {have} x {length} tokens, not {count} x {context}.")
+        return LongTexts(**found, haystack=chosen["haystack"], notes=tuple(notes))
+
+    def _choose_long(self, texts: Texts, source: str, context: int) -> Arrays:
+        spec, short, count = self.spec, texts.calibration.windows.shape[1], sum(_LONG_WINDOWS.values())
+        if source != SELF:
+            tokens = self._tokens(locate(source))
+            windows.cut(tokens, context, source)  # Refuses a text of a few tokens.
+        elif self.can_write:
+            tokens = self._written("evaluation", spec.evaluation.windows).ravel()
+        else:
+            tokens = texts.evaluation.windows.ravel()
+        evaluation = stretches.middles(tokens, spec.long_windows, context)
+        held_out, found = [evaluation, texts.evaluation.windows, texts.other.windows], None
+        if texts.calibration.sha256:
+            pool = self._tokens(locate(spec.data.calibration))
+            found = stretches.unseen(pool, count, context, min(2 * short, context), held_out)
+        if found is not None:
+            chosen = dict(zip(_LONG_WINDOWS, np.split(found, [_LONG_WINDOWS["calibration"]]), strict=True))
+        else:
+            chosen = {}
+            for role, its_count in _LONG_WINDOWS.items():
+                parts = getattr(texts, role).mixed
+                if not len(parts := parts[~stretches.shared(parts, [evaluation])]):
+                    raise InputError(
+                        f"The {role} text ({spec.data.calibration}) is all but the same as the long evaluation text "
+                        f"({source}), which must be unseen. Name another text in c.data.long."
+                    )
+                chosen[role] = stretches.joined(parts, its_count, context)
+        haystack = stretches.middles(tokens, 1, min(_HAYSTACK_TOKENS, len(tokens) * 7 // 8))[0]
+        chosen |= {"haystack": haystack, "joined": np.array([found is None])}
+        return chosen | ({"evaluation": evaluation} if len(evaluation) else {})
 
     def _mixed_in(self, chosen: Arrays, count: int) -> Arrays:
         """The model's own text, shared between calibration and search in proportion."""
@@ -152,13 +216,16 @@ class Library:
         workarounds = {"dropped": np.array([shared.sum()]), "replaced": np.array([replaced])}
         return held_out | {"calibration": calibration, "search": search} | workarounds
 
-    def _read(self, path: Path) -> np.ndarray:
+    def _tokens(self, path: Path) -> np.ndarray:
         tokens = np.array(self.tokenizer.encode(files.read(path)), np.int32)
         if tokens.max(initial=0) >= self.vocabulary:
             raise InputError(
                 f"The tokenizer gives tokens for {path} that the model lacks. Use the model's own tokenizer."
             )
-        return windows.cut(tokens, self.spec.evaluation.window, str(path))
+        return tokens
+
+    def _read(self, path: Path) -> np.ndarray:
+        return windows.cut(self._tokens(path), self.spec.evaluation.window, str(path))
 
     def _written(self, role: str, count: int) -> np.ndarray:
         window, seed, batches = self.spec.evaluation.window, self.spec.seed, -(-count // generated.BATCH)

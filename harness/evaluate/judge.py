@@ -1,6 +1,7 @@
 """Measurements against one original model, each made once and then kept in the workspace."""
 
 import dataclasses
+import functools
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import harness_kernels as kernels
 from harness import progress
 from harness.data.windows import spaced
 from harness.evaluate import quality, speed
+from harness.evaluate.subject import Subject
 from harness.models import stream
 from harness.models.artifact import PackedModel
 from harness.models.checkpoint import Checkpoint, as_float32
@@ -71,6 +73,23 @@ class Judge:
             return quality.compare(ends, states, self.checkpoint.float32_head(), reference, windows)["kl"]
 
         return np.array(self.workspace.fact(store.key("streamed", 1, key, windows, kernels.default_backend()), measure))
+
+    def long_scores(self, subject: Subject, windows: np.ndarray, title: str, stride: int = 1) -> np.ndarray:
+        """[windows, 3, positions]: KL, the log-loss and the original's, at `quality.positions`. Kept by window."""
+        head = functools.cache(self.checkpoint.float32_head)
+
+        def measure(number: int) -> Arrays:
+            window, ends = windows[number, None], subject.ends()
+            reference, at = self.reference(window)[0], quality.positions(window.shape[1], stride)
+            states = stream.run(ends, subject.layer, window, f"{title} ({number + 1}/{len(windows)})")["states"][0]
+            return {"scores": quality.by_token(ends, states[at], head(), reference[at], window[0, at + 1])}
+
+        keys = [store.key("long scores", 1, self.model, subject.key, window, stride) for window in windows]
+        return np.stack([self.workspace.arrays(k, functools.partial(measure, n))["scores"] for n, k in enumerate(keys)])
+
+    def long_kl(self, subject: Subject, windows: np.ndarray, title: str, stride: int = 1) -> np.ndarray:
+        """[windows, positions], through the subject's cache. A stride of 1 gives all but the last position."""
+        return self.long_scores(subject, windows, title, stride)[:, 0]
 
     def routing_agreement(self, key: store.Key, packed: PackedModel, windows: np.ndarray) -> list[float]:
         """For each layer of a mixture, the share of the original's choices of expert that the packed model makes."""

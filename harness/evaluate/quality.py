@@ -61,13 +61,22 @@ def compare(
     """The same, from our last layer's output on each window."""
     means = []
     for i, states in enumerate(outputs):
-        targets = np.roll(windows[i], -1)
-        parts = [
-            np.asarray(_compare(original, ends, *(a[j : j + LOGIT_ROWS] for a in (reference[i], states, targets))))
-            for j in range(0, len(targets), LOGIT_ROWS)
-        ]
-        means.append(
-            np.concatenate(parts, axis=1)[:, :-1].mean(1, dtype=np.float64)
-        )  # The last token predicts nothing.
+        scores = by_token(ends, states, original, reference[i], np.roll(windows[i], -1))
+        means.append(scores[:, :-1].mean(1, dtype=np.float64))  # The last token predicts nothing.
     kl, loss, original_loss = np.transpose(means).tolist()
     return Scores(kl=kl, loss=loss, original_loss=original_loss)
+
+
+def by_token(ends: Ends, states: np.ndarray, original: Ends, reference: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """[3, tokens]: KL, our log-loss and the original's."""
+    parts = [
+        np.asarray(_compare(original, ends, *(a[j : j + LOGIT_ROWS] for a in (reference, states, targets))))
+        for j in range(0, len(targets), LOGIT_ROWS)
+    ]
+    return np.concatenate(parts, axis=1)
+
+
+def positions(length: int, stride: int) -> np.ndarray:
+    """One of each `stride` positions that predict a token. It is drawn, as a fixed one would keep step with pages."""
+    starts = np.arange(0, length - 1, stride)
+    return starts + np.random.default_rng(0).integers(np.minimum(stride, length - 1 - starts))

@@ -15,7 +15,7 @@ from harness.compress.design import Design
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import CLASSES
 from harness.compress.refine import Swap
-from harness.data.texts import Text, Texts
+from harness.data.texts import LongTexts, Text, Texts
 from harness.evaluate import statistics
 from harness.evaluate.quality import Scores
 from harness.models import source
@@ -59,7 +59,7 @@ def planned(spec: Spec, plan: Section, cost: Cost) -> Section:
 def _public(spec: Spec) -> Section:
     """The resolved spec, without the user's folders or servers."""
     plain = spec.model_dump(mode="json")
-    for key in ("calibration", "evaluation", "other"):
+    for key in ("calibration", "evaluation", "other", "long"):
         if plain["data"][key] not in (None, SELF):
             plain["data"][key] = Path(plain["data"][key]).name
     for section, key in (("model", "source"), ("llm", "model")):
@@ -98,14 +98,17 @@ def upsets(baselines: list[Section], bits: float) -> list[str]:
     return [f"The baseline {name} has a lower KL than the winner. Try c.search.start = {name!r}." for name in better]
 
 
-def data(texts: Texts) -> Section:
+def data(texts: Texts, long: LongTexts | None = None) -> Section:
     def described(text: Text) -> Section:
         windows, window = text.windows.shape
         digests = {"sha256": text.sha256, "tokens_sha256": store.array_digest(text.windows)}
         counts = {"tokens": text.windows.size, "generated_tokens": text.generated.size}
         return {"name": text.name, "windows": windows, "window": window, **counts, **digests}
 
-    return {role: described(getattr(texts, role)) for role in ("calibration", "search", "evaluation", "other")}
+    named = {role: getattr(texts, role) for role in ("calibration", "search", "evaluation", "other")}
+    if long:
+        named |= {f"long_{role}": getattr(long, role) for role in ("calibration", "search", "evaluation")}
+    return {role: described(text) for role, text in named.items() if len(text.windows)}
 
 
 def method(design: Design, swaps: Sequence[Swap]) -> Section:
