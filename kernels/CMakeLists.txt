@@ -25,10 +25,11 @@ include_directories(SYSTEM "${jaxlib}/include")
 # Fusing only where the source says so keeps the one-row and many-row products bit-identical.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
-set(arithmetic cpu/activations.cc cpu/attend.cc cpu/encode.cc cpu/hadamard.cc cpu/layers.cc cpu/panel.cc cpu/product.cc
-               cpu/product_grid.cc cpu/product_mapped.cc cpu/product_trellis.cc cpu/read.cc)
-add_library(cpu_kernels MODULE cpu/attend_call.cc cpu/encode_call.cc cpu/hadamard_call.cc cpu/layers_call.cc
-            cpu/product_call.cc cpu/read_call.cc cpu/stack_call.cc cpu/workers.cc ${arithmetic})
+set(arithmetic cpu/activations.cc cpu/attend.cc cpu/encode.cc cpu/hadamard.cc cpu/kv.cc cpu/kv_coded.cc cpu/kv_pack.cc
+               cpu/kv_side.cc cpu/layers.cc cpu/online.cc cpu/panel.cc cpu/product.cc cpu/product_grid.cc
+               cpu/product_mapped.cc cpu/product_trellis.cc cpu/read.cc)
+add_library(cpu_kernels MODULE cpu/attend_call.cc cpu/encode_call.cc cpu/hadamard_call.cc cpu/kv_call.cc
+            cpu/layers_call.cc cpu/product_call.cc cpu/read_call.cc cpu/stack_call.cc cpu/workers.cc ${arithmetic})
 set_target_properties(cpu_kernels PROPERTIES SUFFIX ".so")
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

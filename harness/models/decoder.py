@@ -138,9 +138,10 @@ class Tower(nnx.Module):
 
     def __call__(self, state: State, step: Step) -> State:
         x, cache = state
-        if self.is_fused and not isinstance(cache, kernels.PackedCache):
+        if self.is_fused:
             matrices = {name: fused.Matrix(m.stacks, m.stack, m.place) for name, m in self.matrices.items()}  # type: ignore[arg-type]
-            return fused.run(x, step.rotary, cache, step.start, step.real, matrices, self.vectors, _settings(self.arch))
+            settings = _settings(self.arch)
+            return fused.run(x, step.rotary, cache, step.start, step.real, matrices, self.vectors, settings, step.codec)
         if self.mesh is None:
             return self._loop(state, step, untouched)
         states = (WHOLE, by_packed_head(cache) if isinstance(cache, kernels.PackedCache) else BY_KV_HEAD)

@@ -2,6 +2,7 @@
 #include <string>
 
 #include "cache_call.h"
+#include "kv_call.h"
 
 namespace harness {
 namespace {
@@ -60,6 +61,22 @@ ffi::Error Cached(ffi::ThreadPool pool, Heads q, Heads k, Heads v, Scalar window
   return ffi::Error::Success();
 }
 
+ffi::Error Packed(ffi::ThreadPool pool, Heads q, Heads k, Heads v, Scalar window, ffi::AnyBuffer old_words,
+                  ffi::AnyBuffer old_exact, Scalar layer, Scalar start, Scalar count, ffi::RemainingArgs arrays,
+                  ffi::Result<Heads> out, ffi::Result<ffi::AnyBuffer> words, ffi::Result<ffi::AnyBuffer> exact,
+                  ffi::Span<const int64_t> format, int64_t lanes) {
+  Attention a{};
+  if (ffi::Error error = Describe(q, k, v, window, *out, a); error.failure() || !q.element_count()) return error;
+
+  a.start = *start.typed_data();
+  PackedCache cache{};
+  const char* problem = UsePackedCache(old_words, old_exact, *words, *exact, arrays, format, a, cache);
+  if (!problem) problem = CheckFields(cache, a, *layer.typed_data());
+  if (problem) return ffi::Error::InvalidArgument(std::string("attention: ") + problem);
+  HARNESS_CHOOSE(AttendPacked, lanes)(a, cache, *layer.typed_data(), *count.typed_data(), Workers(pool));
+  return ffi::Error::Success();
+}
+
 auto BindInputs() {
   return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Heads>().Arg<Heads>().Arg<Heads>().Arg<Scalar>();
 }
@@ -79,6 +96,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_cached_attention, Cached,
                                   .Ret<Heads>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
+                                  .Attr<int64_t>("lanes"));
+
+HARNESS_EXPORT(harness_packed_attention);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_packed_attention, Packed,
+                              BindInputs()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Scalar>()
+                                  .Arg<Scalar>()
+                                  .Arg<Scalar>()
+                                  .RemainingArgs()
+                                  .Ret<Heads>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Attr<ffi::Span<const int64_t>>("format")
                                   .Attr<int64_t>("lanes"));
 
 }  // namespace harness

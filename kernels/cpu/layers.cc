@@ -104,7 +104,7 @@ class Pass {
     own.keys = static_cast<char*>(a_.keys) + layer_ * l_.cache_stride;
     own.values = static_cast<char*>(a_.values) + layer_ * l_.cache_stride;
     own.window = std::max(l_.windows[layer_], 0);
-    Attend(own, workers_);
+    l_.packed ? AttendPacked(own, *l_.packed, layer_, a_.t, workers_) : Attend(own, workers_);
 
     Plan(kO, 0, tokens_, mixed_, out_);
     MultiplyPlanned();

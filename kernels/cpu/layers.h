@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "attend.h"
+#include "kv.h"
 #include "stack.h"
 
 namespace harness {
@@ -29,6 +29,7 @@ struct Layers {
   const int32_t* windows;                  // [layers]
   Attention attention;                     // The shapes, with `t` as `length`; and the first layer's cache.
   int64_t cache_stride;                    // Bytes from one layer's keys or values to the next's.
+  const PackedCache* packed;               // If not null, it is the cache.
   int64_t layers, t, hidden, inner, active_experts;
   float epsilon, attention_scale, residual_scale;
   bool normalize_gates;

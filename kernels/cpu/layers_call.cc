@@ -2,6 +2,7 @@
 #include <string>
 
 #include "cache_call.h"
+#include "kv_call.h"
 #include "layers.h"
 #include "stack_call.h"
 
@@ -64,13 +65,14 @@ const char* ReadMatrices(ffi::RemainingArgs arrays, Numbers counts, Numbers numb
   return nullptr;
 }
 
+// A packed cache has its words as `keys`, its exact tokens as `values`, and the rest at the end of `arrays`.
 ffi::Error Run(ffi::ThreadPool pool, ffi::AnyBuffer old_keys, ffi::AnyBuffer old_values, ffi::BufferR3<ffi::F32> x,
                ffi::BufferR2<ffi::F32> cos, ffi::BufferR2<ffi::F32> sin, ffi::BufferR0<ffi::S32> start,
                ffi::BufferR0<ffi::S32> length, ffi::BufferR1<ffi::S32> windows, Vectors attention_norm,
                Vectors mlp_norm, Vectors q_norm, Vectors k_norm, Vectors router, ffi::RemainingArgs arrays,
                ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values, ffi::ResultBufferR3<ffi::F32> out,
-               Numbers counts, Numbers numbers, int32_t heads, int32_t kv_heads, int32_t inner, int32_t experts,
-               int32_t active_experts, float epsilon, float attention_scale, float residual_scale,
+               Numbers counts, Numbers numbers, Numbers format, int32_t heads, int32_t kv_heads, int32_t inner,
+               int32_t experts, int32_t active_experts, float epsilon, float attention_scale, float residual_scale,
                bool normalize_gates, int64_t lanes) {
   Layers l{};
   Attention& a = l.attention;
@@ -109,7 +111,14 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::AnyBuffer old_keys, ffi::AnyBuffer old
   }
 
   Scratch<float> scratch;
-  if (!keys->element_count()) {
+  PackedCache packed{};
+  if (keys->element_type() == ffi::U32) {
+    const char* problem = UsePackedCache(old_keys, old_values, *keys, *values, arrays, format, a, packed);
+    if (!problem && packed.layers != l.layers) problem = "the cache has another number of layers";
+    for (int64_t layer = 0; layer < l.layers && !problem; ++layer) problem = CheckFields(packed, a, layer);
+    if (problem) return Invalid(problem);
+    l.packed = &packed;
+  } else if (!keys->element_count()) {
     UseScratchCache(scratch, a);
   } else if (const char* problem = UseCache(old_keys, old_values, *keys, *values, a)) {
     return Invalid(problem);
@@ -148,6 +157,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_layers, Run,
                                   .Ret<ffi::BufferR3<ffi::F32>>()
                                   .Attr<Numbers>("counts")
                                   .Attr<Numbers>("numbers")
+                                  .Attr<Numbers>("format")
                                   .Attr<int32_t>("heads")
                                   .Attr<int32_t>("kv_heads")
                                   .Attr<int32_t>("inner")

@@ -79,6 +79,9 @@ HARNESS_INLINE Floats Pick(const float* four, Ints which) {
   return _mm512_permutevar_ps(_mm512_broadcast_f32x4(Load<__m128>(four)), __m512i(which));
 }
 
+HARNESS_INLINE Floats LookUp(Floats table, Ints which) { return _mm512_permutexvar_ps(__m512i(which), table); }
+HARNESS_INLINE Floats LookUpInFours(Floats table, Ints which) { return _mm512_permutevar_ps(table, __m512i(which)); }
+
 // Interleaving the first half of the rows with the second, four times over, transposes them.
 template <int kRounds = 4, typename Use>
 HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
@@ -114,6 +117,10 @@ HARNESS_INLINE Shorts MultiplyFractions(Shorts a, Shorts b) {
 HARNESS_INLINE Floats Pick(const float* four, Ints which) {
   return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(four)), __m256i(which));
 }
+
+// Each lane takes the lane of `table` that its low bits name: among all, or among the four that it belongs to.
+HARNESS_INLINE Floats LookUp(Floats table, Ints which) { return _mm256_permutevar8x32_ps(table, __m256i(which)); }
+HARNESS_INLINE Floats LookUpInFours(Floats table, Ints which) { return _mm256_permutevar_ps(table, __m256i(which)); }
 
 // Calls `use(i, column)` with lane `i` of all kLanes `rows`, for each `i`.
 template <typename Use>
@@ -153,6 +160,12 @@ HARNESS_INLINE Shorts MultiplyFractions(Shorts a, Shorts b) {
   const Wide products = __builtin_convertvector(Signed(a), Wide) * __builtin_convertvector(Signed(b), Wide);
   return __builtin_convertvector((products + (1 << 14)) >> 15, Shorts);
 }
+
+HARNESS_INLINE Floats LookUp(Floats table, Ints which) {
+  return Floats{table[which[0] & 3], table[which[1] & 3], table[which[2] & 3], table[which[3] & 3]};
+}
+
+HARNESS_INLINE Floats LookUpInFours(Floats table, Ints which) { return LookUp(table, which); }
 
 template <typename Use>
 HARNESS_INLINE void Transpose(const Ints* rows, Use use) {

@@ -17,6 +17,8 @@ from harness_kernels import native
 from harness_kernels.attend.cache import Cache
 from harness_kernels.backends import default_backend
 from harness_kernels.formats import Format, Packed
+from harness_kernels.kv import cpu as kv
+from harness_kernels.kv.format import Codec, PackedCache
 from harness_kernels.product import cpu, variants
 
 _MATRICES = ("q", "k", "v", "o", "gate", "up", "down")
@@ -51,27 +53,29 @@ def can_run(formats: Iterable[Format]) -> bool:
 def run(
     x: jax.Array,
     rotary: tuple[jax.Array, jax.Array],
-    cache: Cache | None,
+    cache: Cache | PackedCache | None,
     start: jax.Array,
     length: jax.Array,
     matrices: Mapping[str, Matrix],
     vectors: Mapping[str, jax.Array],
     settings: Settings,
+    codec: Codec | None = None,
     *,
     lanes: int = 16,
-) -> tuple[jax.Array, Cache | None]:
+) -> tuple[jax.Array, Cache | PackedCache | None]:
     """The last layer's output, and the cache with these tokens in it.
 
     Args:
         x: float32 [batch, t, hidden].
         rotary: cosines and sines, each with `t * head_dim / 2` values.
-        cache: as for `cached_attention`; None for whole sequences.
+        cache: as for `cached_attention` or `packed_attention`; None for whole sequences.
         start: the position of the first token in the cache.
         length: how many of the `t` tokens are not padding. The others cost nothing, and come back unchanged.
         matrices: q, k, v, o, gate, up and down.
         vectors: each with a leading layer axis. `attention_norm` and `mlp_norm`; and, where the model has them,
             `q_norm`, `k_norm`, `router` and biases such as `q_bias`.
         settings: the rest of the architecture.
+        codec: that of a packed cache.
         lanes: as for the product.
     """
     (batch, t, _), nothing, experts = x.shape, np.zeros(0, np.float32), matrices["gate"].stack.shape[1]
@@ -85,9 +89,14 @@ def run(
             configs = (cpu.configured(1, m, one, variants.bound(one, "cpu", entries, m), lanes) for m in (1, usual))
             its_arrays, its_numbers = cpu.describe(one, *configs)
             arrays, numbers = arrays + its_arrays, numbers + its_numbers
-    held = cache or (jnp.zeros(0), jnp.zeros(0))
+    if isinstance(cache, PackedCache):
+        if codec is None:
+            raise ValueError("a packed cache needs its codec")
+        held, (coders, format) = (cache.words, cache.exact), kv.describe(codec, cache)
+    else:
+        held, coders, format = cache or (jnp.zeros(0), jnp.zeros(0)), [], np.zeros(0, np.int64)
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (*held, x)]
-    keys, values, y = native.kernel("harness_layers", results, aliases={0: 0, 1: 1} if cache else None)(
+    first, second, y = native.kernel("harness_layers", results, aliases={0: 0, 1: 1} if cache else None)(
         *held,
         x,
         *(part.reshape(t, -1) for part in rotary),
@@ -95,8 +104,10 @@ def run(
         *(vectors.get(name, nothing) for name in _VECTORS),
         *tables,
         *arrays,
+        *coders,
         counts=np.array([len(matrices[name].stacks) for name in _MATRICES], np.int64),
         numbers=np.array(numbers, np.int64),
+        format=format,
         heads=np.int32(settings.heads),
         kv_heads=np.int32(settings.kv_heads),
         inner=np.int32(matrices["gate"].stacks[0].rows),
@@ -108,4 +119,6 @@ def run(
         normalize_gates=settings.normalize_gates,
         lanes=np.int64(lanes),
     )
-    return y, cache and Cache(keys, values)
+    if isinstance(cache, PackedCache):
+        return y, dataclasses.replace(cache, words=first, exact=second)
+    return y, cache and Cache(first, second)

@@ -18,6 +18,7 @@ DIGEST_OF_RESULTS = """
 import hashlib
 import numpy as np
 import harness_kernels as kernels
+from harness_kernels.kv import format as kv, samples
 
 rng = np.random.default_rng(0)
 q, k = rng.standard_normal((2, 2, 200, 4, 32), np.float32)
@@ -29,6 +30,11 @@ for format in kernels.Format(4, 64), kernels.Format(3, code="trellis", row_hadam
         results.append(kernels.matmul(rng.standard_normal((2, m, 640)), stack, np.zeros(2, int), backend="cpu"))
 results.append(kernels.attention(q, k, k, 150, backend="cpu"))
 results.append(kernels.attention(q[:1, :40], k[:1, :40, :1], k[:1, :40, :1], 7, backend="cpu"))  # Few heads.
+codec = samples.codec(kv.CacheFormat(sinks=4, span=64), np.array([[3, 2]]), 1, 32)
+x, cache = q.reshape(1, 1600, 1, 32), kv.empty(codec, 1, 1616)
+for start, t in (0, 1600), (1600, 1):
+    mixed, cache = kernels.packed_attention(*[x[:, :t]] * 3, 2000, codec, cache, 0, start, t, backend="cpu")
+    results += [mixed, cache.words]
 print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
 """
 

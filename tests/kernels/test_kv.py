@@ -1,5 +1,6 @@
 """The packed cache, against an oracle that reads its words by the format's description."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -8,12 +9,17 @@ import numpy as np
 import pytest
 
 from harness_kernels import CacheFormat, packed_attention
-from harness_kernels.kv import fields, samples
+from harness_kernels.kv import cpu, fields, samples
 from harness_kernels.kv.format import Extent, empty
 
 from . import kv_oracle
 
-VERSIONS = {"xla": jax.jit(functools.partial(packed_attention, backend="xla"))}
+VERSIONS = {
+    "xla": jax.jit(functools.partial(packed_attention, backend="xla")),
+    "cpu": jax.jit(functools.partial(packed_attention, backend="cpu")),
+    "avx2": jax.jit(functools.partial(cpu.attention, lanes=8)),
+    "portable": jax.jit(functools.partial(cpu.attention, lanes=4)),
+}
 
 
 class Case(NamedTuple):
@@ -78,6 +84,43 @@ def test_the_words_stand_for_the_tokens(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("version", ["cpu", "portable"])
+def test_back_ends_write_the_same_cache(version, name):
+    """But for the few values that rounding takes across the midpoint of two levels."""
+    found, expected = fed(version, name)[1], fed("xla", name)[1]
+    np.testing.assert_array_equal(found.exact[..., :16, :], expected.exact[..., :16, :])
+    assert np.count_nonzero(found.words != expected.words) < 0.01 * np.count_nonzero(expected.words)
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "window"),
+    [
+        (CacheFormat(sinks=2, span=192), [[3, 2]], 2**30),
+        (CacheFormat(keys="channel", values="token", group=8, recent=96), [[2, 3]], 100),
+    ],
+)
+def test_the_cpu_adds_up_the_parts_of_a_long_cache(format, rows, window):
+    codec, rng = samples.codec(format, np.array(rows), 1, 12, curved=5), np.random.default_rng(0)
+    q, k, v = (rng.normal(size=(1, 1200, heads, 12)).astype(np.float32) for heads in (2, 1, 1))
+    cache, parts = empty(codec, 1, 1200), []
+    for start, end in (0, 1100), (1100, 1111), (1111, 1190), (1190, 1191), (1191, 1200):
+        pieces = (x[:, start:end] for x in (q, k, v))
+        mixed, cache = VERSIONS["cpu"](*pieces, window, codec, cache, 0, start, end - start)
+        parts.append(mixed)
+    expected = kv_oracle.attention(q, k, v, window, codec, cache, 0)
+    np.testing.assert_allclose(np.concatenate(parts, axis=1), expected, atol=2e-4)
+
+
+def test_the_cpu_updates_a_donated_cache_in_place_and_only_within_its_capacity():
+    codec = samples.codec(CacheFormat(), np.array([[3, 3], [3, 3]]), 1, 32)
+    x, cache = np.ones((1, 100, 1, 32), np.float32), empty(codec, 1, 64)
+    address = cache.words.unsafe_buffer_pointer()
+    mixed, cache = jax.jit(cpu.attention, donate_argnames="cache")(x, x, x, 999, codec, cache, 0, 0, 999)
+    assert cache.words.unsafe_buffer_pointer() == address
+    assert cache.words[0, 0, :12].any(axis=1).all() and not cache.words[0, 0, 12:].any() and not mixed[:, 64:].any()
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_every_byte_is_counted(name):
     codec, cache, _ = fed("xla", name)
     extent = Extent(layers=2, heads=2, head_dim=CASES[name].head_dim, batch=2, capacity=256)
@@ -108,3 +151,30 @@ def test_bad_formats_and_codecs_are_refused():
     x = np.zeros((2, 1, 1, 32))
     with pytest.raises(ValueError, match="not made for batch 2"):
         packed_attention(x, x, x, 9, codec, empty(codec, 1, 64), 0, 0, 1)
+
+
+def with_field(codec, kind, value):
+    places = codec.values.fields.copy()
+    places[0, 0, kind] = value
+    return dataclasses.replace(codec, values=codec.values._replace(fields=places))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("layer", lambda _: 1, "layer is outside"),
+        ("start", lambda _: -1, "negative"),
+        ("codec", lambda codec: dataclasses.replace(codec, rows=codec.rows + 1), "rows do not fit"),
+        ("codec", lambda codec: dataclasses.replace(codec, rows=-codec.rows), "rows do not fit"),
+        ("codec", lambda codec: with_field(codec, 0, 3), "outside its page"),
+        ("codec", lambda codec: with_field(codec, 1, 31), "outside its page"),
+        ("codec", lambda codec: with_field(codec, 2, 9), "outside its page"),
+        ("cache", lambda cache: dataclasses.replace(cache, turns=cache.turns[1:]), "turns do not fit"),
+        ("cache", lambda cache: dataclasses.replace(cache, capacity=4096), "does not fit"),
+    ],
+)
+def test_the_library_checks_the_cache_and_its_codec_itself(name, spoil, message):
+    codec, x = samples.codec(CacheFormat(span=64), np.array([[3, 3]]), 1, 32), np.zeros((1, 1, 1, 32), np.float32)
+    given = {"codec": codec, "cache": empty(codec, 1, 128), "layer": 0, "start": 0}
+    with pytest.raises(Exception, match=message):
+        jax.block_until_ready(VERSIONS["avx2"](x, x, x, 9, **given | {name: spoil(given[name])}, count=1))

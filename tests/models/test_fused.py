@@ -10,8 +10,10 @@ import tiny
 
 from harness.models import architecture, generation, stream, synthetic, variants
 from harness.models.artifact import Formats
+from harness.models.decoder import Step
 from harness.models.prefill import FUSED_CHUNK
-from harness_kernels import Format, layers
+from harness_kernels import CacheFormat, Format, layers
+from harness_kernels.kv import samples
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX is not running on the CPU")
 
@@ -66,6 +68,21 @@ def test_whole_sequences_and_a_cache_match_the_dequantized_model(family):
     np.testing.assert_array_equal(run(decoder, tokens[:, 149:], cache, 149)[0], whole[:, 149:])
 
 
+def test_a_packed_cache_gives_what_it_does_in_the_loop(monkeypatch):
+    plain, tokens = model("llama").decoder(), tiny.tokens(2, 100)
+    rows = 2 + np.arange(2 * plain.arch.layers).reshape(-1, 2) % 2
+    format = CacheFormat(page=16, sinks=2, span=64)
+    decoder = plain.with_codec(samples.codec(format, rows, plain.arch.kv_heads, plain.arch.head_dim))
+    prompt, cache = run(decoder, tokens, decoder.empty_cache(2, 112), 0, 95)
+    step, filled = run(decoder, tokens[:, 95:96], cache, 95)
+    assert_close(prompt[:, :15], run(plain, tokens)[0][:, :15], 0.03)
+
+    monkeypatch.setattr(layers, "can_run", lambda _: False)
+    expected_step, expected = run(decoder, tokens[:, 95:96], cache, 95)
+    assert_close(step, expected_step, 0.01)
+    assert (filled.words != expected.words).sum() < 0.05 * (cache.words != expected.words).sum()
+
+
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
 def test_every_build_agrees(family, monkeypatch):
     tokens, decoder, found = tiny.tokens(1, 30), model(family).decoder(), {}
@@ -103,7 +120,7 @@ def test_a_stream_that_is_not_finite_stays_in_its_own_sequence():
     x = np.random.default_rng(0).standard_normal((2, 4, 96), np.float32)
     x[0, 0, 0] = np.nan
     rotary = decoder.arch.rope.rotary(decoder.arch.head_dim, jnp.arange(4), 4)
-    y, _ = decoder.layers((x, None), rotary, 0, 4)
+    y, _ = decoder.layers((x, None), Step(rotary, 0, 4, None))
     assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
 
 

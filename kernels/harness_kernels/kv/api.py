@@ -1,11 +1,13 @@
 """The public function for attention through a packed cache."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from harness_kernels.attend.api import checked
 from harness_kernels.backends import Backend, choose_backend
-from harness_kernels.kv import reference
+from harness_kernels.kv import cpu, reference, triton
 from harness_kernels.kv.format import Codec, PackedCache
 
 
@@ -45,5 +47,10 @@ def packed_attention(
         jnp.clip(jnp.minimum(count, cache.capacity - start), 0, t),
     )
     match choose_backend(backend):
+        case "cpu":
+            return cpu.attention(*arguments)
+        case "triton" | "interpret" as chosen:
+            kernel = functools.partial(triton.over_packed, interpret=chosen == "interpret")
+            return reference.attention(*arguments, packed_part=kernel)
         case _:
             return reference.attention(*arguments)

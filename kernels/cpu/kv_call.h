@@ -1,0 +1,17 @@
+// Checks a packed cache and its codec, which may come from a file. Both functions return what is wrong, or null.
+#pragma once
+
+#include "call.h"
+#include "kv.h"
+
+namespace harness {
+
+// `format` and the last of `arrays` are from `describe` in kv/cpu.py.
+const char* UsePackedCache(ffi::AnyBuffer old_words, ffi::AnyBuffer old_exact, ffi::AnyBuffer words,
+                           ffi::AnyBuffer exact, ffi::RemainingArgs arrays, ffi::Span<const int64_t> format,
+                           const Attention& a, PackedCache& cache);
+
+// To be passed by each layer that will be used.
+const char* CheckFields(const PackedCache& cache, const Attention& a, int64_t layer);
+
+}  // namespace harness

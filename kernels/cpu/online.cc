@@ -1,0 +1,65 @@
+#include "online.h"
+
+namespace harness::HARNESS_ISA {
+
+void Sums::Clear(int64_t count) const {
+  std::fill_n(data, count * stride, 0.0f);
+  for (int64_t r = 0; r < count; ++r) Peak(r) = -INFINITY;
+}
+
+void Sums::Add(Sums other, int64_t count) const {
+  for (int64_t r = 0; r < count; ++r) {
+    if (other.Total(r) == 0) continue;
+    const float peak = std::max(Peak(r), other.Peak(r));
+    const Floats own = Exp(Splat(Peak(r) - peak)), its = Exp(Splat(other.Peak(r) - peak));
+    for (int64_t d = 0; d < width(); d += kLanes) {
+      Store((*this)[r] + d, LoadFloats((*this)[r] + d) * own + LoadFloats(other[r] + d) * its);
+    }
+    Total(r) = Total(r) * own[0] + other.Total(r) * its[0];
+    Peak(r) = peak;
+  }
+}
+
+void Sums::Finish(const Queries& queries, Range which) const {
+  for (int64_t r = 0; r < which.size(); ++r) {
+    const float norm = Total(r) == 0 ? 0 : 1 / Total(r);
+    float* out = queries.Out(which.begin + r);
+    for (int64_t d = 0; d < queries.dim(); ++d) out[d] = (*this)[r][d] * norm;
+  }
+}
+
+template <typename T>
+void AddTokens(const Queries& queries, Range which, const Range* seen, Tokens<T> tokens, Sums sums) {
+  const int64_t count = which.size(), dim = tokens.dim, end = seen[count - 1].end;
+  if (seen->begin >= end) return;
+  thread_local Scratch<float> scratch;
+  const Strided<float> rows{scratch.Room(count * dim), dim};
+  Softmax softmax[kQueries];
+  for (int64_t r = 0; r < count; ++r) {
+    std::copy_n(queries.In(which.begin + r), dim, rows[r]);
+    softmax[r].peak = sums.Peak(r);
+    softmax[r].total.parts[0][0] = sums.Total(r);
+  }
+
+  alignas(kCacheLine) float span[kQueries * kSpan];
+  const Strided<float> scores{span, kSpan};
+  // Spans lie at fixed positions, so that a result does not depend on which other queries share the block.
+  for (int64_t at = seen->begin / kSpan * kSpan; at < end; at += kSpan) {
+    const int64_t length = std::min(kSpan, end - at);
+    const Tokens<T> own = tokens.From(at);
+    for (int64_t i = 0; i < length * dim; i += kCacheLine / sizeof(T)) SendFor(own.values + i);
+    Multiply<false, T>(rows, {{own.keys, kPage}, kPage * dim}, CeilDiv(length, kPage), count, dim, scores);
+    for (int64_t r = 0; r < count; ++r) softmax[r].Weigh(seen[r].From(at), length, scores[r], sums[r], sums.width());
+    AddProduct(scores, own.values, count, length, dim, sums);
+  }
+
+  for (int64_t r = 0; r < count; ++r) {
+    sums.Peak(r) = softmax[r].peak;
+    sums.Total(r) = softmax[r].total.Total();
+  }
+}
+
+template void AddTokens(const Queries&, Range, const Range*, Tokens<float>, Sums);
+template void AddTokens(const Queries&, Range, const Range*, Tokens<uint16_t>, Sums);
+
+}  // namespace harness::HARNESS_ISA
