@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping
 
+import jax
 import numpy as np
 
 from harness.evaluate import timing
-from harness.models.decoder import Decoder
-from harness.models.generation import Generator
+from harness.models.decoder import AnyCache, Decoder
+from harness.models.generation import Generator, next_logits
+from harness.models.prefill import cache_capacity
+from harness_kernels.kv.format import PAGES
 
 WARMING_TOKENS = 16
 TIMED_TOKENS = 48
 ROUNDS = 5
+_TIMED_AT_CONTEXT = max(PAGES)  # Whole pages, so that packing them has its true share of the time.
 
 
 def decode_clock(generator: Generator, timed: int, warming: int) -> timing.Clock:
@@ -28,14 +32,48 @@ def decode_clock(generator: Generator, timed: int, warming: int) -> timing.Clock
     return clock
 
 
+def context_clock(decoder: Decoder, context: int) -> timing.Clock:
+    """For one of the last tokens of a context. No prompt is read: what the cache holds does not change the work."""
+    first = max(context - _TIMED_AT_CONTEXT, WARMING_TOKENS)
+    cache = decoder.empty_cache(1, cache_capacity(first + _TIMED_AT_CONTEXT))
+    weights, structure = jax.tree.flatten(decoder)
+
+    def run(weights: list[jax.Array], cache: AnyCache, token: jax.Array, at: jax.Array) -> tuple[jax.Array, AnyCache]:
+        return next_logits(jax.tree.unflatten(structure, weights), cache, token, at, at + 1)
+
+    step = jax.jit(run, donate_argnames="cache")
+
+    def decode(start: int, count: int) -> None:
+        nonlocal cache
+        token = np.zeros((1, 1), np.int32)
+        for position in range(start, start + count):
+            logits, cache = step(weights, cache, token, position)
+            token[:, 0] = np.asarray(logits).argmax(-1)
+
+    def clock() -> float:
+        decode(first - WARMING_TOKENS, WARMING_TOKENS)
+        return timing.seconds(lambda: decode(first, _TIMED_AT_CONTEXT)) / _TIMED_AT_CONTEXT
+
+    return clock
+
+
 def prefill_clock(generator: Generator, tokens: int, vocabulary: int) -> timing.Clock:
     """For a token of a random prompt."""
     prompt = np.random.default_rng(0).integers(vocabulary, size=(1, tokens))
     return lambda: timing.seconds(lambda: generator.start(prompt)) / tokens
 
 
+def _rates(clocks: Mapping[str, timing.Clock], rounds: int) -> dict[str, list[float]]:
+    return {name: [1 / one for one in times] for name, times in timing.in_turns(clocks, rounds, warm=True).items()}
+
+
 def decode_rates(decoders: Mapping[str, Decoder]) -> dict[str, list[float]]:
     """Tokens per second in each round."""
     generators = {name: Generator(decoder, WARMING_TOKENS + TIMED_TOKENS) for name, decoder in decoders.items()}
     clocks = {name: decode_clock(generator, TIMED_TOKENS, WARMING_TOKENS) for name, generator in generators.items()}
-    return {name: [1 / one for one in times] for name, times in timing.in_turns(clocks, ROUNDS, warm=True).items()}
+    return _rates(clocks, ROUNDS)
+
+
+def rates_at(decoders: Mapping[str, Decoder], context: int, rounds: int = ROUNDS) -> dict[str, list[float]]:
+    """The same with `context` tokens in each decoder's cache."""
+    return _rates({name: context_clock(decoder, context) for name, decoder in decoders.items()}, rounds)
