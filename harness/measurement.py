@@ -5,10 +5,10 @@ from pathlib import Path
 
 import jax
 
-from harness import compiling, progress
+from harness import compiling, long_context, progress
 from harness.compress.compressed import Compressed
 from harness.data import pinned, tasks
-from harness.data.texts import Texts
+from harness.data.texts import LongTexts, Texts
 from harness.evaluate import peers, subject
 from harness.evaluate.exam import Exam
 from harness.evaluate.judge import Judge
@@ -42,7 +42,14 @@ def _items(spec: Spec) -> tuple[dict[str, list[tasks.Item]], list[str]]:
 
 
 def measure(
-    spec: Spec, winner: Compressed, baselines: Mapping[str, Compressed], path: Path, size: Section, texts: Texts
+    spec: Spec,
+    winner: Compressed,
+    baselines: Mapping[str, Compressed],
+    path: Path,
+    size: Section,
+    texts: Texts,
+    long: LongTexts | None,
+    context: int,
 ) -> Section:
     """The report's measured sections, for the artifact at `path`."""
     judge, windows = winner.job.judge, texts.evaluation.windows
@@ -54,12 +61,14 @@ def measure(
     measured |= {"baselines": [], "peers": [], "speed": _speed(spec, judge, key, shipped)}
     both = windows, texts.other.windows
     entrants = [Entrant(WINNER, "winner", bits, subject.of_packed(key, shipped))]
+    entries = [long_context.Entry(WINNER, key, winner, shipped)]
     for name, one in baselines.items():
         model, its_bits = one.model(), arch.bits_per_weight(one.design.stored_bytes)
         main, its_other = (judge.score(one.key, model, text, f"Scoring {name}") for text in both)
         measured["baselines"].append(sections.baseline(name, its_bits, main, its_other, scores))
         manual = claims.is_manual(name, one.design.recipe)
         entrants.append(Entrant(name, "baseline", its_bits, subject.of_packed(one.key, model), manual))
+        entries.append(long_context.Entry(name, one.key, one, model))
     for peer in _peers(spec, arch):
         digests = peer.checkpoint.digests(judge.workspace)
         name, its_bits, its_key = peer.name, peer.bits_per_weight, store.key("peer", 1, digests)
@@ -71,10 +80,13 @@ def measure(
     items, notes = _items(spec)
     if items:
         measured["tasks"] = _examine(judge, items, entrants)
+        if cached := [entry.name for entry in entries if entry.model.codec]:
+            notes.append(f"Task accuracy measures the weights alone, without the packed cache of {', '.join(cached)}.")
+    measured |= long_context.measure(spec, entries, long, context)
     scope = claims.scope(arch, [device.device_kind for device in jax.devices()[: spec.hardware.count]])
     return measured | {
-        "claims": claims.judged(arch, size, measured.get("tasks"), scope),
-        "notes": sections.upsets(measured["baselines"], bits) + notes,
+        "claims": claims.judged(arch, size, measured.get("tasks"), scope, measured.get("long_context")),
+        "notes": sections.upsets(measured["baselines"], bits) + notes + measured["notes"],
     }
 
 

@@ -130,7 +130,8 @@ def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, o
         "artifact_bytes": files.folder_size(out / folder.ARTIFACT),
         "bits_per_weight": arch.bits_per_weight(found.winner.design.stored_bytes),
     }
-    measured = measure(spec, found.winner, found.baselines, out / folder.ARTIFACT, size, texts)
+    path, context = out / folder.ARTIFACT, planned.deployment.context
+    measured = measure(spec, found.winner, found.baselines, path, size, texts, None, context)
     revision = source.revision(spec.model.source, checkpoint.folder)
     chosen = {name: one.design for name, one in ({"winner": found.winner} | found.baselines).items()}
     return sections.head(spec, "measured") | {

@@ -11,6 +11,7 @@ ORDER = [
         "compiling",
         "bench",
         "planning",
+        "long_context",
         "measurement",
         "rehearsal",
         "preflight",

@@ -9,6 +9,7 @@ import scipy.stats
 
 from harness import pipeline, spec_file
 from harness.compress.recipe import CLASSES, Recipe, shipped
+from harness.data import retrieval
 from harness.evaluate.statistics import rank_correlation
 from harness.evolve import edits
 from harness.evolve.brief import Context
@@ -16,7 +17,7 @@ from harness.evolve.candidate import Candidate
 from harness.evolve.edits import Edit
 from harness.evolve.knowledge import Knowledge
 from harness.evolve.reasoning import Reasoner, judged
-from harness.report import page, plots, sections, story, summary
+from harness.report import long_context, page, plots, sections, story, summary
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -99,6 +100,47 @@ def test_text_from_an_llm_or_a_user_stays_text(report):
     html = page.render(report)
     assert "<script" not in html and html.count("&lt;script&gt;") >= 6
     assert name in ET.fromstring(base64.b64decode(plots.draw(report)["graph"].partition(",")[2])).itertext()
+
+
+def with_long_contexts(report, name):
+    rng, at = np.random.default_rng(0), np.arange(0, 8191, 4)
+    sized = {"subject": None, "bits_per_weight": 4, "weight_bytes": 10**8, "cache_bits": 3, "cache_bytes": 10**7}
+    scored = [
+        (
+            long_context.Contender(name=its, role=role, packed_cache=True, **sized),
+            rng.exponential(kl + at / 1e5, (2, 3, 2048)),
+        )
+        for its, role, kl in (("winner", "winner", 0.05), (name, "baseline", 0.2))
+    ]
+    questions = tuple(retrieval.Question(task, d, 0, 0) for task in ("needle", "variable") for d in range(5))
+    contexts = [retrieval.Context(np.zeros(length), questions) for length in retrieval.lengths(8192) * 2]
+    shares = {"original": 0.9, "winner": 0.8, name: 0.2, "gptq": 0.9}
+    marks = {its: (rng.random((6, 10, 1)) < share) * np.array([1, 5]) - [0, 5.1] for its, share in shares.items()}
+    lineage = [
+        {"number": n, "proposer": name, "changes": [name] * n, "predicted_kl": 0.1, "chain": [name] * n}
+        for n in range(3)
+    ]
+    report["method"]["split"] = [
+        {"cache_bits": b, "bits_per_weight": 5 - b / 5, "weights_kl": b / 50, "cache_kl": 4**-b, "chosen": b == 3}
+        for b in (2, 2.5, 3, 4, 8, 16)
+    ]
+    report["search"]["cache"] = {"evaluations": 3, "lineage": lineage}
+    report["method"]["cache"] = {"bits": 3, "bytes": 10**7, "predicted_kl": 0.1, "steps": {"keys": name}}
+    report["method"]["cache"]["layer_bits"] = {"keys": [4, 3.5, 3], "values": [2, 2.5, 3]}
+    rates = {"tokens_per_second": {"packed": 3, "16-bit": 2}, "rounds": {"packed": [3], "16-bit": [2]}}
+    report["cache"] = dict.fromkeys(("bytes", "planned_bytes", "unpacked_bytes"), 10**7) | {"context": 8192, "batch": 1}
+    report["cache"] |= {"allocated": True, "decoding": rates | {"context": 8192, "ratio": 1.5}}
+    report["long_context"] = long_context.by_position(8192, at, scored, [(one, kl / 2) for one, kl in scored])
+    report["retrieval"] = long_context.retrieval(contexts, marks)
+    return json.loads(json.dumps(report, allow_nan=False))
+
+
+def test_the_page_shows_long_contexts_with_names_as_text(report):
+    report = with_long_contexts(report, f"_$\\x^$ 日{MARKUP}")
+    html = page.render(report)
+    assert "<script" not in html and html.count("&lt;script&gt;") >= 10
+    assert all(f"<h2>{title}</h2>" in html for title in ("The KV cache", "Loss by position", "Retrieval"))
+    assert all(f"\n{row}" in summary.of_report(report) for row in ("Cache", "Long KL", "Retrieval"))
 
 
 def test_the_summary_counts_an_llms_failures_and_tokens(report):

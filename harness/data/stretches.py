@@ -7,12 +7,23 @@ import numpy as np
 from harness.data import windows
 
 
-def middles(tokens: np.ndarray, count: int, length: int) -> np.ndarray:
-    """The middles of equal parts, so no header or trailer. A short text gives fewer windows, and then a shorter one."""
+def middle(tokens: np.ndarray, length: int) -> np.ndarray:
+    return tokens[(len(tokens) - length) // 2 :][:length]
+
+
+def spread(tokens: np.ndarray, count: int, length: int) -> np.ndarray:
+    """Disjoint windows. A greater count only adds to them. A short text gives fewer, and then a shorter one.
+
+    Each lies as far as it can from the earlier ones and from the text's ends, where a header or a trailer may be.
+    """
     length = min(length, len(tokens))
-    count = min(count, len(tokens) // length)
-    starts = (2 * np.arange(count) + 1) * len(tokens) // (2 * max(count, 1)) - length // 2
-    return tokens[starts[:, None] + np.arange(length)]
+    slots = middle(tokens, len(tokens) // length * length).reshape(-1, length)
+    places, chosen = np.arange(len(slots)), []
+    distances = np.minimum(places, places[::-1]) + 0.5
+    for _ in range(min(count, len(slots))):
+        chosen.append(distances.argmax())
+        distances = np.minimum(distances, np.abs(places - chosen[-1]))
+    return slots[np.array(chosen, int)]
 
 
 def shared(candidates: np.ndarray, held_out: list[np.ndarray]) -> np.ndarray:

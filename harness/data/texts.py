@@ -122,7 +122,7 @@ class Library:
         digest = None if source == SELF else self.workspace.file_digest(locate(source))
         suffix = digest and locate(source).suffix.lower()
         short = [(text.sha256, text.mixed) for text in (texts.calibration, texts.search, texts.evaluation, texts.other)]
-        key = store.key("long texts", 1, self.model, digest, suffix, short, context, spec.long_windows, spec.seed)
+        key = store.key("long texts", 2, self.model, digest, suffix, short, context, spec.long_windows, spec.seed)
         chosen = self.workspace.arrays(key, lambda: self._choose_long(texts, source, context))
 
         origins = dict.fromkeys(_LONG_WINDOWS, (texts.calibration.name, texts.calibration.sha256))
@@ -147,7 +147,7 @@ class Library:
             tokens = self._written("evaluation", spec.evaluation.windows).ravel()
         else:
             tokens = texts.evaluation.windows.ravel()
-        evaluation = stretches.middles(tokens, spec.long_windows, context)
+        evaluation = stretches.spread(tokens, spec.long_windows, context)
         held_out, found = [evaluation, texts.evaluation.windows, texts.other.windows], None
         if texts.calibration.sha256:
             pool = self._tokens(locate(spec.data.calibration))
@@ -164,7 +164,7 @@ class Library:
                         f"({source}), which must be unseen. Name another text in c.data.long."
                     )
                 chosen[role] = stretches.joined(parts, its_count, context)
-        haystack = stretches.middles(tokens, 1, min(_HAYSTACK_TOKENS, len(tokens) * 7 // 8))[0]
+        haystack = stretches.middle(tokens, min(_HAYSTACK_TOKENS, len(tokens) * 7 // 8))
         chosen |= {"haystack": haystack, "joined": np.array([found is None])}
         return chosen | ({"evaluation": evaluation} if len(evaluation) else {})
 

@@ -35,6 +35,13 @@ class Judge:
     checkpoint: Checkpoint
     model: store.Key
 
+    @property
+    def original(self) -> Subject:
+        """In float32, as `reference` runs it."""
+        return Subject(
+            store.key("exact", 1, self.model), lambda: as_float32(self.checkpoint.ends()), self.checkpoint.layer
+        )
+
     def _original(self, windows: np.ndarray) -> Arrays:
         def run() -> Arrays:
             return stream.run(self.checkpoint.ends(), self.checkpoint.layer, windows, "Running the original")

@@ -35,7 +35,7 @@ def _head(ends: Ends, x: jax.Array, targets: jax.Array, original: Ends | None, t
     return jnp.stack([own - total, own >= top, kl])
 
 
-def _scored(
+def scored(
     ends: Ends, states: np.ndarray, pairs: Sequence[tuple[int, int]], original: Ends | None, theirs: np.ndarray | None
 ) -> dict[tuple[int, int], np.ndarray]:
     """`_head` for each pair of a node and its target."""
@@ -64,9 +64,9 @@ def answers(
         for both in zip(forest.scored, items, strict=True)
     ]
     of_right = [choices[right] for choices, right in zip(pairs, rights, strict=True)]
-    known = _scored(ends, states, [pair for choice in of_right for pair in choice], original, theirs)
+    known = scored(ends, states, [pair for choice in of_right for pair in choice], original, theirs)
     others = {pair for choices in pairs for choice in choices for pair in choice} - known.keys()
-    known |= _scored(ends, states, sorted(others), None, None)
+    known |= scored(ends, states, sorted(others), None, None)
     return [
         Answer(
             likelihoods=[float(sum(known[pair][0] for pair in choice)) for choice in choices],

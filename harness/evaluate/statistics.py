@@ -13,6 +13,24 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
     return float(np.mean(values) - half), float(np.mean(values) + half)
 
 
+def paired_ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float | None, list[float] | None]:
+    """The ratio of two positive means, and a 95% interval from the delta method for its logarithm."""
+    if min(ours.mean(), theirs.mean()) <= 0:
+        return None, None
+    ratio, residuals = float(ours.mean() / theirs.mean()), ours / ours.mean() - theirs / theirs.mean()
+    return ratio, (ratio * np.exp(interval(residuals.tolist()))).tolist() if len(ours) > 1 else None
+
+
+def fieller(above: np.ndarray, below: np.ndarray) -> tuple[float, float] | None:
+    """Fieller's 95% interval for the ratio of two paired means. None if the one below may be zero."""
+    means, student = np.array([above.mean(), below.mean()]), special.stdtrit(len(above) - 1, 0.975)
+    (c, b), (_, a) = np.outer(means, means) - student**2 * np.cov(above, below) / len(above)
+    if a <= 0:
+        return None
+    half = np.sqrt(max(b * b - a * c, 0))
+    return float((b - half) / a), float((b + half) / a)
+
+
 @dataclasses.dataclass(frozen=True)
 class Estimate:
     """One that is close to normally distributed."""

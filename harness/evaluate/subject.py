@@ -84,6 +84,5 @@ def of_packed(key: store.Key, packed: PackedModel) -> Subject:
         readers = {name: matrix.expert for name, matrix in matrices.items()}
         return Layer(packed.arch, number, readers, vectors, lambda matrix: Quantized([jax.device_put(matrix)]))
 
-    return Subject(store.key("packed", 1, key, kernels.default_backend()), packed.bound_ends, layer).through(
-        packed.codec
-    )
+    weights = Subject(store.key("packed", 1, key, kernels.default_backend()), packed.bound_ends, layer)
+    return weights.through(packed.codec)

@@ -66,3 +66,5 @@ def export(folder: Path, destination: Path, dtype_name: str) -> None:
     for path in sorted(staging.iterdir(), key=lambda path: path.name == source.CONFIG):  # Nothing loads without it.
         path.rename(destination / path.name)
     staging.rmdir()
+    if model.codec:
+        progress.say("The packed KV cache is left out: transformers will use its own, unpacked one.")

@@ -38,11 +38,13 @@ def scope(arch: Architecture, device_kinds: Sequence[str]) -> str:
     return "as published" if is_the_model and on_the_cards else "stand-in"
 
 
-def judged(arch: Architecture, size: Section, tasks: Section | None, its_scope: str) -> list[Section]:
+def judged(
+    arch: Architecture, size: Section, tasks: Section | None, its_scope: str, long: Section | None = None
+) -> list[Section]:
     """The claims of a measured run. One that it does not test says why."""
     findings = {
         "MoE-Salient-AQ": _salient(arch, size["bits_per_weight"], tasks),
-        "Q-Enhance": {"reason": "Long contexts were not measured."},
+        "Q-Enhance": _enhance(arch, long),
         "Deployment": _deployment(1 - size["artifact_bytes"] / size["original_bytes"], tasks),
     }
     return [claim | {"scope": its_scope} | findings[claim["name"]] for claim in untested()]
@@ -59,6 +61,33 @@ def _salient(arch: Architecture, bits: float, tasks: Section | None) -> Section:
     best, names = max(rivals, key=lambda model: model["mean"]), [model["name"] for model in rivals]
     setting = f"At {bits:.2f} bits, against {best['name']} at {best['bits_per_weight']:.2f}"
     return _tested(tasks, best["name"], _GAIN, setting) | {"manual_designs": names}
+
+
+def _enhance(arch: Architecture, long: Section | None) -> Section:
+    if arch.experts:
+        return {"reason": "It needs a dense model."}
+    if not long:
+        return {"reason": "Long contexts were not measured."}
+    ours, *baselines = long["models"]
+    least = (1 - _SIZE_TOLERANCE) * ours["total_bytes"]
+    if not (rivals := [model for model in baselines if model["packed_cache"] and model["total_bytes"] >= least]):
+        share = f"{1 - _SIZE_TOLERANCE:.0%} of the winner's bytes or more"
+        return {"reason": f"It needs a baseline with a packed cache, such as kivi, and {share}."}
+    best = min(rivals, key=lambda model: model["last_quarter_kl"])
+    if (ratio := best["ratio"]) is None:
+        return {"reason": f"The winner or {best['name']} has no measurable KL."}
+    verdict, reason, bounds = "inconclusive", "An interval needs at least two windows.", best["ratio_interval"]
+    if bounds:
+        verdict = "reproduced" if bounds[1] < 1 else "not reproduced" if bounds[0] >= 1 else "inconclusive"
+        reason = "The interval includes 1." if verdict == "inconclusive" else None
+    span = " ({:.2f} to {:.2f})".format(*bounds) if bounds else ""
+    return {
+        "measured": f"Over the last quarter of {long['windows']} x {long['window']:,} tokens, the KL is {ratio:.2f} "
+        f"times{span} that of {best['name']}, with {ours['total_bytes'] / best['total_bytes']:.1%} of its bytes.",
+        "verdict": verdict,
+        "reason": reason,
+        "comparison": {"against": best["name"], "ratio": ratio, "ratio_interval": bounds},
+    }
 
 
 def _deployment(cut: float, tasks: Section | None) -> Section:

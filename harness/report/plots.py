@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Arc
 
-from harness.report import Section, drawing
+from harness.report import Section, drawing, long_plots
 from harness.report.summary import PARTS
 
 _PROPOSER_STYLES = {"start": ("black", "s"), "graph": ("C0", "o"), "llm": ("C1", "^"), "random": ("C2", "x")}
@@ -26,9 +26,10 @@ _SMALLEST_KL = 1e-7  # For log axes.
 
 def draw(report: Section) -> dict[str, str]:
     """Each plot as a `data:` address."""
-    plots = {"memory": (_memory, 1.6)}
+    plots: dict[str, long_plots.Plot] = {"memory": (_memory, 1.6)}
     if report["status"] == "measured":
         plots |= {"quality": (_quality, 3.8), "sensitivity": (_sensitivity, 2.4), "bits": (_bits, 2.4)}
+        plots |= long_plots.wanted(report)
         if experts := report.get("experts"):
             plots |= {"expert_bits": (_expert_bits, 3.2), "routing": (_routing, 1.8)}
             plots |= {"coverage": (_coverage, 3.2)} if experts["coverage"] else {}

@@ -89,6 +89,20 @@ def _accuracies(tasks: Section) -> str:
     return ", ".join(f"{model['name']} {model['mean']:.2%}" for model in tasks["models"])
 
 
+def _long_context(report: Section) -> list[tuple[str, str]]:
+    rows = []
+    if cache := report.get("cache"):
+        packed, unpacked = format_size(cache["bytes"]), format_size(cache["unpacked_bytes"])
+        speed = f"; when full it decodes {cache['decoding']['ratio']:.2f} times as fast" if cache["decoding"] else ""
+        rows.append(("Cache", f"{packed} at {cache['context']:,} tokens, against {unpacked} at 16 bits{speed}"))
+    if long := report.get("long_context"):
+        models = ", ".join(f"{model['name']} {model['last_quarter_kl']:.4f}" for model in long["models"])
+        rows.append(("Long KL", f"{models}, over the last quarter of {long['window']:,} tokens"))
+    if retrieval := report.get("retrieval"):
+        rows.append(("Retrieval", ", ".join(f"{m['name']} {m['exact_match']:.1%}" for m in retrieval["models"])))
+    return rows
+
+
 def _claim(claim: Section) -> str:
     return f"{claim['name']} ({claim['scope']}): {claim['verdict']}. {claim['measured']}"
 
@@ -118,6 +132,7 @@ def of_report(report: Section) -> str:
             for b in (*report["baselines"], *report.get("peers", ()))
         ),
         *([("Accuracy", _accuracies(report["tasks"]))] if "tasks" in report else []),
+        *_long_context(report),
         *(("Claim", _claim(claim)) for claim in report["claims"] if claim["measured"]),
         *([("Experts", _experts(report["experts"]))] if "experts" in report else []),
         ("Decoding", decoding),

@@ -1,0 +1,118 @@
+"""Retrieval tasks in the style of RULER (Hsieh et al., 2024), generated from a seed.
+
+A context is a haystack with statements in it, and then every question with its right answer. So one pass scores all.
+"""
+
+import dataclasses
+import functools
+import itertools
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from harness.models.tokenizer import Tokenizer
+
+Task = Literal["needle", "variable"]
+
+DEPTHS = 5
+# Needles that are asked for: one for every so many tokens, within limits. More would spread the questions over so much
+# of the context that the first would not be asked at its length.
+_TOKENS_PER_NEEDLE, _PER_DEPTH = 200, (4, 8)
+_HOPS = 2
+_OPENING = "Secret numbers and variables are hidden in this text. Remember them, as you will be asked for them.\n\n"
+_CLOSING = "\n\nHere is what the text above said about the secret numbers and variables, repeated exactly."
+_WORDS = """anchor apple badger bamboo basket beetle bottle bridge button cabin camel candle canyon carpet castle cherry
+    compass copper cotton crystal desert diamond dolphin dragon eagle engine falcon feather forest garlic glacier guitar
+    hammer helmet honey island jacket jungle kettle ladder lemon lizard magnet marble meadow mirror monkey needle olive
+    onion orange otter pencil pepper piano pillow planet potato rabbit river rocket saddle salmon shovel spider temple
+    tiger tomato tower tunnel turtle violin volcano wagon walnut whale window zebra"""
+
+
+class Question(NamedTuple):
+    task: Task
+    depth: int  # The fifth of the haystack in which the answer's number stands, from the start.
+    start: int  # The answer is `tokens[start:end]`.
+    end: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    tokens: np.ndarray
+    questions: tuple[Question, ...]
+
+
+class _Fact(NamedTuple):
+    task: Task
+    statements: dict[int, str]  # By depth, in order.
+    prompt: str | None  # None for a distractor.
+    answer: str
+
+
+def lengths(context: int) -> list[int]:
+    return [context // 4, context // 2, context]
+
+
+def _facts(per_depth: int, rng: np.random.Generator) -> list[_Fact]:
+    """Each depth has a needle that is not asked for, so that no answer is the only one left. The last is an example."""
+    words = iter(rng.permutation(_WORDS.split()).tolist())
+    numbers = iter((10**6 + rng.choice(9 * 10**6, (DEPTHS + 1) * (per_depth + 2), replace=False)).tolist())
+    facts = []
+    for depth, i in np.ndindex(DEPTHS, per_depth + 1):
+        prompt, number = f"\nThe secret number of the {next(words)} is", next(numbers)
+        facts.append(_Fact("needle", {depth: f"{prompt} {number}.\n"}, prompt if i else None, f" {number}"))
+    for _ in range(per_depth + 2):
+        chain = [str(next(numbers)), *(f"var_{next(words)}" for _ in range(_HOPS + 1))]
+        depths = np.sort(rng.choice(DEPTHS, _HOPS + 1, replace=False)).tolist()
+        links = [f"\n{name} = {value}\n" for value, name in itertools.pairwise(chain)]
+        answer = " " + " = ".join(reversed(chain[:-1]))  # Small models cannot make the hops without writing them.
+        facts.append(_Fact("variable", dict(zip(depths, links, strict=True)), f"\n{chain[-1]} =", answer))
+    return facts
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer:
+    tokenizer: Tokenizer
+    haystack: np.ndarray  # Tokens, which repeat if there are too few.
+    seed: int
+
+    def context(self, length: int, number: int) -> Context | None:
+        """Exactly `length` tokens, with fewer facts if they would take over half. None if the fewest do not fit."""
+        for per_depth in range(np.clip(length // (DEPTHS * _TOKENS_PER_NEEDLE), *_PER_DEPTH), 0, -1):
+            rng = np.random.default_rng([self.seed, length, number])
+            if made := self._laid_out(_facts(per_depth, rng), length, length // 2 * (per_depth > 1), rng):
+                return made
+        return None
+
+    @functools.cached_property
+    def _stops(self) -> np.ndarray:
+        """The tokens that end a sentence."""
+        return np.array([t for t in np.unique(self.haystack) if self.tokenizer.decode([t]).endswith(tuple(".!?"))])
+
+    def _laid_out(self, facts: list[_Fact], length: int, least_hay: int, rng: np.random.Generator) -> Context | None:
+        encode, (*others, example), questions = self.tokenizer.encode, facts, []
+        quiz = encode(f"{_CLOSING}{example.prompt}{example.answer}")
+        for fact in (others[i] for i in rng.permutation(len(others))):
+            if fact.prompt:
+                start = len(quiz) + len(encode(fact.prompt))
+                quiz += encode(fact.prompt + fact.answer)
+                questions.append(Question(fact.task, min(fact.statements), start, len(quiz)))
+                quiz += encode(".") if fact.task == "needle" else []
+        tokens = list(self.tokenizer.encode_document(_OPENING))
+        parts = [[encode(f.statements[depth]) for f in facts if depth in f.statements] for depth in range(DEPTHS)]
+        sizes = np.diff(np.arange(DEPTHS + 1) * (length - len(tokens) - len(quiz)) // DEPTHS)
+        room = sizes - [sum(map(len, part)) for part in parts]
+        if room.min() < 0 or room.sum() < least_hay:
+            return None
+        hay = self.haystack.take(rng.integers(len(self.haystack)) + np.arange(room.sum()), mode="wrap")
+        for statements, its_hay in zip(parts, np.split(hay, np.cumsum(room)[:-1]), strict=True):
+            tokens += self._hidden(statements, its_hay, rng)
+        shifted = tuple(q._replace(start=q.start + len(tokens), end=q.end + len(tokens)) for q in questions)
+        return Context(np.array(tokens + quiz, np.int32), shifted)
+
+    def _hidden(self, statements: list[list[int]], hay: np.ndarray, rng: np.random.Generator) -> list[int]:
+        """In a random order, between sentences if there are any."""
+        places = np.flatnonzero(np.isin(hay, self._stops)) + 1
+        cuts = np.sort(rng.choice(places if len(places) else len(hay) + 1, len(statements)))
+        first, *rest = (piece.tolist() for piece in np.split(hay, cuts))
+        order = rng.permutation(len(statements))
+        return first + [token for i, piece in zip(order, rest, strict=True) for token in statements[i] + piece]

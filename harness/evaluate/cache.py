@@ -1,0 +1,65 @@
+"""A KV cache's size, and decoding speed when it is full."""
+
+import math
+import platform
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+import harness_kernels as kernels
+from harness import progress
+from harness.evaluate import speed
+from harness.models.architecture import Architecture
+from harness.models.decoder import Decoder
+from harness.plan import local
+from harness.workspace import store
+from harness_kernels.kv import format as kv
+
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+def values(arch: Architecture, batch: int, context: int) -> int:
+    return 2 * arch.layers * arch.kv_heads * arch.head_dim * batch * context
+
+
+def _nbytes(tree: Any) -> int:
+    return sum(math.prod(array.shape) * jnp.dtype(array.dtype).itemsize for array in jax.tree.leaves(tree))
+
+
+def shaped_bytes(arch: Architecture, codec: kernels.Codec | None, batch: int, context: int) -> int:
+    """Of a cache and its codec, from their arrays' shapes. Without a codec, of 16-bit values."""
+    if codec is None:
+        return 2 * values(arch, batch, context)
+    return _nbytes((codec, jax.eval_shape(lambda: kv.empty(codec, batch, context))))
+
+
+def _room() -> float:
+    on_card = jax.devices()[0].memory_stats()
+    free = on_card["bytes_limit"] - on_card["bytes_in_use"] if on_card else psutil.virtual_memory().available
+    return _SHARE_OF_FREE_MEMORY * free
+
+
+def memory(decoder: Decoder, batch: int, context: int) -> dict[str, Any]:
+    """The bytes of a real cache and its codec, or of their shapes if there is no room for one here."""
+    shaped = _nbytes((decoder.codec, jax.eval_shape(lambda: decoder.empty_cache(batch, context))))
+    if shaped > _room():
+        return {"bytes": shaped, "allocated": False}
+    arrays = jax.tree.leaves((decoder.codec, jax.block_until_ready(decoder.empty_cache(batch, context))))
+    return {"bytes": sum(array.nbytes for array in arrays), "allocated": True}
+
+
+def decoding(workspace: store.Workspace, key: store.Key, packed: Decoder, context: int) -> dict[str, Any] | None:
+    """At batch 1, with the packed cache and with a 16-bit one. None if there is no room for both here."""
+    setting = kernels.default_backend(), local.device_name(), platform.node(), local.cores(), jax.local_device_count()
+    if (rounds := workspace.recall(key := store.key("cache speed", 1, key, context, setting))) is None:
+        if sum(shaped_bytes(packed.arch, codec, 1, context) for codec in (packed.codec, None)) > _room():
+            return None
+        progress.say("Timing decoding with the cache full")
+        decoders = {"packed": packed, "16-bit": packed.with_codec(None)}
+        rounds = workspace.fact(key, lambda: speed.rates_at(decoders, context))
+    medians = {name: float(np.median(rates)) for name, rates in rounds.items()}
+    ratio = medians["packed"] / medians["16-bit"]
+    return {"context": context, "tokens_per_second": medians, "ratio": ratio, "rounds": rounds}

@@ -1,0 +1,121 @@
+"""The report's `long_context` and `retrieval` sections. docs/report.md describes their keys."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from harness.data.retrieval import DEPTHS, Context
+from harness.evaluate import statistics
+from harness.evaluate.recall import SCORES
+from harness.evaluate.subject import Subject
+from harness.report import Section
+from harness.report.tasks import ORIGINAL, WINNER
+
+BINS = 16
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Contender:
+    """Weights with a cache. Its size is that at the workload's context and batch."""
+
+    name: str
+    role: Literal["winner", "baseline"]
+    subject: Subject
+    bits_per_weight: float
+    weight_bytes: int
+    packed_cache: bool
+    cache_bits: float
+    cache_bytes: int
+
+    def described(self) -> Section:
+        fields = {name: value for name, value in vars(self).items() if name != "subject"}
+        return fields | {"total_bytes": self.weight_bytes + self.cache_bytes}
+
+
+Scored = tuple[Contender, np.ndarray]  # With `Judge.long_scores`.
+
+
+def by_position(length: int, at: np.ndarray, whole: Sequence[Scored], alone: Sequence[Scored]) -> Section:
+    """`at` are the scored positions. `whole` starts with the winner, and `alone` has the original's weights."""
+    bins, late = at * BINS // length, at >= min(length * 3 // 4, at[-1])
+    used = np.unique(bins)
+
+    def binned(values: np.ndarray) -> list[float]:
+        return [float(values[:, bins == number].mean(dtype=np.float64)) for number in used]
+
+    def last_quarter(scores: np.ndarray) -> np.ndarray:
+        return scores[:, 0, late].mean(1, dtype=np.float64)
+
+    def model(contender: Contender, scores: np.ndarray, ours: np.ndarray | None) -> Section:
+        kl = last_quarter(scores)
+        interval = np.maximum(statistics.interval(kl.tolist()), 0).tolist() if len(kl) > 1 else None
+        found = contender.described() | {
+            "kl": float(scores[:, 0].mean(dtype=np.float64)),
+            "kl_by_bin": binned(scores[:, 0]),
+            "loss_by_bin": binned(scores[:, 1]),
+            "last_quarter_kl": float(kl.mean()),
+            "last_quarter_kl_interval": interval,
+            "last_quarter_kl_by_window": kl.tolist(),
+        }
+        if ours is None or contender.role == "winner":
+            return found | {"ratio": None, "ratio_interval": None}
+        ratio, bounds = statistics.paired_ratio(last_quarter(ours), kl)
+        return found | {"ratio": ratio, "ratio_interval": bounds}
+
+    def models(group: Sequence[Scored]) -> list[Section]:
+        ours = next((scores for contender, scores in group if contender.role == "winner"), None)
+        return [model(contender, scores, ours) for contender, scores in group]
+
+    return {
+        "window": length,
+        "windows": len(whole[0][1]),
+        "scored_positions": len(at),
+        "bin_centres": ((used + 0.5) * length / BINS).tolist(),
+        "original_loss_by_bin": binned(whole[0][1][:, 2]),
+        "models": models(whole),
+        "cache_alone": models(alone),
+    }
+
+
+def _recovery(original: np.ndarray, baseline: np.ndarray, winner: np.ndarray, questions: int) -> Section:
+    """Each array has a sum for each context."""
+    lost, regained = original - baseline, winner - baseline
+    found: Section = {"lost": float(lost.sum() / questions), "regained": float(regained.sum() / questions)}
+    if len(lost) < 2:
+        return found | {"share": None, "interval": None, "reason": "One context gives no interval."}
+    if (bounds := statistics.fieller(regained, lost)) is None or lost.sum() < 0:
+        return found | {"share": None, "interval": None, "reason": "The baseline loses nothing detectable."}
+    return found | {"share": float(regained.sum() / lost.sum()), "interval": list(bounds), "reason": None}
+
+
+def retrieval(contexts: Sequence[Context], marks: Mapping[str, Sequence[np.ndarray]]) -> Section:
+    """`marks` are by model and context."""
+    asked = [(len(context.tokens), q.task, q.depth) for context in contexts for q in context.questions]
+    length, task, depth = map(np.array, zip(*asked, strict=True))
+    lengths, tasks = np.unique(length).tolist(), np.unique(task).tolist()
+    cells = [[(task == "needle") & (length == n) & (depth == d) for d in range(DEPTHS)] for n in lengths]
+
+    def model(name: str) -> Section:
+        every = np.concatenate(marks[name])
+        by_task = {one: dict(zip(SCORES, every[task == one].mean(0).tolist(), strict=True)) for one in tasks}
+        grid = {s: [[float(every[cell, i].mean()) for cell in row] for row in cells] for i, s in enumerate(SCORES)}
+        overall = dict(zip(SCORES, every.mean(0).tolist(), strict=True))
+        return {"name": name, **overall, "by_task": by_task, "grid": grid}
+
+    sums = {name: np.array([one.sum(0) for one in its]).T for name, its in marks.items()}
+    recovery = [
+        {"baseline": name}
+        | {s: _recovery(sums[ORIGINAL][i], sums[name][i], sums[WINNER][i], len(asked)) for i, s in enumerate(SCORES)}
+        for name in marks
+        if name not in (ORIGINAL, WINNER)
+    ]
+    return {
+        "lengths": lengths,
+        "depths": DEPTHS,
+        "contexts": len(contexts),
+        "questions": {one: int((task == one).sum()) for one in tasks},
+        "models": [model(name) for name in marks],
+        "recovery": recovery,
+    }

@@ -1,0 +1,235 @@
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.special
+import tiny
+
+import harness_kernels as kernels
+from harness import long_context, spec_file
+from harness.compress import quantize, sizes, tables
+from harness.data import retrieval, stretches, texts, windows
+from harness.errors import InputError
+from harness.evaluate import cache, quality, recall, speed, statistics, subject
+from harness.evaluate.judge import Judge
+from harness.models import artifact, stream
+from harness.models.checkpoint import Checkpoint
+from harness.models.mixed import Mixed
+from harness.models.tokenizer import Tokenizer
+from harness.report import claims
+from harness.report import long_context as sections
+from harness_kernels.kv import format as kv
+from harness_kernels.kv import samples
+
+LENGTH = 2048  # The tiny model's limit. Its tokens are mostly letters, so that less has no room for retrieval.
+
+
+@pytest.fixture(scope="module")
+def tokenizer(llama):
+    return Tokenizer(llama)
+
+
+@pytest.fixture(scope="module")
+def writer(tokenizer):
+    return retrieval.Writer(tokenizer, np.array(tokenizer.encode(tiny.text(900).replace(" when", "."))), seed=0)
+
+
+@pytest.fixture
+def judge(workspace, llama):
+    return Judge(workspace, Checkpoint(llama), "model/tiny")
+
+
+def spec_with(spec_path, **overrides):
+    return spec_file.load(Path(spec_path), [f"--config.{k.replace('__', '.')}={v}" for k, v in overrides.items()])
+
+
+def long_texts(workspace, tokenizer, spec, context):
+    library = texts.Library(
+        spec=spec,
+        workspace=workspace,
+        model="model/tiny",
+        vocabulary=tiny.VOCABULARY,
+        tokenizer=tokenizer,
+        load_writer=None,
+        can_write=False,
+    )
+    return (short := library.texts()), library.long(short, context)
+
+
+def test_long_texts_are_disjoint_even_from_one_file(workspace, tokenizer, spec_path, tmp_path):
+    (book := tmp_path / "book.txt").write_text(tiny.text(6000, seed=3))
+    spec = spec_with(spec_path, data__calibration=book, data__long=book, evaluation__long_windows=3)
+    short, long = long_texts(workspace, tokenizer, spec, 256)
+    parts = [text.windows for text in (long.calibration, long.search, long.evaluation)]
+    assert [part.shape for part in parts] == [(2, 256), (1, 256), (3, 256)] and not long.notes
+    assert not windows.overlapping(parts[0], parts[1]).any()
+    assert not stretches.shared(np.concatenate(parts[:2]), [parts[2], short.evaluation.windows]).any()
+    assert all(tokenizer.decode(window) in book.read_text() for part in parts for window in part)
+    with pytest.raises(InputError, match=r"c\.data\.long"):
+        long_texts(workspace, tokenizer, spec, len(tokenizer.encode(book.read_text())))
+
+
+def test_only_evaluation_depends_on_the_number_of_long_windows(workspace, tokenizer, spec_path):
+    none, two = (
+        long_texts(workspace, tokenizer, spec_with(spec_path, evaluation__long_windows=n), 160) for n in (0, 2)
+    )
+    assert (len(none[1].evaluation.windows), len(two[1].evaluation.windows)) == (0, 2)
+    for role in ("calibration", "search"):
+        np.testing.assert_array_equal(getattr(none[1], role).windows, getattr(two[1], role).windows)
+    np.testing.assert_array_equal(none[1].haystack, two[1].haystack)
+
+
+def test_short_texts_give_what_they_can(workspace, tokenizer, spec_path):
+    _, long = long_texts(workspace, tokenizer, spec_with(spec_path, evaluation__long_windows=2), 100_000)
+    assert len(long.evaluation.windows) == 1 and len(long.notes) == 3
+
+
+def test_more_long_windows_keep_the_earlier_ones():
+    every = stretches.spread(np.arange(114), 99, 10)
+    assert sorted(every.ravel()) == list(range(2, 112)) and every[:3, 0].tolist() == [52, 22, 82]
+    for count in range(11):
+        np.testing.assert_array_equal(stretches.spread(np.arange(114), count, 10), every[:count])
+
+
+def packed(checkpoint, bits):
+    arch, steps = checkpoint.arch, sizes.QUICK_STEPS
+
+    def pack(name, value):
+        return Mixed.of([quantize.quantize(steps, value[0], None, bits, 0)[0]]) if name in arch.matrices else value
+
+    blocks = [{n: pack(n, value) for n, value in checkpoint.block_arrays(i).items()} for i in range(arch.layers)]
+    formats = artifact.Formats((dict.fromkeys(arch.matrices, (steps.format(bits),)),) * arch.layers, None)
+    ends = tables.pack_ends(checkpoint, 16)
+    return artifact.PackedModel(arch, formats, lambda layer: artifact.flatten(blocks[layer]), lambda: ends)
+
+
+def test_kl_by_position_is_that_of_transformers_and_is_kept_by_window(judge, llama, tmp_path, monkeypatch):
+    other = tiny.save(tmp_path / "other", "llama", lambda model: model.model.layers[0].self_attn.q_proj.weight.mul_(2))
+    ours, tokens = subject.of_checkpoint("other/1", Checkpoint(other)), tiny.tokens(2, 64)
+    p, q = (scipy.special.log_softmax(tiny.logits(folder, tokens)[:, :-1], -1) for folder in (llama, other))
+    losses = [-np.take_along_axis(one, tokens[:, 1:, None], -1)[..., 0] for one in (q, p)]
+    expected = np.stack([(np.exp(p) * (p - q)).sum(-1), *losses], axis=1)
+    np.testing.assert_allclose(judge.long_scores(ours, tokens, ""), expected, atol=1e-3)
+    np.testing.assert_allclose(
+        judge.long_scores(ours, tokens, "", 4), expected[..., quality.positions(64, 4)], atol=1e-3
+    )
+    monkeypatch.setattr(stream, "run", None)
+    np.testing.assert_allclose(judge.long_kl(ours, tokens[1:], ""), expected[1:, 0], atol=1e-3)
+
+
+def test_scored_positions_keep_no_step_with_pages():
+    at = quality.positions(8192, 4)
+    assert (at // 4 == np.arange(2048)).all() and at.max() < 8191
+    assert np.bincount(at % 32).min() > 40
+
+
+def test_answers_lie_at_the_stated_depth(writer, tokenizer):
+    context = writer.context(10_000, 0)
+    text, tasks = tokenizer.decode(context.tokens), [question.task for question in context.questions]
+    assert (len(context.tokens), tasks.count("needle"), tasks.count("variable")) == (10_000, 40, 9)
+    body, start = text[: text.index("Here is what")], len(tokenizer.encode(text[: text.index("\n\n") + 2]))
+    size = len(tokenizer.encode(body)) - start
+    values = dict(re.findall(r"(?m)^(var_\w+) = (\w+)$", body))
+    for question in context.questions:
+        answer = tokenizer.decode(context.tokens[question.start : question.end])
+        prompt = tokenizer.decode(context.tokens[: question.start]).rpartition("\n")[2]
+        assert re.fullmatch(r" \d{7}", number := answer[-8:]) and body.count(number) == 1
+        assert (len(tokenizer.encode(body[: body.index(number)])) - start) * 5 // size == question.depth
+        if question.task == "needle":
+            assert prompt + answer in body
+        else:
+            chain = (prompt + answer).split(" = ")
+            assert len(chain) == 4 and [values[name] for name in chain[:-1]] == chain[1:]
+    np.testing.assert_array_equal(context.tokens, writer.context(10_000, 0).tokens)
+    assert (context.tokens != writer.context(10_000, 1).tokens).any()
+    assert writer.context(200, 0) is None
+
+
+def test_an_exact_match_is_what_greedy_decoding_writes(judge):
+    model, tokens = tiny.model("llama"), tiny.tokens(64)
+    for at in (*range(40, 44), *range(50, 53)):  # The second answer's last token is left wrong.
+        tokens[at] = tiny.logits(model, tokens[None, :at])[0, -1].argmax()
+    questions = (retrieval.Question("needle", 0, 40, 44), retrieval.Question("needle", 1, 50, 54))
+    (marks,) = recall.marks(judge.workspace, judge.original, [retrieval.Context(tokens, questions)], "")
+    own = scipy.special.log_softmax(tiny.logits(model, tokens[None])[0], -1)[np.arange(63), tokens[1:]]
+    np.testing.assert_allclose(marks, [[1, own[39:43].sum()], [0, own[49:53].sum()]], atol=1e-3)
+
+
+def test_every_score_reads_the_packed_cache(judge, writer, spec_path, monkeypatch):
+    arch, weights = judge.checkpoint.arch, packed(judge.checkpoint, 8)
+    garbage = samples.codec(kernels.CacheFormat(recent=16), np.ones((2, 2), int), arch.kv_heads, arch.head_dim)
+    extent = kv.Extent(layers=2, heads=arch.kv_heads, head_dim=arch.head_dim, batch=3, capacity=4096)
+    planned = extent.fixed_bytes(garbage.format, 2) + 4 * extent.row_bytes(garbage.format)
+    compressed = SimpleNamespace(
+        job=SimpleNamespace(judge=judge),
+        design=SimpleNamespace(stored_bytes=1000, table_bits=16),
+        cache=SimpleNamespace(section=lambda: {"bytes": planned}),
+    )
+    models = {"winner": weights.with_codec(garbage), "plain": weights}
+    entries = [long_context.Entry(name, "packed/1", compressed, model) for name, model in models.items()]
+    long = SimpleNamespace(evaluation=SimpleNamespace(windows=tiny.tokens(1, 4096)), haystack=writer.haystack)
+    settings = {"workload__batch": 3, "evaluation__retrieval_contexts": 1, "evaluation__cache_alone": True}
+    monkeypatch.setattr(speed, "rates_at", lambda decoders, context: {"packed": [3], "16-bit": [2]}, raising=False)
+    monkeypatch.setattr(retrieval, "lengths", lambda context: [100, context])
+    found = long_context.measure(spec_with(spec_path, **settings), entries, long, 4096)
+
+    (ours, plain), (alone,) = found["long_context"]["models"], found["long_context"]["cache_alone"]
+    assert found["long_context"]["window"] == LENGTH and len(found["notes"]) == 2
+    assert plain["ratio"] > 30 and alone["last_quarter_kl"] == pytest.approx(ours["last_quarter_kl"], rel=0.1)
+    assert plain["cache_bits"] == 16 and ours["total_bytes"] - ours["weight_bytes"] == planned
+    original, cached, near = (model["log_probability"] for model in found["retrieval"]["models"])
+    assert abs(cached - original) > 3 * abs(near - original)
+    assert (found["cache"]["bytes"], found["cache"]["allocated"]) == (planned, True)
+    assert found["cache"]["decoding"]["ratio"] == 1.5
+    monkeypatch.setattr(cache, "_room", lambda: 0)
+    assert cache.memory(models["winner"].decoder(), 3, 4096) == {"bytes": planned, "allocated": False}
+
+
+def test_the_recovery_interval_covers_when_contexts_differ():
+    rng, covered = np.random.default_rng(0), []
+    questions = tuple(retrieval.Question("needle", depth % 5, 0, 0) for depth in range(20))
+    contexts = [retrieval.Context(np.zeros(8), questions)] * 6
+
+    def recovery(loss):
+        original = rng.normal(size=(6, 20, 2))
+        worse = [original - mean - rng.normal(0, 0.3, (6, 1, 2)) for mean in (0.4 * loss, loss)]
+        marks = dict(zip(("original", "winner", "kivi"), (original, *worse), strict=True))
+        return sections.retrieval(contexts, marks)["recovery"][0]["log_probability"]
+
+    for _ in range(300):
+        low, high = recovery(2)["interval"]
+        covered.append(low < 0.6 < high)
+    assert 0.92 < np.mean(covered) < 0.98
+    assert np.mean([recovery(0)["share"] is None for _ in range(100)]) > 0.9
+    assert "nothing detectable" in recovery(-2)["reason"]
+
+
+def test_the_interval_of_a_ratio_covers():
+    rng = np.random.default_rng(0)
+    draws = rng.lognormal(0, 0.5, (500, 1, 4)) * rng.lognormal(0, 0.1, (500, 2, 4))
+    bounds = np.array([statistics.paired_ratio(0.5 * ours, theirs)[1] for ours, theirs in draws])
+    assert 0.9 < np.mean((bounds[:, 0] < 0.5) & (bounds[:, 1] > 0.5)) < 0.98
+
+
+@pytest.mark.parametrize(
+    ("kl", "changes", "verdict"),
+    [
+        ([2, 2.1, 1.9], {}, "reproduced"),
+        ([2, 2.1, 1.9], {"cache_bytes": 500}, "reproduced"),
+        ([3, 0.7, 2], {}, "inconclusive"),
+        ([2], {}, "inconclusive"),
+        ([0.5, 0.51, 0.49], {}, "not reproduced"),
+        ([2, 2.1, 1.9], {"cache_bytes": 20}, "not tested"),
+        ([2, 2.1, 1.9], {"packed_cache": False}, "not tested"),
+    ],
+)
+def test_the_verdict_on_q_enhance(llama, kl, changes, verdict):
+    sized = {"subject": None, "bits_per_weight": 4, "weight_bytes": 50, "cache_bits": 3, "cache_bytes": 50}
+    ours = sections.Contender(name="winner", role="winner", packed_cache=True, **sized)
+    theirs = sections.Contender(**vars(ours) | {"name": "kivi", "role": "baseline"} | changes)
+    ones = np.ones((len(kl), 3, 63))
+    long = sections.by_position(64, np.arange(63), [(ours, ones), (theirs, ones * np.reshape(kl, (-1, 1, 1)))], [])
+    size = {"bits_per_weight": 4, "artifact_bytes": 50, "original_bytes": 100}
+    assert claims.judged(Checkpoint(llama).arch, size, None, "stand-in", long)[1]["verdict"] == verdict
