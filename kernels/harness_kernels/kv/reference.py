@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from harness_kernels.attend import online
 from harness_kernels.attend.cache import decode, encode
@@ -22,10 +23,15 @@ class Tokens(NamedTuple):
     positions: jax.Array  # Negative in a slot that holds nothing yet.
 
 
-def _each_head(function: Callable[..., Any], codec: Codec, layer: jax.Array, side: int, array: jax.Array) -> Any:
+def _in_order(part: jax.Array) -> jax.Array:
+    """Left to choose, XLA's GPU compiler transposes every layer's array at each step to suit what reads this part."""
+    return with_layout_constraint(part, Layout(major_to_minor=tuple(range(part.ndim)))) if part.size else part
+
+
+def each_head(function: Callable[..., Any], codec: Codec, layer: jax.Array, side: int, array: Any) -> Any:
     """`function(head, part)` over [batch, heads, ...]."""
-    heads = jax.vmap(coding.Head.of)(jax.tree.map(lambda part: jnp.asarray(part)[layer], codec.sides[side]))
-    return jax.vmap(jax.vmap(function), (None, 0))(heads, array)
+    coders = jax.tree.map(lambda part: _in_order(jnp.asarray(part)[layer]), codec.sides[side])
+    return jax.vmap(jax.vmap(function), (None, 0))(jax.vmap(coding.Head.of)(coders), array)
 
 
 def first_row(codec: Codec, cache: PackedCache, layer: jax.Array, side: int) -> tuple[jax.Array, jax.Array]:
@@ -45,7 +51,7 @@ def unpacked(codec: Codec, cache: PackedCache, layer: jax.Array, side: int, page
     """[batch, heads, tokens, head_dim], with keys as after RoPE."""
     format, rows = codec.format, first_row(codec, cache, layer, side)[1]
     words = jnp.take(cache.words, _places(codec, cache, layer, side, pages), axis=2, fill_value=0)
-    x = _each_head(
+    x = each_head(
         lambda head, its: coding.dequantize(head, coding.unpack(format, side, head, its, rows)),
         codec,
         layer,
@@ -97,7 +103,7 @@ def _packed(codec: Codec, cache: PackedCache, layer: jax.Array, side: int, x: ja
     def of_head(head: coding.Head, its: jax.Array) -> jax.Array:
         return coding.pack(format, side, head, coding.quantize(format, side, head, its), rows, codec.most_rows)
 
-    return _each_head(of_head, codec, layer, side, x)
+    return each_head(of_head, codec, layer, side, x)
 
 
 def over_packed(
