@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness import pipeline, planning, spec_file
-from harness.compress import profile
+from harness.caching import Caches
 from harness.compress.job import Job
 from harness.compress.proxy import Proxy
-from harness.data.texts import Texts
+from harness.data.texts import LongTexts, Texts
 from harness.evolve.knowledge import Knowledge
 from harness.evolve.search import Search
 from harness.models import source
@@ -23,8 +23,10 @@ from harness.workspace import store
 class Setting:
     plan: planning.Plan
     texts: Texts
+    long: LongTexts | None
     job: Job
     proxy: Proxy
+    caches: Caches
     arguments: argparse.Namespace
 
     @contextlib.contextmanager
@@ -52,5 +54,6 @@ def opened(parser: argparse.ArgumentParser) -> Iterator[Setting]:
         checkpoint = Checkpoint(
             source.fetch(plan.spec.model.source, plan.spec.model.revision), plan.spec.hardware.count
         )
-        texts, job = pipeline.prepare(plan, workspace, checkpoint)
-        yield Setting(plan, texts, job, Proxy(workspace, profile.build(job), job.seed), arguments)
+        texts, long, job = pipeline.prepare(plan, workspace, checkpoint)
+        proxy, caches = pipeline.profiled(plan, job)
+        yield Setting(caches.planned, texts, long, job, proxy, caches, arguments)

@@ -61,8 +61,8 @@ def _generate(arguments: argparse.Namespace) -> None:
             f"The prompt has {len(prompt)} tokens, and the model's context is {model.arch.rope.context}. Shorten it."
         )
     limit, formats = min(arguments.max_tokens, room), model.formats
-    cards = machine.here().cards
-    local.start_jax(memory.serving_bytes(model.arch, formats.blocks, formats.tables, cards, len(prompt) + limit))
+    cards, positions = machine.here().cards, len(prompt) + limit
+    local.start_jax(memory.serving_bytes(model.arch, formats.blocks, formats.tables, cards, positions, model.codec))
     if reason := kernels.fallback_reason():
         progress.say(reason)
     options = {"stop": tokenizer.stop_tokens, "temperature": arguments.temperature, "seed": arguments.seed}

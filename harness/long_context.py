@@ -21,9 +21,6 @@ from harness.report.tasks import ORIGINAL, WINNER
 from harness.spec import Spec
 from harness.workspace import store
 
-# At every position of a long window, the heads would take a quarter of the time.
-_FEWEST_POSITIONS, _LONGEST_STRIDE = 2048, 4
-
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
@@ -88,7 +85,7 @@ def _caches_alone(
 
 def _by_position(judge: Judge, windows: np.ndarray, whole: Sequence[Contender], alone: Sequence[Contender]) -> Section:
     length = windows.shape[1]
-    stride = min(max(length // _FEWEST_POSITIONS, 1), _LONGEST_STRIDE)
+    stride = quality.stride(length)
 
     def scored(group: Sequence[Contender], title: str) -> list[sections.Scored]:
         return [(one, judge.long_scores(one.subject, windows, f"{title} {one.name}", stride)) for one in group]

@@ -7,15 +7,16 @@ import dataclasses
 from pathlib import Path
 
 import harness_kernels as kernels
-from harness import preflight, progress, shipping
+from harness import caching, preflight, progress, shipping
 from harness.compress import data_free, profile, refine
+from harness.compress.cache import profile as cache_profile
 from harness.compress.compressed import Compressed
 from harness.compress.design import design, fits
-from harness.compress.job import Job
+from harness.compress.job import Job, LongText
 from harness.compress.proxy import Proxy
-from harness.compress.recipe import Recipe
 from harness.compress.sweep import sweep
-from harness.data.texts import Library, Texts
+from harness.data import stretches
+from harness.data.texts import Library, LongTexts, Texts
 from harness.errors import InputError
 from harness.evolve import cluster, knowledge_file
 from harness.evolve.finals import Finals
@@ -96,10 +97,10 @@ def _mending(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, 
     return _stages(planned, workspace, checkpoint, out)
 
 
-def prepare(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint) -> tuple[Texts, Job]:
+def prepare(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint) -> tuple[Texts, LongTexts | None, Job]:
     """The texts, and the part of them that compression may see."""
     spec, model = planned.spec, store.key("model", 1, checkpoint.digests(workspace))
-    texts = Library(
+    library = Library(
         spec=spec,
         workspace=workspace,
         model=model,
@@ -107,23 +108,45 @@ def prepare(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint) -
         tokenizer=Tokenizer(checkpoint.folder),
         load_writer=lambda: data_free.eight_bit_decoder(checkpoint, "Loading the model to write text"),
         can_write=planned.cost.can_write_text,
-    ).texts()
-    return texts, Job(
-        workspace=workspace,
-        checkpoint=checkpoint,
-        model=model,
-        calibration=texts.calibration.mixed,
-        search=texts.search.mixed,
-        seed=spec.seed,
     )
+    texts, long = library.texts(), None
+    if planned.profiles_cache or spec.long_windows or spec.retrieval_contexts:
+        long = library.long(texts, min(planned.deployment.context, checkpoint.arch.rope.context))
+    return (
+        texts,
+        long,
+        Job(
+            workspace=workspace,
+            checkpoint=checkpoint,
+            model=model,
+            calibration=texts.calibration.mixed,
+            search=texts.search.mixed,
+            seed=spec.seed,
+            long=long
+            and LongText(
+                stretches.with_own(long.calibration.windows, texts.calibration.generated), long.search.windows
+            ),
+        ),
+    )
+
+
+def profiled(planned: Plan, job: Job) -> tuple[Proxy, caching.Caches]:
+    """The profile, and the caches that follow from it."""
+    short = profile.build(job)
+    if not planned.profiles_cache:
+        return Proxy(job.workspace, short, job.seed), caching.Caches(planned)
+    long = cache_profile.build(job, short)
+    proxy = Proxy(job.workspace, dataclasses.replace(short, growth=long.growth()), job.seed)
+    return proxy, caching.design(planned, proxy, long)
 
 
 def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, out: Path) -> Section:
     spec, arch, digests = planned.spec, checkpoint.arch, checkpoint.digests(workspace)
-    texts, job = prepare(planned, workspace, checkpoint)
-    proxy = Proxy(workspace, profile.build(job), spec.seed)
+    texts, long, job = prepare(planned, workspace, checkpoint)
+    proxy, caches = profiled(planned, job)
+    planned = caches.planned
     with cluster.at(spec.search.cluster) as pool:
-        found = _evolve_and_ship(planned, dataclasses.replace(job, workers=pool or job.workers), proxy, pool, out)
+        found = _evolve_and_ship(caches, dataclasses.replace(job, workers=pool or job.workers), proxy, pool, out)
     size: Section = {
         "original_bytes": checkpoint.nbytes,
         "artifact_sha256": found.artifact_sha256,
@@ -131,7 +154,7 @@ def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, o
         "bits_per_weight": arch.bits_per_weight(found.winner.design.stored_bytes),
     }
     path, context = out / folder.ARTIFACT, planned.deployment.context
-    measured = measure(spec, found.winner, found.baselines, path, size, texts, None, context)
+    measured = measure(spec, found.winner, found.baselines, path, size, texts, long, context)
     revision = source.revision(spec.model.source, checkpoint.folder)
     chosen = {name: one.design for name, one in ({"winner": found.winner} | found.baselines).items()}
     return sections.head(spec, "measured") | {
@@ -140,14 +163,16 @@ def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, o
         **measured,
         "plan": planned.section,
         **planned.goal_section,
-        "data": sections.data(texts),
-        "method": sections.method(found.winner.design, found.swaps),
+        "data": sections.data(texts, long),
+        "method": sections.method(found.winner.design, found.swaps) | caches.method,
         "profile": sections.profile(proxy, chosen, planned.deployment.limits),
-        "search": search_section(found.search, found.number),
+        "search": search_section(found.search, found.number) | caches.searched,
         "notes": [
             *measured["notes"],
             *_missed_floors(planned, measured),
             *_notes(planned, texts, found),
+            *(long.notes if long else ()),
+            *caches.notes,
         ],
     }
 
@@ -161,7 +186,8 @@ def _effort(planned: Plan, job: Job) -> Effort:
     return Effort(**job.workspace.fact(key, lambda: dataclasses.asdict(planned.cost.effort)))
 
 
-def _evolve_and_ship(planned: Plan, job: Job, proxy: Proxy, pool: cluster.Cluster | None, out: Path) -> _Found:
+def _evolve_and_ship(caches: caching.Caches, job: Job, proxy: Proxy, pool: cluster.Cluster | None, out: Path) -> _Found:
+    planned = caches.planned
     limits, effort = planned.deployment.limits, _effort(planned, job)
 
     def baselines_within(limits: Limits) -> dict[str, Compressed]:
@@ -173,7 +199,8 @@ def _evolve_and_ship(planned: Plan, job: Job, proxy: Proxy, pool: cluster.Cluste
 
     baselines = baselines_within(limits) if limits.kl is None else {}  # Under a floor, they get the winner's size.
     settings, start = planned.spec.search, planned.start.with_tuning(effort.tuning)
-    early = _early_artifact(job, proxy, start, limits, out) if settings.early_artifact else None
+    early = refine.build(job, proxy, start, limits, 1.0) if settings.early_artifact else None
+    first = early and _shipped_early(early.with_cache(caches.winner), out)
     search = Search(planned.spec, job.workspace, proxy, start, limits, knowledge_file.load(settings.knowledge))
     trials, swaps = min(settings.trials, effort.evaluations), list[refine.Swap]()
     search.run(effort.evaluations - trials, pool.measure(search.proxy.meter) if pool else None)
@@ -188,13 +215,14 @@ def _evolve_and_ship(planned: Plan, job: Job, proxy: Proxy, pool: cluster.Cluste
     if limits.kl is not None:
         baselines = baselines_within(limits.of_size(winner.design.stored_bytes, winner.design.table_bits))
     sweep([winner, *baselines.values()])
-    return _Found(search, effort, best.number, swaps, winner, shipping.ship(winner, out, early), baselines)
+    winner = winner.with_cache(caches.winner)
+    baselines = {name: one.with_cache(caches.baselines.get(name)) for name, one in baselines.items()}
+    return _Found(search, effort, best.number, swaps, winner, shipping.ship(winner, out, first), baselines)
 
 
-def _early_artifact(job: Job, proxy: Proxy, start: Recipe, limits: Limits, out: Path) -> Compressed:
-    early = refine.build(job, proxy, start, limits, 1.0)
+def _shipped_early(early: Compressed, out: Path) -> Compressed:
     if not shipping.has_shipped(early, out):
-        sweep([early])
+        sweep([early.with_cache(None)])
         shipping.ship(early, out, early)
         progress.say(f"The starting recipe's artifact is in {out}. If you stop the run to use it, the run can resume.")
     return early

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.compress import recipe, sizes
+from harness.compress.cache import recipe as cache_recipe
+from harness.compress.cache.recipe import CacheRecipe
 from harness.compress.recipe import CLASSES, Recipe
 from harness.evolve import analyst, goal, llm
 from harness.models import architecture, source
@@ -42,6 +44,24 @@ class Plan:
         return dataclasses.replace(self, spec=spec, adjustments=(*self.adjustments, note))
 
     @property
+    def start_cache(self) -> CacheRecipe | None:
+        return _start_cache(self.spec)
+
+    def baseline_cache(self, name: str) -> CacheRecipe | None:
+        """Beside a winner whose cache is packed, one that has no recipe for its own gets KIVI's."""
+        return cache_recipe.shipped(name) or (cache_recipe.shipped("kivi") if self.deployment.packs_cache else None)
+
+    @property
+    def profiles_cache(self) -> bool:
+        """Whether any recipe of the run can need the profile at a long context."""
+        spec, recipes = self.spec, (self.start, *self.baselines.values())
+        packs = any(split.packs_cache for split in self.deployment.splits()) or any(
+            map(self.baseline_cache, self.baselines)
+        )
+        tries = spec.wants_long_context and spec.search.trials and spec.search.evaluations
+        return bool(packs or tries) or any(one.distance_protection or one.long_calibration for one in recipes)
+
+    @property
     def takes_timings(self) -> bool:
         """Not if the spec states a bandwidth, nor for a model that fits in a cache."""
         return not self.spec.hardware.bandwidth and 2 * self.deployment.arch.parameters >= _LEAST_TIMED_BYTES
@@ -67,9 +87,9 @@ class Plan:
     def _cost_on(self, machine: Machine) -> Cost:
         methods = [method(one) for one in (self.start, *self.baselines.values())]
         if machine is not self.machine:
-            return estimate(self.spec, self.deployment, methods, machine)
+            return estimate(self.spec, self.deployment, methods, machine, self.profiles_cache)
         cached = source.cached_bytes(self.spec.model.source, self.spec.model.revision)
-        return estimate(self.spec, self.deployment, methods, machine, self.pace, cached)
+        return estimate(self.spec, self.deployment, methods, machine, self.profiles_cache, self.pace, cached)
 
     @property
     def cost(self) -> Cost:
@@ -117,6 +137,7 @@ class Plan:
             "context": deployment.context,
             "batch": deployment.batch,
             "kv_bytes_per_token": deployment.kv_bytes_per_token,
+            "kv_bits": deployment.kv_bits,
             "decode_tokens_per_second": deployment.tokens_per_second(min(rates.SHORT_CONTEXT, deployment.context / 2)),
             "half_context_tokens_per_second": deployment.tokens_per_second(deployment.context / 2),
             "rates": "measured" if deployment.rates.measured else "assumed",
@@ -169,7 +190,14 @@ def _deployment(
     its_rates = measured or rates.assumed(device)
     ends_as = recipe.shipped("default") if spec.search.evaluations and not spec.wants_speed else None
     footprint = sizes.footprint(arch, start, _table_widths(spec.budget), its_rates.decoding, ends_as)
-    return memory.deployment(spec, arch, footprint, device, its_rates)
+    cache = _start_cache(spec)
+    return memory.deployment(spec, arch, footprint, device, its_rates, cache and cache.shapes)
+
+
+def _start_cache(spec: Spec) -> CacheRecipe | None:
+    """None if the cache is to keep its 16 bits."""
+    own, asked = cache_recipe.shipped(spec.search.start), spec.budget.kv_bits or spec.wants_long_context
+    return None if spec.budget.kv_bits == 16 else own or (cache_recipe.shipped("q-enhance") if asked else None)
 
 
 def _changed(spec: Spec, section: str, **values: object) -> Spec:

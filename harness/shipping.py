@@ -16,6 +16,7 @@ def ship(one: Compressed, out: Path, early: Compressed | None = None) -> str:
     def write() -> str:
         with files.building(path) as partial:
             about = {"recipe": recipe.model_dump(mode="json"), "original_sha256": job.checkpoint.digests(workspace)}
+            about |= {"cache_recipe": one.cache.recipe.model_dump(mode="json")} if one.cache else {}
             one.model().save(partial, job.checkpoint.support_files, about, list(map(workspace.path, one.blocks)))
             if early:
                 workspace.remember({_descent(early, partial): True})

@@ -11,6 +11,7 @@ ORDER = [
         "compiling",
         "bench",
         "planning",
+        "caching",
         "long_context",
         "measurement",
         "rehearsal",

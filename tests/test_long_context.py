@@ -131,17 +131,14 @@ def test_answers_lie_at_the_stated_depth(writer, tokenizer):
     assert (len(context.tokens), tasks.count("needle"), tasks.count("variable")) == (10_000, 40, 9)
     body, start = text[: text.index("Here is what")], len(tokenizer.encode(text[: text.index("\n\n") + 2]))
     size = len(tokenizer.encode(body)) - start
-    values = dict(re.findall(r"(?m)^(var_\w+) = (\w+)$", body))
+    values = dict(re.findall(r"(?m)^The .*?(\w+) is .*?(\w+)\.$", body))
     for question in context.questions:
-        answer = tokenizer.decode(context.tokens[question.start : question.end])
-        prompt = tokenizer.decode(context.tokens[: question.start]).rpartition("\n")[2]
-        assert re.fullmatch(r" \d{7}", number := answer[-8:]) and body.count(number) == 1
+        *links, number = tokenizer.decode(context.tokens[list(question.answer)]).split()
+        name = re.findall(r"(\w+) is", tokenizer.decode(context.tokens[: question.answer[0]]))[-1]
+        assert re.fullmatch(r"\d{7}", number) and body.count(number) == 1
         assert (len(tokenizer.encode(body[: body.index(number)])) - start) * 5 // size == question.depth
-        if question.task == "needle":
-            assert prompt + answer in body
-        else:
-            chain = (prompt + answer).split(" = ")
-            assert len(chain) == 4 and [values[name] for name in chain[:-1]] == chain[1:]
+        assert [values[one] for one in (name, *links)] == [*links, number]
+        assert len(links) == 2 * (question.task == "variable")
     np.testing.assert_array_equal(context.tokens, writer.context(10_000, 0).tokens)
     assert (context.tokens != writer.context(10_000, 1).tokens).any()
     assert writer.context(200, 0) is None
@@ -151,7 +148,7 @@ def test_an_exact_match_is_what_greedy_decoding_writes(judge):
     model, tokens = tiny.model("llama"), tiny.tokens(64)
     for at in (*range(40, 44), *range(50, 53)):  # The second answer's last token is left wrong.
         tokens[at] = tiny.logits(model, tokens[None, :at])[0, -1].argmax()
-    questions = (retrieval.Question("needle", 0, 40, 44), retrieval.Question("needle", 1, 50, 54))
+    questions = (retrieval.Question("needle", 0, (40, 41, 42, 43)), retrieval.Question("needle", 1, (50, 51, 52, 53)))
     (marks,) = recall.marks(judge.workspace, judge.original, [retrieval.Context(tokens, questions)], "")
     own = scipy.special.log_softmax(tiny.logits(model, tokens[None])[0], -1)[np.arange(63), tokens[1:]]
     np.testing.assert_allclose(marks, [[1, own[39:43].sum()], [0, own[49:53].sum()]], atol=1e-3)
@@ -189,7 +186,7 @@ def test_every_score_reads_the_packed_cache(judge, writer, spec_path, monkeypatc
 
 def test_the_recovery_interval_covers_when_contexts_differ():
     rng, covered = np.random.default_rng(0), []
-    questions = tuple(retrieval.Question("needle", depth % 5, 0, 0) for depth in range(20))
+    questions = tuple(retrieval.Question("needle", depth % 5, ()) for depth in range(20))
     contexts = [retrieval.Context(np.zeros(8), questions)] * 6
 
     def recovery(loss):

@@ -9,17 +9,20 @@ from typing import Any
 import numpy as np
 
 from harness.compress import tables
+from harness.compress.cache.design import CacheDesign
 from harness.compress.design import Design
 from harness.compress.job import Job
 from harness.compress.original import Original
 from harness.compress.profile import Profile
 from harness.data import windows
+from harness.evaluate import quality, subject
 from harness.models import artifact, stream
 from harness.models.mixed import Mixed
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
 _VERSION = 4
+_STRETCHES = 8
 # Stored beside a block's arrays, and left out of the artifact.
 _NOTES = "notes"  # Lines of UTF-8.
 _COVERAGE = "coverage"
@@ -48,6 +51,18 @@ class Compressed:
     job: Job
     profile: Profile
     design: Design
+    cache: CacheDesign | None = None  # None for 16 bits. The weights do not depend on it.
+
+    def with_cache(self, cache: CacheDesign | None) -> "Compressed":
+        return dataclasses.replace(self, cache=cache)
+
+    @property
+    def calibration(self) -> np.ndarray:
+        return self.job.long_text.calibration if self.design.recipe.long_calibration else self.job.calibration
+
+    @property
+    def growth(self) -> np.ndarray | None:
+        return self.profile.growth if self.design.recipe.distance_protection else None
 
     @property
     def original(self) -> Original:
@@ -56,7 +71,7 @@ class Compressed:
     @property
     def undistilled(self) -> "Compressed":
         recipe = self.design.recipe.model_copy(update={"distillation": None})
-        return dataclasses.replace(self, design=dataclasses.replace(self.design, recipe=recipe))
+        return dataclasses.replace(self, design=dataclasses.replace(self.design, recipe=recipe), cache=None)
 
     @functools.cached_property
     def blocks(self) -> list[store.Key]:
@@ -64,7 +79,8 @@ class Compressed:
         if recipe.distillation:
             swept = self.undistilled.key
             return [store.key("block", 1, swept, recipe.distillation, layer) for layer in layers]
-        whole = (recipe.fold, recipe.block_tuning, recipe.router_alignment)
+        whole: list[object] = [recipe.fold, recipe.block_tuning, recipe.router_alignment]
+        whole += [self.calibration, self.growth] * (recipe.long_calibration or recipe.distance_protection)
         keys, common = [self.ends], job.key("blocks", _VERSION, self.profile.key, *whole)
         for layer in layers:
             keys.append(
@@ -78,7 +94,7 @@ class Compressed:
 
     @property
     def key(self) -> store.Key:
-        return store.key("compressed", 1, self.blocks, self.ends)
+        return store.key("compressed", 1, self.blocks, self.ends, *[self.cache.key] if self.cache else ())
 
     def model(self) -> artifact.PackedModel:
         """The packed weights. Blocks must have been stored before they are read."""
@@ -94,7 +110,7 @@ class Compressed:
             )
             return stored | {"signs": fold.signs} if fold else stored
 
-        return artifact.PackedModel(job.arch, self.design.formats, block, ends)
+        return artifact.PackedModel(job.arch, self.design.formats, block, ends, self.cache and self.cache.codec(fold))
 
     def search_kl(self, title: str, count: int | None = None) -> np.ndarray:
         """Measured on each window of the search text, or on `count` of them."""
@@ -102,6 +118,12 @@ class Compressed:
         return self.job.judge.streamed_kl(
             self.key, self.model(), search[windows.spaced(len(search), count or len(search))], title
         )
+
+    def long_search_kl(self, title: str) -> np.ndarray:
+        """Measured on each of some stretches of the long search window."""
+        judge, window = self.job.judge, self.job.long_text.search[:1]
+        kl = judge.long_kl(subject.of_packed(self.key, self.model()), window, title, quality.stride(window.shape[1]))[0]
+        return np.array([part.mean() for part in np.array_split(kl, min(_STRETCHES, len(kl)))])
 
     def errors_by_depth(self) -> np.ndarray:
         """After each layer, the median token's squared error in the residual stream, over its square. On one window."""

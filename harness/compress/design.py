@@ -115,6 +115,14 @@ def _sensitivity(proxy: Proxy, recipe: Recipe) -> np.ndarray:
     return proxy.profile.sensitivity[:, np.arange(len(MATRICES)), kinds]
 
 
+def _protection(proxy: Proxy, recipe: Recipe) -> np.ndarray:
+    """[layers, matrices]: how much more an error in each costs at long range."""
+    factors, growth = np.ones((proxy.profile.arch.layers, len(MATRICES))), proxy.profile.growth
+    if recipe.distance_protection and growth is not None:
+        factors[:, np.isin(MATRICES, ("q", "k"))] = growth.mean((1, 2))[:, None]
+    return factors
+
+
 def _by_unit(table: Options, its: units.Units) -> Options:
     """Each array as [layers, units, options]. With bundles, there is one more option, to be pruned."""
     kl, stored, moved, step = (array[:, its.matrix].reshape(*its.loss.shape, -1) for array in table)
@@ -128,7 +136,8 @@ def _by_unit(table: Options, its: units.Units) -> Options:
 def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | float = 1.0) -> Design:
     """The recipe's best options within the limits. `emphasis` [layers, matrices] multiplies the losses for the solver.
 
-    So does the recipe's prior. The embedding and the head are one more unit, with an option for each allowed width.
+    So do the recipe's prior and its protection. The embedding and the head are one more unit, with an option for each
+    allowed width.
     """
     arch, its, table_losses = proxy.profile.arch, units.of(proxy.profile, recipe), proxy.table_losses()
     table = _by_unit(options(proxy, recipe, limits.batch, limits.decoding), its)
@@ -140,7 +149,7 @@ def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | 
     def listed(blocks: np.ndarray, tables: np.ndarray | list[float]) -> np.ndarray:
         return np.vstack([blocks.reshape(-1, count), tables])
 
-    emphasis = np.broadcast_to(emphasis, (arch.layers, len(MATRICES)))[:, its.matrix]
+    emphasis = (emphasis * _protection(proxy, recipe))[:, its.matrix]
     losses = listed(table.kl * emphasis[..., None], [table_losses[bits] for bits in widths])
     costs = [listed(table.stored_bytes, len(arch.tables) * table_bytes)]
     budgets = [limits.block_bytes + len(arch.tables) * sizes.table(arch, limits.table_bits)]

@@ -1,6 +1,7 @@
 """What every stage of compression starts from."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from harness.plan.cost import draft_windows
 from harness.workspace import store
 
 
+class LongText(NamedTuple):
+    """Windows of the workload's context."""
+
+    calibration: np.ndarray
+    search: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
     """The evaluation text is not here, so nothing that takes a job can see it."""
@@ -23,6 +31,7 @@ class Job:
     calibration: np.ndarray  # [windows, t] tokens
     search: np.ndarray
     seed: int
+    long: LongText | None = None  # Only if something asks for it.
     workers: Workers = spread  # They round the matrices. No result depends on them.
 
     @property
@@ -33,11 +42,17 @@ class Job:
     def judge(self) -> Judge:
         return Judge(self.workspace, self.checkpoint, self.model)
 
+    @property
+    def long_text(self) -> LongText:
+        return self.long or LongText(self.calibration, self.search)
+
     def brief(self) -> "Job":
         """With only as much calibration text as comparing designs needs."""
-        return dataclasses.replace(
-            self, calibration=self.calibration[windows.spaced(len(self.calibration), draft_windows(self.arch))]
+        few = self.calibration[windows.spaced(len(self.calibration), draft_windows(self.arch))]
+        long = self.long and self.long._replace(
+            calibration=self.long.calibration[-max(few.size // self.long.calibration.shape[1], 1) :]
         )
+        return dataclasses.replace(self, calibration=few, long=long)
 
     def key(self, stage: str, version: int, *inputs: object) -> store.Key:
         """A key that also depends on the model, the calibration text and the seed."""

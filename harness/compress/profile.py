@@ -66,6 +66,7 @@ class Profile:
     samples: dict[str, list[Sample]]  # By matrix or table.
     checkpoint_reads: float  # The bytes that measuring it read, over the checkpoint's.
     experts: saliency.Experts | None = None  # For a mixture.
+    growth: np.ndarray | None = None  # See `CacheProfile.growth`. Only a run at a long context measures it.
 
 
 def sampled_layers(layers: int) -> list[int]:

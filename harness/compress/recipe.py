@@ -4,7 +4,7 @@ import functools
 import importlib.resources
 import json
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -125,6 +125,8 @@ class Recipe(pydantic.BaseModel):
     fold: bool = False  # Whether rotations are folded into the model first.
     block_tuning: Tuning | None = None
     distillation: Tuning | None = None
+    long_calibration: bool = False  # Whether statistics come from windows as long as the context.
+    distance_protection: bool = False  # Whether the channels of q and k count by how their error grows with distance.
     # These four are for mixtures. The second and third need the first, and that needs the profile.
     expert_allocation: bool = False  # Each expert's projections get their own options, by saliency.
     expert_protection: bool = False  # The few experts with huge outputs get more bits, and are never pruned.
@@ -135,6 +137,12 @@ class Recipe(pydantic.BaseModel):
     @classmethod
     def _canonical(cls, prior: str | None) -> str | None:
         return None if prior is None else PRIOR.check(prior)
+
+    @pydantic.model_validator(mode="after")
+    def _tunes_on_short_text(self) -> Self:
+        if self.long_calibration and self.block_tuning:
+            raise ValueError("block_tuning cannot take the windows of long_calibration: its gradients would not fit")
+        return self
 
     def steps(self, tensors: str) -> Steps:
         """The operators for a class of tensor, or for one matrix by its name."""
@@ -176,10 +184,17 @@ class Recipe(pydantic.BaseModel):
         return self.model_copy(update={"block_tuning": cut(self.block_tuning), "distillation": cut(self.distillation)})
 
 
-def shipped(name: str) -> Recipe:
+def shipped_file(name: str) -> dict[str, Any]:
+    """One file may be `like` another, and say only what differs."""
     files = {file.name.removesuffix(".json"): file for file in _SHIPPED.iterdir()}
     if name not in files:
         raise InputError(f"There is no recipe named {name!r}. {choices(name, sorted(files))}")
     described = json.loads(files[name].read_text())
+    return (shipped_file(described.pop("like")) if "like" in described else {}) | described
+
+
+def shipped(name: str) -> Recipe:
+    """Its part for the weights."""
+    described = {key: value for key, value in shipped_file(name).items() if key != "cache"}
     everywhere = described.pop("all", None)  # A file may give the steps that most classes share just once.
     return Recipe.model_validate(dict.fromkeys(CLASSES, everywhere) | described)

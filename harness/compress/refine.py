@@ -45,14 +45,14 @@ def drafts(job: Job, proxy: Proxy, wanted: Sequence[Design], beside: Iterable[Co
     return packed
 
 
-def compared(job: Job, proxy: Proxy, recipes: Sequence[Recipe], limits: Limits) -> list[np.ndarray]:
-    """Each recipe's KL on each window of the search text: of its draft, unless the drafts would be the same."""
+def compared(job: Job, proxy: Proxy, recipes: Sequence[Recipe], limits: Limits, long: bool = False) -> list[np.ndarray]:
+    """Each recipe's KL on each part of the search text: of its draft, unless the drafts would be the same."""
     wanted = [designs.design(proxy, recipe, limits) for recipe in recipes]
     if len({recipe.draft() for recipe in recipes}) > 1:
         packed = drafts(job, proxy, wanted)
     else:
         sweep(packed := [Compressed(job, proxy.profile, design) for design in wanted])
-    return [one.search_kl("Scoring a trial") for one in packed]
+    return [(one.long_search_kl if long else one.search_kl)("Scoring a trial") for one in packed]
 
 
 def at_own_size(design: Design, limits: Limits) -> Limits:

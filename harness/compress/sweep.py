@@ -4,6 +4,7 @@ Where statistics come from the original model's activations, one sweep serves an
 corrects or tunes has a sweep of its own, with a second stream of activations from the blocks packed so far.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -16,7 +17,7 @@ import harness_kernels as kernels
 from harness.compress import batching, distillation, moments, profile, quantize, tuning
 from harness.compress.compressed import Compressed, block_entry
 from harness.compress.design import Treatment
-from harness.compress.importance import is_broad
+from harness.compress.importance import at_distance, is_broad
 from harness.compress.operators import Correct, Pool, Shrink
 from harness.compress.operators.base import Array, Importance
 from harness.compress.quantize import Moment, Order
@@ -34,9 +35,12 @@ _ORDINARY = 3.0  # Times the median token's norm.
 def sweep(wanted: Sequence[Compressed]) -> None:
     """Stores whichever of their blocks are not stored yet. They must have one job and one profile."""
     swept = [one.undistilled for one in wanted]
-    for fold in (False, True):
-        if together := [one for one in swept if one.design.recipe.fold == fold and not one.design.recipe.sequential]:
-            _independent(together)
+    sharing = collections.defaultdict(list)
+    for one in swept:
+        if not (recipe := one.design.recipe).sequential:
+            sharing[recipe.fold, recipe.distance_protection, one.calibration.tobytes()].append(one)
+    for together in sharing.values():
+        _independent(together)
     for one, base in zip(wanted, swept, strict=True):
         if one.design.recipe.sequential:
             _sequential(base)
@@ -59,6 +63,8 @@ class _Packer:
 
     def importance(self, matrix: str, expert: int, broad: bool = False) -> Importance:
         own, fold = self._importances(matrix, expert, broad), self.one.original.fold
+        if matrix in ("q", "k") and self.one.growth is not None:
+            own = at_distance(own, self.one.growth[self.number])
         return fold.importance(matrix, own) if fold else own
 
     def _order(self, treatment: Treatment, moment: Moment | None) -> Order:
@@ -85,7 +91,9 @@ class _Packer:
         if inputs:
             lack = lack if any(t.steps.has(Correct) for t in own) else None
             pool = any(t.steps.has(Pool) for t in own)
-            statistics = moments.moments(layer, tensors, inputs, job.calibration.shape[1], lack, list(by_expert), pool)
+            statistics = moments.moments(
+                layer, tensors, inputs, self.one.calibration.shape[1], lack, list(by_expert), pool
+            )
             if job.arch.experts and tensors == "gate_up":
                 self._coverage = [len(tokens) for tokens, _ in layer.routes(inputs["mlp_in"])]
         orders = (self._order(t, moment) for expert, moment in statistics for t in by_expert[expert])
@@ -121,7 +129,7 @@ def _independent(wanted: Sequence[Compressed]) -> None:
     calibrated = any(t.steps.calibrated for one in wanted for i in layers for t in one.design.treatments(i))
 
     def first() -> Arrays:
-        return {"states": wanted[0].original.embed(job.calibration)} if calibrated else {}
+        return {"states": wanted[0].original.embed(wanted[0].calibration)} if calibrated else {}
 
     def step(number: int, state: Arrays) -> Arrays:
         packer, inputs = _Packer(wanted[0], number), None
@@ -144,8 +152,8 @@ def _sequential(one: Compressed) -> None:
 
     def first() -> Arrays:
         return {
-            "theirs": one.original.embed(job.calibration),
-            "ours": stream.embed(model.bound_ends(), job.calibration),
+            "theirs": one.original.embed(one.calibration),
+            "ours": stream.embed(model.bound_ends(), one.calibration),
         }
 
     def store(number: int, state: Arrays) -> tuple[np.ndarray, dict[str, np.ndarray]]:

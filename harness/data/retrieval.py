@@ -5,7 +5,6 @@ A context is a haystack with statements in it, and then every question with its 
 
 import dataclasses
 import functools
-import itertools
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -31,8 +30,7 @@ _WORDS = """anchor apple badger bamboo basket beetle bottle bridge button cabin 
 class Question(NamedTuple):
     task: Task
     depth: int  # The fifth of the haystack in which the answer's number stands, from the start.
-    start: int  # The answer is `tokens[start:end]`.
-    end: int
+    answer: tuple[int, ...]  # The positions of its tokens.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +39,19 @@ class Context:
     questions: tuple[Question, ...]
 
 
+class _Statement(NamedTuple):
+    depth: int
+    prompt: str
+    answer: str
+
+    def __str__(self) -> str:
+        return f"{self.prompt} {self.answer}."
+
+
 class _Fact(NamedTuple):
     task: Task
-    statements: dict[int, str]  # By depth, in order.
-    prompt: str | None  # None for a distractor.
-    answer: str
+    statements: list[_Statement]  # As they are asked for. The last has the number.
+    asked: bool
 
 
 def lengths(context: int) -> list[int]:
@@ -53,19 +59,22 @@ def lengths(context: int) -> list[int]:
 
 
 def _facts(per_depth: int, rng: np.random.Generator) -> list[_Fact]:
-    """Each depth has a needle that is not asked for, so that no answer is the only one left. The last is an example."""
+    """A chain, and a needle at each depth, are not asked for. So no answer is the only one left."""
     words = iter(rng.permutation(_WORDS.split()).tolist())
-    numbers = iter((10**6 + rng.choice(9 * 10**6, (DEPTHS + 1) * (per_depth + 2), replace=False)).tolist())
+    numbers = map(str, 10**6 + rng.choice(9 * 10**6, (DEPTHS + 1) * (per_depth + 2), replace=False))
     facts = []
     for depth, i in np.ndindex(DEPTHS, per_depth + 1):
-        prompt, number = f"\nThe secret number of the {next(words)} is", next(numbers)
-        facts.append(_Fact("needle", {depth: f"{prompt} {number}.\n"}, prompt if i else None, f" {number}"))
-    for _ in range(per_depth + 2):
-        chain = [str(next(numbers)), *(f"var_{next(words)}" for _ in range(_HOPS + 1))]
-        depths = np.sort(rng.choice(DEPTHS, _HOPS + 1, replace=False)).tolist()
-        links = [f"\n{name} = {value}\n" for value, name in itertools.pairwise(chain)]
-        answer = " " + " = ".join(reversed(chain[:-1]))  # Small models cannot make the hops without writing them.
-        facts.append(_Fact("variable", dict(zip(depths, links, strict=True)), f"\n{chain[-1]} =", answer))
+        needle = _Statement(depth, f"\nThe secret number of the {next(words)} is", next(numbers))
+        facts.append(_Fact("needle", [needle], asked=i > 0))
+    for i in range(per_depth + 2):  # Small models cannot follow a chain without writing down each link.
+        names = [next(words) for _ in range(_HOPS + 1)]
+        depths = np.sort(rng.choice(DEPTHS, len(names), replace=False))[::-1].tolist()
+        chain = [
+            _Statement(depth, f"\nThe variable {name} is a copy of the variable", copied)
+            for depth, name, copied in zip(depths, names, names[1:], strict=False)
+        ]
+        chain.append(_Statement(depths[-1], f"\nThe value of the variable {names[-1]} is", next(numbers)))
+        facts.append(_Fact("variable", chain, asked=i > 0))
     return facts
 
 
@@ -89,16 +98,16 @@ class Writer:
         return np.array([t for t in np.unique(self.haystack) if self.tokenizer.decode([t]).endswith(tuple(".!?"))])
 
     def _laid_out(self, facts: list[_Fact], length: int, least_hay: int, rng: np.random.Generator) -> Context | None:
-        encode, (*others, example), questions = self.tokenizer.encode, facts, []
-        quiz = encode(f"{_CLOSING}{example.prompt}{example.answer}")
-        for fact in (others[i] for i in rng.permutation(len(others))):
-            if fact.prompt:
-                start = len(quiz) + len(encode(fact.prompt))
-                quiz += encode(fact.prompt + fact.answer)
-                questions.append(Question(fact.task, min(fact.statements), start, len(quiz)))
-                quiz += encode(".") if fact.task == "needle" else []
-        tokens = list(self.tokenizer.encode_document(_OPENING))
-        parts = [[encode(f.statements[depth]) for f in facts if depth in f.statements] for depth in range(DEPTHS)]
+        encode, quiz, questions = self.tokenizer.encode, self.tokenizer.encode(_CLOSING), []
+        for fact in (facts[i] for i in rng.permutation(len(facts)) if facts[i].asked):
+            answer: list[int] = []
+            for one in fact.statements:
+                start = len(quiz) + len(encode(one.prompt))
+                answer += range(start, len(quiz) + len(encode(f"{one.prompt} {one.answer}")))
+                quiz += encode(str(one))
+            questions.append(Question(fact.task, fact.statements[-1].depth, tuple(answer)))
+        tokens, every = list(self.tokenizer.encode_document(_OPENING)), [s for f in facts for s in f.statements]
+        parts = [[encode(f"{one}\n") for one in every if one.depth == depth] for depth in range(DEPTHS)]
         sizes = np.diff(np.arange(DEPTHS + 1) * (length - len(tokens) - len(quiz)) // DEPTHS)
         room = sizes - [sum(map(len, part)) for part in parts]
         if room.min() < 0 or room.sum() < least_hay:
@@ -106,7 +115,7 @@ class Writer:
         hay = self.haystack.take(rng.integers(len(self.haystack)) + np.arange(room.sum()), mode="wrap")
         for statements, its_hay in zip(parts, np.split(hay, np.cumsum(room)[:-1]), strict=True):
             tokens += self._hidden(statements, its_hay, rng)
-        shifted = tuple(q._replace(start=q.start + len(tokens), end=q.end + len(tokens)) for q in questions)
+        shifted = tuple(q._replace(answer=tuple(at + len(tokens) for at in q.answer)) for q in questions)
         return Context(np.array(tokens + quiz, np.int32), shifted)
 
     def _hidden(self, statements: list[list[int]], hay: np.ndarray, rng: np.random.Generator) -> list[int]:

@@ -53,3 +53,10 @@ def unseen(tokens: np.ndarray, count: int, length: int, shortest: int, held_out:
 def joined(short: np.ndarray, count: int, length: int) -> np.ndarray:
     length = min(length, short.size // count)
     return short.ravel()[: count * length].reshape(count, length)
+
+
+def with_own(long: np.ndarray, generated: np.ndarray) -> np.ndarray:
+    """The last window opens with the model's own text, up to half of it, so that no one domain is all that it knows."""
+    own, mixed = generated.ravel()[: long.shape[1] // 2], long.copy()
+    mixed[-1, : len(own)] = own
+    return mixed

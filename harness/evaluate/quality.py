@@ -11,6 +11,7 @@ from harness import progress
 from harness.models.decoder import Decoder, Ends
 
 LOGIT_ROWS = 256  # At a time, to bound memory.
+_FEWEST_POSITIONS, _LONGEST_STRIDE = 2048, 4
 
 
 class Scores(TypedDict):
@@ -74,6 +75,11 @@ def by_token(ends: Ends, states: np.ndarray, original: Ends, reference: np.ndarr
         for j in range(0, len(targets), LOGIT_ROWS)
     ]
     return np.concatenate(parts, axis=1)
+
+
+def stride(length: int) -> int:
+    """For `positions`. At every one of a long window, the heads would take a quarter of the time."""
+    return min(max(length // _FEWEST_POSITIONS, 1), _LONGEST_STRIDE)
 
 
 def positions(length: int, stride: int) -> np.ndarray:

@@ -17,7 +17,7 @@ SCORES = ("exact_match", "log_probability")
 def _score(subject: Subject, context: Context, title: str) -> list[list[float]]:
     ends, tokens = subject.ends(), context.tokens
     states = stream.run(ends, subject.layer, tokens[None], title)["states"][0]
-    answers = [[(at - 1, int(tokens[at])) for at in range(q.start, q.end)] for q in context.questions]
+    answers = [[(at - 1, int(tokens[at])) for at in q.answer] for q in context.questions]
     known = likelihood.scored(ends, states, [pair for answer in answers for pair in answer], None, None)
     return [[float(all(known[p][1] for p in pairs)), float(sum(known[p][0] for p in pairs))] for pairs in answers]
 

@@ -99,6 +99,13 @@ def of_packed(errors: np.ndarray, measured_kl: float, predicted_kl: float) -> di
     }
 
 
+def at_distance(kl: np.ndarray, growth: np.ndarray | None) -> dict[str, float]:
+    """`kl` is a packed model's on each stretch of a long window, in order. For `growth`, see `CacheProfile`."""
+    late = math.log((kl[len(kl) // 2 :].mean() + 1e-30) / (kl[0] + 1e-30))
+    uneven = 0 if growth is None else math.log(growth.mean()) - np.log(growth).mean()
+    return {"short-statistics": float(np.clip(late, 0, 0.3)), "distant-scores": float(min(uneven, 0.3))}
+
+
 def of_packed_mixture(experts: Experts, agreement: float) -> dict[str, float]:
     """`agreement` is the share of the original's choices of expert that the packed model makes."""
     towering = math.log10((experts.peak.max() + 1e-30) / (np.median(experts.peak) + 1e-30))

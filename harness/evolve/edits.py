@@ -13,9 +13,10 @@ from harness.compress.recipe import CLASSES, EXCLUSIVE, Recipe, Steps
 ALLOCATION = "allocation"
 SLOTS: Mapping[str, type[Operator]] = {"codebook": Codebook, "rounding": Rounding}  # Each has exactly one operator.
 EXPERT_OPTIONS = ("expert_allocation", "expert_pruning")  # What the proxy can judge. Each needs the one before.
+FOR_LONG_CONTEXTS = ("long_calibration", "distance_protection")
 # Of the whole recipe.
 FIELDS = (
-    *(ALLOCATION, "prior", "fold", "block_tuning", "distillation"),
+    *(ALLOCATION, "prior", "fold", "block_tuning", "distillation", *FOR_LONG_CONTEXTS),
     *(*EXPERT_OPTIONS, "expert_protection", "router_alignment"),
 )
 

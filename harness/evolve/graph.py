@@ -8,7 +8,7 @@ edit -turns-> operator             operator -written-in-> candidate, for a formu
 import collections
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from harness.evolve.brief import Brief, Context
@@ -37,6 +37,15 @@ class Tables:
     def _edge(self, source: str, relation: str, target: str, data: Mapping[str, Any] | None = None) -> None:
         values = (source, relation, target, json.dumps(data or {}))
         self._database.execute("INSERT OR IGNORE INTO edges VALUES (?, ?, ?, ?)", values)
+
+    def _tried(self, node: str, search: str, chain: Iterable[Link]) -> None:
+        by_edit = collections.defaultdict(list)
+        for link in chain:
+            by_edit[link.edit].append(link)
+        for edit, links in by_edit.items():
+            self._edge(self._node(f"edit:{edit}"), "turns", self._node(f"operator:{links[0].operator}"))
+            data = {"search": search, "links": [link.model_dump(mode="json") for link in links]}
+            self._edge(node, "tried", f"edit:{edit}", data)
 
     def _data(self, node: str) -> Any:
         row = self._database.execute("SELECT data FROM nodes WHERE id = ?", (node,)).fetchone()
@@ -76,24 +85,18 @@ class Graph(Tables):
         self, candidate: Candidate, named: Mapping[str, Node] | None = None, trials_from: int | None = None
     ) -> None:
         """Stores a candidate with its edges, all or nothing. Recording it again updates its data."""
-        by_edit = collections.defaultdict(list)
-        for link in candidate.chain if candidate.metrics else ():
-            by_edit[link.edit].append(link)
         with self._database:
             node = self._node(self._id(candidate.number, trials_from), candidate.model_dump(mode="json"))
             self._edge(node, "in", f"search:{self._search}")
             for parent in candidate.parents:
                 self._edge(node, "child-of", self._id(parent, trials_from))
-            for edit, links in by_edit.items():
-                self._edge(self._node(f"edit:{edit}"), "turns", self._node(f"operator:{links[0].operator}"))
-                data = {"search": self._search, "links": [link.model_dump(mode="json") for link in links]}
-                self._edge(node, "tried", f"edit:{edit}", data)
+            self._tried(node, self._search, candidate.chain if candidate.metrics else ())
             for name, operator in (named or {}).items():
                 data = operator.model_dump(mode="json", exclude_defaults=True)
                 self._edge(self._node(f"operator:{name}", data), "written-in", node, data)
 
     def _earlier(self, relation: str) -> Iterator[tuple[str, Any]]:
-        query = "SELECT source, data FROM edges WHERE relation = ? AND rowid <= ? ORDER BY rowid"
+        query = "SELECT source, data FROM edges WHERE relation = ? AND source NOT LIKE 'cache:%' AND rowid <= ? ORDER BY rowid"
         rows = self._database.execute(query, (relation, self._data(f"search:{self._search}")["horizon"])).fetchall()
         return ((source, json.loads(data)) for source, data in rows)
 

@@ -105,41 +105,52 @@ class Reasoner:
             old, new = self._present(operators), self._present(after)
             if edit.knob in edits.FIELDS:
                 (old if edit.after in (False, "uniform") else new).extend({edit.knob, node})
-            left = self._left(old, faults)
-            published = sum(left.values()) - sum(self._left(new, faults).values())
-            cures = self._cures[node] or self._cures[edit.node]
-            fault = max((f for f in faults if f in cures), key=lambda f: left[f] * cures[f], default=None)
-            severity = left[fault] if fault else 0.0
-            spread = _NOISE + 0.5 * abs(published) + 0.08 * severity
             beside = tuple(step.op for step in operators if step.op not in (edit.operator, edit.before))
-            trials, surprise, weight = self._evidence(edit, subgoal, beside)
-            precedents = self._precedents.get((node, fault or "")) or self._precedents.get((edit.operator, fault or ""))
-            links.append(
-                Link(
-                    subgoal=subgoal,
-                    base=base,
-                    beside=beside,
-                    fault=fault,
-                    severity=severity,
-                    precedents=tuple(precedents or ()),
-                    operator=node,
-                    edit=str(edit),
-                    direction=edit.direction,
-                    published=published,
-                    spread=spread,
-                    trials=trials,
-                    predicted=published + spread * surprise,
-                    doubt=math.hypot(spread * math.sqrt(1 / weight + _UNLEARNABLE), _NOISE),
-                )
-            )
+            links.append(self.link(subgoal, base, edit, node, (old, new), beside, faults))
             operators = after
         return links
 
-    def _evidence(self, edit: Edit, subgoal: str, beside: tuple[str, ...]) -> tuple[int, float, float]:
+    def link(
+        self,
+        subgoal: str,
+        base: int,
+        edit: Edit,
+        node: str,
+        present: tuple[Sequence[str], Sequence[str]],
+        beside: tuple[str, ...],
+        faults: Faults,
+    ) -> Link:
+        """For an edit that brings in or turns `node`. `present` are all the nodes before it, and after it."""
+        left, left_after = (self._left(nodes, faults) for nodes in present)
+        published = sum(left.values()) - sum(left_after.values())
+        cures = self._cures[node] or self._cures[edit.node]
+        fault = max((f for f in faults if f in cures), key=lambda f: left[f] * cures[f], default=None)
+        severity = left[fault] if fault else 0.0
+        spread = _NOISE + 0.5 * abs(published) + 0.08 * severity
+        trials, surprise, weight = self._evidence(edit, node, subgoal, beside)
+        precedents = self._precedents.get((node, fault or "")) or self._precedents.get((edit.operator, fault or ""))
+        return Link(
+            subgoal=subgoal,
+            base=base,
+            beside=beside,
+            fault=fault,
+            severity=severity,
+            precedents=tuple(precedents or ()),
+            operator=node,
+            edit=str(edit),
+            direction=edit.direction,
+            published=published,
+            spread=spread,
+            trials=trials,
+            predicted=published + spread * surprise,
+            doubt=math.hypot(spread * math.sqrt(1 / weight + _UNLEARNABLE), _NOISE),
+        )
+
+    def _evidence(self, edit: Edit, node: str, subgoal: str, beside: tuple[str, ...]) -> tuple[int, float, float]:
         """The trials of an edit and of its reverse: their number, mean surprise and weight, with the graph's own 1."""
         names, total, weight = {str(edit): 1, str(edit.reversed()): -1}, 0.0, 1.0
         trials = [(effect, sign) for name, sign in names.items() for effect in self._effects.get(name, ())]
-        others = (e for e in self._turns.get((edit.node, edit.direction), ()) if e.link.edit not in names)
+        others = (e for e in self._turns.get((node, edit.direction), ()) if e.link.edit not in names)
         for (link, context), sign in [*trials, *((e, _SAME_WAY) for e in others)]:
             likeness = 0.7 ** len(set(link.beside).symmetric_difference(beside))
             likeness *= (1 if link.subgoal == subgoal else 0.3) * self._likeness(context)

@@ -21,6 +21,7 @@ from harness.evolve.edits import Edit
 from harness.evolve.planner import ROOT, Slot
 from harness.evolve.search import Search
 from harness.spec import ProposerName
+from harness.workspace import store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Trials:
         view = search.desk.view(ended)
         view = dataclasses.replace(view, reviewer=view.reviewer.knowing(c.recipe for c in search.trials if c.recipe))
         name = f"trial {number} of candidate {best.number}"
+        if search.spec.wants_long_context:
+            name += f" on {store.key('text', 1, self.job.long_text)}"
         trial = Candidate.model_validate(
             search.judged(name, lambda: self._tried(view, best, number).model_dump(mode="json"))
         )
@@ -60,10 +63,12 @@ class Trials:
         if experts := self.proxy.profile.experts:
             agreement = self.job.judge.routing_agreement(draft.key, draft.model(), self.job.search)
             faults |= diagnosis.of_packed_mixture(experts, float(np.mean(agreement)))
+        if long := search.spec.wants_long_context:
+            faults |= diagnosis.at_distance(draft.long_search_kl("Scoring the best so far"), self.proxy.profile.growth)
         trial = self._proposed(view, best, number, faults).model_copy(update={"trial": True})
         if trial.recipe is None:
             return trial
-        before, after = refine.compared(self.job, self.proxy, [recipe, trial.recipe], limits)
+        before, after = refine.compared(self.job, self.proxy, [recipe, trial.recipe], limits, long)
         gain, changes = math.log((before.mean() + 1e-30) / (after.mean() + 1e-30)), before - after
         found = {
             "chain": tuple(reasoning.judged(_links(view, best, trial.recipe, faults), gain)),
@@ -91,24 +96,30 @@ class Trials:
             return conversation.ask(search.llm, question, slot, search.tokens_left(), rng)
         tried = {link.edit for trial in search.trials for link in trial.chain}
         options = {}
-        for child in _beyond_the_proxy(view, recipe):
+        for child in _beyond_the_proxy(view, recipe, search.spec.wants_long_context):
             (link,) = _links(view, best, child, faults)
             if link.edit not in tried and not view.reviewer.objection(child):
                 options[child] = link.predicted + link.doubt * rng.normal() / 2 if proposer == "graph" else rng.random()
         if not options:
             return slot.candidate(failure="every edit of the parent has been tried")
+        sought = {child: odds for child, odds in options.items() if _is_for_long_contexts(recipe, child)}
+        options = sought or options
         reason = "The proxy cannot judge this, so both models were packed and measured."
         return slot.candidate(recipe=max(options, key=options.__getitem__), reason=reason)
 
 
-def _beyond_the_proxy(view: View, recipe: Recipe) -> Iterator[Recipe]:
-    fields: list[dict[str, Any]] = [{"fold": True}]
+def _is_for_long_contexts(parent: Recipe, child: Recipe) -> bool:
+    return any(edit.knob in edits.FOR_LONG_CONTEXTS for edit in edits.of_fields(parent, child))
+
+
+def _beyond_the_proxy(view: View, recipe: Recipe, long: bool) -> Iterator[Recipe]:
+    fields: list[dict[str, Any]] = [{name: True} for name in ("fold", *edits.FOR_LONG_CONTEXTS * long)]
     fields += [{name: getattr(shipped("tuned"), name)} for name in ("block_tuning", "distillation")]
     fields += [{"prior": prior} for prior in view.reasoner.formulas["prior"] if recipe.allocation == "profile"]
     if view.history.brief.mixture:
         fields += [{"router_alignment": True}, *[{"expert_protection": True}] * recipe.by_saliency]
     children = (recipe.model_copy(update=update) for update in fields)
-    yield from (child for child in children if edits.of_fields(recipe, child))
+    yield from (c for c in children if edits.of_fields(recipe, c) and not (c.long_calibration and c.block_tuning))
     if not any(isinstance(step, Correct) for tensors in CLASSES for step in recipe.steps(tensors).root):
         yield recipe.model_copy(update={t: Steps.of([*recipe.steps(t).root, Correct(strength=1)]) for t in CLASSES})
 

@@ -9,7 +9,8 @@ from harness.errors import InputError
 from harness.models import source
 from harness.plan.machine import Machine
 from harness.plan.memory import Deployment
-from harness.plan.work import DOWNLOAD_RATE, READ_RATE, Method, Work, draft_windows
+from harness.plan.rates import kv_bytes_per_token
+from harness.plan.work import DOWNLOAD_RATE, LONG_WINDOWS, READ_RATE, SAMPLED_CACHE_LAYERS, Method, Work, draft_windows
 from harness.quantities import GIB, format_duration, format_size
 from harness.spec import SELF, Spec
 
@@ -17,6 +18,7 @@ __all__ = ["FLOOR_BUILDS", "Cost", "Effort", "check_disk", "draft_windows", "est
 
 FLOOR_BUILDS = 3  # The most models that are built to meet a floor on quality.
 
+_RETRIEVAL_PASSES = 1.6  # A context of each length, over one of the longest.
 _START_SECONDS = 40.0  # Imports and compilation.
 _PROPOSAL_SECONDS = 0.3
 _SOLVER_SECONDS = 1e-4  # For each matrix or expert's part of one, in each evaluation.
@@ -92,7 +94,13 @@ class _Seconds:
 
 
 def estimate(
-    spec: Spec, deployment: Deployment, methods: Sequence[Method], machine: Machine, pace: float = 1, cached: int = 0
+    spec: Spec,
+    deployment: Deployment,
+    methods: Sequence[Method],
+    machine: Machine,
+    profiles_cache: bool = False,
+    pace: float = 1,
+    cached: int = 0,
 ) -> Cost:
     """`methods` are the start's and then the baselines'. `pace` is that of `Work`. `cached` bytes need no download."""
     arch, window, start = deployment.arch, spec.evaluation.window, methods[0]
@@ -104,7 +112,10 @@ def estimate(
     mixed_in = spec.data.mixed_in * can_write_text
     tokens = (spec.data.calibration_windows + spec.data.search_windows + mixed_in) * window
 
-    host, card = _memory(deployment, machine, artifact, tokens)
+    reach = min(deployment.context, arch.rope.context)
+    long_tokens = reach * (LONG_WINDOWS if profiles_cache else bool(spec.long_windows or spec.retrieval_contexts))
+
+    host, card = _memory(deployment, machine, artifact, max(tokens, long_tokens))
     missing = []
     if machine.host_memory and host > machine.host_memory:
         missing.append(f"{format_size(host)} of host memory; this machine has {format_size(machine.host_memory)}")
@@ -114,7 +125,8 @@ def estimate(
 
     download = 0.0 if source.is_local(spec.model.source) else max(checkpoint - cached, 0) / DOWNLOAD_RATE
     seconds = _seconds(spec, Work(arch, window, machine, pace), methods, mixed_in, artifact)
-    seconds = dataclasses.replace(seconds, fixed=seconds.fixed + download)
+    long = _long_seconds(spec, Work(arch, reach, machine, pace), len(methods), profiles_cache)
+    seconds = dataclasses.replace(seconds, fixed=seconds.fixed + long + download)
     effort = Effort(evaluations=spec.search.evaluations, swaps=spec.search.swaps * bool(start.variants), tuning=1.0)
     if (allowed := spec.budget.time) is not None:
         effort = seconds.bought(allowed, effort)
@@ -122,6 +134,7 @@ def estimate(
             missing.append(f"about {format_duration(seconds.fixed)}; c.budget.time allows {format_duration(allowed)}")
 
     spilled = 4 * arch.hidden * (arch.layers * (spec.data.search_windows + mixed_in // 4) * window + 5 * tokens)
+    spilled += reach * (4 * arch.hidden * spec.long_windows + profiles_cache * kv_bytes_per_token(arch))
     return Cost(
         machine=machine,
         artifact_bytes=artifact,
@@ -227,6 +240,17 @@ def _seconds(spec: Spec, work: Work, methods: Sequence[Method], mixed_in: int, a
         + _LLM_SECONDS * ("llm" in spec.proposers)
         + work.curve * (1 + 2 * spec.search.thorough),
     )
+
+
+def _long_seconds(spec: Spec, work: Work, models: int, profiles_cache: bool) -> float:
+    """All that is done at the workload's context, which is `work.window`."""
+    one, trials = work.forward(work.window) + work.reading, min(spec.search.trials, spec.search.evaluations)
+    scored = spec.long_windows * (1 + models * (1 + spec.evaluation.cache_alone))
+    scored += (2 + trials) * bool(trials and spec.wants_long_context)
+    asked = spec.retrieval_contexts * (1 + models) * _RETRIEVAL_PASSES
+    probes = 2 * spec.cache_evaluations * SAMPLED_CACHE_LAYERS / work.arch.layers + 2 * (1 + models)
+    designing = profiles_cache * (LONG_WINDOWS * one + (probes + 4 * LONG_WINDOWS) * work.probing)
+    return designing + scored * (one + work.logits(min(work.window, 2048))) + asked * one
 
 
 def _existing(path: Path) -> Path:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from harness.models.architecture import Architecture
 from harness.models.partition import Cut, partition
 from harness.models.prefill import PREFILL_CHUNK, cache_capacity, expert_tiles
+from harness.plan import caches
 from harness_kernels import WIDTHS, Format
 
 BlockFormats = Sequence[Mapping[str, Sequence[Format | None]]]  # By layer, matrix and expert.
@@ -88,9 +89,11 @@ def vectors(arch: Architecture, devices: int) -> int:
     )
 
 
-def cache(arch: Architecture, devices: int, context: int, batch: int) -> int:
-    """Keys and values in bfloat16."""
+def cache(arch: Architecture, devices: int, context: int, batch: int, packed: int | None = None) -> int:
+    """Keys and values in bfloat16, or else a share of a cache that has `packed` bytes on one device."""
     heads = partition(arch, devices).kv_heads
+    if packed is not None:
+        return caches.held(caches.extent(arch, context, batch), heads, packed)
     return 2 * 2 * arch.layers * batch * heads * cache_capacity(context) * arch.head_dim
 
 
@@ -104,10 +107,12 @@ def activations(arch: Architecture, devices: int, batch: int) -> int:
     return 4 * (4 * tokens * arch.hidden + max(attention, mlp) + 2 * batch * arch.vocabulary)
 
 
-def parts(arch: Architecture, devices: int, held: int, table_bytes: int, context: int, batch: int) -> dict[str, int]:
+def parts(
+    arch: Architecture, devices: int, held: int, table_bytes: int, context: int, batch: int, packed: int | None = None
+) -> dict[str, int]:
     """All that a device holds, given what it does of the blocks' matrices and what one table stores."""
     return {
         "weights": held + len(arch.tables) * table(arch, devices, table_bytes) + vectors(arch, devices),
-        "kv_cache": cache(arch, devices, context, batch),
+        "kv_cache": cache(arch, devices, context, batch, packed),
         "activations": activations(arch, devices, batch),
     }

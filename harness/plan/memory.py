@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,16 +11,19 @@ import numpy as np
 
 from harness.errors import InputError, choices
 from harness.models.architecture import MATRICES, Architecture
-from harness.plan import devices, holdings, local, rates
+from harness.plan import caches, devices, holdings, local, rates
 from harness.plan.devices import Device
 from harness.plan.rates import ASSUMED_DECODING, Decoding, Rates
 from harness.quantities import GIB, MIB, format_size
 from harness.spec import Hardware, Spec
-from harness_kernels import WIDTHS, Format
+from harness_kernels import WIDTHS, Codec, Format
+from harness_kernels.kv.format import Extent
 
 _DEFAULT_CONTEXT = 4096
 _MOST_DEVICES = 64  # That a plan suggests. A mesh has the devices of one machine.
 _TABLE_LEAD = 2  # Assumed until the profile decides: the bits that tables have beyond the blocks.
+_CACHE_LEAD = 1  # Likewise: a cache loses what weights would with so many bits more.
+_SPARE_BITS = 0.25  # Of a cache's budget, that are worth a note.
 _TRELLIS = Format(WIDTHS[0], hadamard=512, scaled=True, code="trellis", row_hadamard=128)
 
 
@@ -78,6 +82,9 @@ class Deployment:
     bits_limit: float | None
     speed_floor: float | None
     kl_ceiling: float | None
+    kv_limit: float | None = None  # Below 16.
+    packings: Callable[[Extent], Sequence[caches.Shape]] | None = None  # None keeps the cache at 16 bits.
+    cache_choice: int | None = None  # Its bytes, once the allocator has split the memory.
 
     @property
     def capacity(self) -> int:
@@ -85,8 +92,51 @@ class Deployment:
         return min(self.memory_limit or self.device.memory, self.device.memory)
 
     @property
+    def extent(self) -> Extent:
+        return caches.extent(self.arch, self.context, self.batch)
+
+    @property
+    def _shapes(self) -> Sequence[caches.Shape]:
+        return self.packings(self.extent) if self.packings else ()
+
+    @functools.cached_property
+    def _cache_sizes(self) -> list[int]:
+        return caches.sizes(self.extent, self._shapes, self.kv_limit)
+
+    def with_cache(self, nbytes: int) -> "Deployment":
+        return dataclasses.replace(self, cache_choice=nbytes)
+
+    def splits(self) -> list["Deployment"]:
+        """The ways to share the memory that are worth weighing, from the smallest cache to the largest."""
+        fitting = list(itertools.takewhile(lambda split: split.fits, map(self.with_cache, self._cache_sizes)))
+        if self.kl_ceiling:  # Bytes are then worth saving for their own sake.
+            return fitting
+        return list({split.limits: split for split in fitting}.values())
+
+    @functools.cached_property
+    def cache_bytes(self) -> int:
+        """On one device. Until the allocator has a profile, each bit is taken to divide a loss by four."""
+
+        def assumed_loss(split: Deployment) -> float:
+            return 4 ** -self.arch.bits_per_weight(split.block_bytes) + 4 ** -(split.kv_bits + _CACHE_LEAD)
+
+        if self.cache_choice is not None:
+            return self.cache_choice
+        if len(self._cache_sizes) > 1 and (splits := self.splits()):
+            return min(splits, key=assumed_loss).cache_bytes
+        return min(self._cache_sizes or [shape.least for shape in self._shapes])
+
+    @property
+    def kv_bits(self) -> float:
+        return 8 * self.cache_bytes / self.extent.values
+
+    @property
+    def packs_cache(self) -> bool:
+        return self.cache_bytes != 2 * self.extent.values
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        return rates.kv_bytes_per_token(self.arch)
+        return round(self.cache_bytes / (self.batch * self.extent.capacity))
 
     @functools.cached_property
     def _blocks(self) -> holdings.Bound:
@@ -98,7 +148,8 @@ class Deployment:
 
     def _parts(self, held: int, table_bits: int) -> dict[str, int]:
         table = self.footprint.tables[table_bits]
-        parts = holdings.parts(self.arch, self.count, held, table, self.context, self.batch)
+        packed = self.cache_bytes if self.packs_cache else None
+        parts = holdings.parts(self.arch, self.count, held, table, self.context, self.batch, packed)
         return parts | {"overhead": self.device.overhead}
 
     @functools.cached_property
@@ -124,8 +175,11 @@ class Deployment:
         return read / sum(sizes.values())
 
     def _speed(self, weights: float, positions: float) -> float:
-        """Tokens per second, if a step's weights take the time of reading so many bytes."""
-        read = weights + self.kv_bytes_per_token * positions * self.batch
+        """Tokens per second, if a step's weights take the time of reading so many bytes.
+
+        A packed cache is given the time of a 16-bit one: unpacking takes back some of what reading saves.
+        """
+        read = weights + rates.kv_bytes_per_token(self.arch) * positions * self.batch
         fixed = self.rates.fixed_seconds(self.arch, self.batch, self.count)
         return self.batch / (read / (self.rates.bandwidth * self.count) + fixed)
 
@@ -160,7 +214,8 @@ class Deployment:
 
     @property
     def fits(self) -> bool:
-        return min(self._memory_allows, self._bits_allow, self._speed_allows) >= self.footprint.least
+        allowed = min(self._memory_allows, self._bits_allow, self._speed_allows)
+        return allowed >= self.footprint.least and bool(self._cache_sizes)
 
     @property
     def block_bytes(self) -> int:
@@ -203,6 +258,10 @@ class Deployment:
         ):
             afforded = self.arch.bits_per_weight(self.block_bytes)
             notes.append(f"Memory allows only {afforded:.2f} bits per weight, not the budget's {self.bits_limit:g}.")
+        if self.cache_choice is None and len(self.splits()) > 1:
+            notes.append("How memory is split between weights and cache is assumed here. A run's profile decides it.")
+        elif self.fits and self.kv_limit and self.kv_bits < self.kv_limit - _SPARE_BITS:
+            notes.append(f"The cache has {self.kv_bits:.2f} bits per value, of the budget's {self.kv_limit:g}.")
         return notes
 
     def nearest(self) -> list[str]:
@@ -210,6 +269,12 @@ class Deployment:
         if self._bits_allow < self.footprint.least:
             bits = math.ceil(self.arch.bits_per_weight(self.footprint.least) * 100 + 1e-6) / 100
             option, others = f"c.budget.bits_per_weight = {bits}", dataclasses.replace(self, bits_limit=bits).nearest()
+            return [f"{option}, with {other}" for other in others] or [option]
+        if not self._cache_sizes:
+            option, others = (
+                f"c.budget.kv_bits = {self._least_kv_bits}",
+                dataclasses.replace(self, kv_limit=self._least_kv_bits).nearest(),
+            )
             return [f"{option}, with {other}" for other in others] or [option]
         if self.fits:
             return []
@@ -230,17 +295,27 @@ class Deployment:
             options.append(f"c.workload.batch = {batch}")
         return options
 
+    @property
+    def _least_kv_bits(self) -> float:
+        return math.ceil(100 * min(shape.bits(shape.least) for shape in self._shapes) + 1e-6) / 100
+
     def _fits_with(self, **change: int) -> bool:
         return dataclasses.replace(self, **change).fits  # type: ignore[arg-type]
 
 
 def serving_bytes(
-    arch: Architecture, blocks: holdings.BlockFormats, tables: Format | None, cards: int, positions: int
+    arch: Architecture,
+    blocks: holdings.BlockFormats,
+    tables: Format | None,
+    cards: int,
+    positions: int,
+    codec: Codec | None = None,
 ) -> int:
     """What the plan gives each card for one sequence of a finished artifact, on a machine with so many cards."""
     count = arch.shards if arch.shards <= cards else 1
     table = tables.nbytes(arch.vocabulary, arch.hidden) if tables else 2 * arch.vocabulary * arch.hidden
-    parts = holdings.parts(arch, count, holdings.blocks(arch, count, blocks), table, positions, 1)
+    packed = codec and caches.extent(arch, positions, 1).nbytes(codec)
+    parts = holdings.parts(arch, count, holdings.blocks(arch, count, blocks), table, positions, 1, packed)
     return sum(parts.values()) + devices.GPU_OVERHEAD
 
 
@@ -269,7 +344,14 @@ def device_of(hardware: Hardware) -> Device:
     return Device(hardware.device, hardware.memory, hardware.bandwidth)
 
 
-def deployment(spec: Spec, arch: Architecture, footprint: Footprint, device: Device, its_rates: Rates) -> Deployment:
+def deployment(
+    spec: Spec,
+    arch: Architecture,
+    footprint: Footprint,
+    device: Device,
+    its_rates: Rates,
+    packings: Callable[[Extent], Sequence[caches.Shape]] | None = None,
+) -> Deployment:
     if not device.is_gpu and spec.hardware.count > 1:
         raise InputError("This machine has no GPU, so c.hardware.count must be 1. Or name a c.hardware.device.")
     return Deployment(
@@ -285,4 +367,6 @@ def deployment(spec: Spec, arch: Architecture, footprint: Footprint, device: Dev
         bits_limit=spec.budget.bits_per_weight,
         speed_floor=spec.budget.decode_speed,
         kl_ceiling=spec.budget.kl,
+        kv_limit=spec.budget.kv_bits if packings else None,
+        packings=packings,
     )

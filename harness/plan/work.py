@@ -23,6 +23,9 @@ _FLOPS_TO_DIAGONALIZE = 20  # Times the cube of its rows: what the profile spend
 _CHUNK_ROWS = 512  # An expert's tokens are filled up to a multiple of this.
 _TASK_BATCH = 2**16  # Tokens that stay on a device while a layer's experts visit it.
 _TASK_LOGITS = 0.2  # The share of those that are answers.
+LONG_WINDOWS = 3  # That the cache's profile reads.
+SAMPLED_CACHE_LAYERS = 6  # On which a search tries a cache's recipe.
+_FLOPS_TO_PROBE = 5e4  # For each cached key or value of a few heads.
 MIXTURE_FACTOR = 1.06  # A mixture's operations, over those counted here, as benchmarks/true_size_layer.py measures.
 
 
@@ -126,6 +129,12 @@ class Work:
         entries = sum(columns**2 for _, _, columns in self.arch.matrices.values())
         waits = self.machine.cards and 2 * _GPU_SECONDS_PER_MATRIX * len(self.arch.matrices)
         return self._seconds(alone=2 * _FLOPS_PER_ENTRY * entries) + self.pace * waits
+
+    @property
+    def probing(self) -> float:
+        """One side of a cache's recipe, on a window."""
+        arch = self.arch
+        return self._seconds(alone=_FLOPS_TO_PROBE * arch.layers * self.window * arch.head_dim)
 
     def brief(self, calibration: int) -> int:
         """The tokens that the profile and drafts take of the calibration text."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.evaluate import statistics
+from harness.evolve.cache.search import CacheSearch
 from harness.evolve.candidate import Candidate, Link
 from harness.evolve.knowledge import Knowledge, Node
 from harness.evolve.search import Search
@@ -46,6 +47,29 @@ def section(search: Search, winner: int) -> Section:
         "spend": {"seconds": desk.board.seconds()},
         "candidates": [candidate.model_dump(mode="json", exclude_none=True) for candidate in candidates],
     }
+
+
+def of_caches(search: CacheSearch) -> Section:
+    lineage = [search.best]
+    while (parent := lineage[0].parent) is not None:
+        lineage.insert(0, search.candidates[parent])
+    return {
+        "name": search.name,
+        "evaluations": len(search.candidates) - 1,
+        "lineage": [
+            one.model_dump(mode="json", include={"number", "proposer", "predicted_kl"})
+            | {"changes": [link.edit for link in one.chain], "chain": list(map(_thought, one.chain))}
+            for one in lineage
+        ],
+        "candidates": [one.model_dump(mode="json", exclude_none=True) for one in search.candidates],
+    }
+
+
+def _thought(link: Link) -> str:
+    cause = f"{link.fault} ({link.severity:.2f}) -> " if link.fault else ""
+    precedents = f", as in {', '.join(link.precedents)}" if link.precedents else ""
+    gains = f"{link.predicted:+.2f} predicted, {link.measured:+.2f} on the probe"
+    return f"{cause}{link.operator}{precedents}. Fall in log KL: {gains}."
 
 
 def _lineage(candidates: Sequence[Candidate], winner: int) -> list[int]:

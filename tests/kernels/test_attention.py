@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness_kernels import attention, cached_attention, empty_cache
-from harness_kernels.attend import cpu
+from harness_kernels.attend import cpu, reference
 
 NO_WINDOW = 2**30
 WHOLE = {
@@ -54,6 +54,15 @@ def test_whole_sequences_match_brute_force(version, shape):
     q, k, v = draw(*shape)
     for window in (NO_WINDOW, 1, 21, 100):
         np.testing.assert_allclose(WHOLE[version](q, k, v, window), brute_force(q, k, v, window), atol=2e-5)
+
+
+def test_long_sequences_are_looped_over_in_linear_memory():
+    t = reference._LONGEST_UNROLLED + 37
+    q, k, v = draw(1, t, 4, 2, 4)
+    compiled = WHOLE["xla"].lower(q, k, v, 0).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * q.shape[2] * t * t / 3  # Of all the scores.
+    for window in (NO_WINDOW, 300):
+        np.testing.assert_allclose(compiled(q, k, v, window), brute_force(q, k, v, window), atol=2e-5)
 
 
 @pytest.mark.parametrize("version", WHOLE)
@@ -113,7 +122,10 @@ def test_a_donated_cache_is_never_copied(backend):
     assert memory.temp_size_in_bytes < cache.keys.size // 4
 
 
-def test_the_gradient_matches_finite_differences():
+@pytest.mark.parametrize("longest_unrolled", [2048, 64])
+def test_the_gradient_matches_finite_differences(longest_unrolled, monkeypatch):
+    monkeypatch.setattr(reference, "_LONGEST_UNROLLED", longest_unrolled)
+    monkeypatch.setattr(reference, "_LOOPED_CHUNK", 48)
     inputs = draw(1, 130, 2, 1, 4)
     rng = np.random.default_rng(0)
     probe, *directions = (rng.standard_normal(a.shape) for a in (inputs[0], *inputs))

@@ -1,4 +1,4 @@
-"""The Triton kernels compile for an A100 and an H100, with no spills and no copy of the weights."""
+"""The Triton kernels compile for an A100 and an H100, with no spills and no copy of the weights or the cache."""
 
 import functools
 import os
@@ -7,16 +7,19 @@ import jax
 import pytest
 
 from . import triton_compiler
-from .triton_compiler import CARDS, CASES, OVERSIZED
+from .triton_compiler import CACHES, CARDS, CASES, OVERSIZED
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+
+# These take seconds each. Run as a script, triton_compiler.py compiles them all for both cards.
+CACHE_CASES = {"sm_80": "cache-layers", "sm_90": "cache-decode-kivi"}
 
 
 @functools.cache
 def reports(card):
     if missing := triton_compiler.what_is_missing():
         (pytest.fail if os.environ.get("HARNESS_REQUIRE_GPU_COMPILER") == "1" else pytest.skip)(missing)
-    return triton_compiler.reports(card, [*CASES, *(OVERSIZED if card == "sm_80" else ())])
+    return triton_compiler.reports(card, [*CASES, CACHE_CASES[card], *(OVERSIZED if card == "sm_80" else ())])
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -34,6 +37,16 @@ def test_compiles_without_spills_or_copies(card):
         if x.shape[1] == 1:  # With one token, the activations are far smaller than one packed matrix.
             words = jax.tree.leaves(rest)[0]
             assert report.temporary_bytes < len(x) * words.size // len(words) * words.dtype.itemsize / 4, name
+    report = reports(card)[CACHE_CASES[card]]
+    assert (report.error, report.spilled_bytes) == (None, [0])
+    assert report.temporary_bytes < 8 * 2**20  # Less than any array of the cache, or one side's bases.
+
+
+def test_a_packed_cache_is_updated_in_place():
+    _, (cache, *_) = CACHES["cache-layers"]()
+    assert reports("sm_80")["cache-layers"].in_place_bytes == sum(
+        a.size * a.dtype.itemsize for a in jax.tree.leaves(cache)
+    )
 
 
 def test_an_executable_names_its_variant():

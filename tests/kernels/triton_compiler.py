@@ -16,13 +16,17 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from harness.evaluate import rig
-from harness_kernels import Format, Packed, best_path, cards, hadamard, matmul
+from harness_kernels import CacheFormat, Format, Packed, best_path, cards, hadamard, matmul, packed_attention
 from harness_kernels.cards import CARDS, find_toolkit, what_is_missing
+from harness_kernels.kv import samples
+from harness_kernels.kv import triton as kv_triton
+from harness_kernels.kv.format import PackedCache, empty
 from harness_kernels.product import triton
 
-USAGE = r"(?s)properties for (?:packed_mat|best_path|block_had).*?(\d+) bytes spill stores.*?Used (\d+) registers"
+USAGE = r"(?s)properties for (?:packed_[ma]|best_path|block_had).*?(\d+) bytes spill stores.*?Used (\d+) registers"
 
 
 def stack(format, rows, columns, count):
@@ -74,6 +78,42 @@ def rotation(rows, columns, block):
     )
 
 
+def cache_shapes(format, head_dim, kv_heads=4, layers=94, capacity=2**20):
+    """Qwen3-235B's at 8 bits. With heads of 128, that is far more than 2^32 words."""
+    one = samples.codec(format, np.full((1, 2), head_dim // 4), 1, head_dim)
+
+    def build():
+        codec = one.by_head(lambda array: jnp.tile(array, (layers, kv_heads, 1, 1)), jnp.asarray)
+        codec = dataclasses.replace(codec, rows=jnp.tile(one.rows, (layers, 1)), total_rows=layers * one.total_rows)
+        return codec, empty(codec, 1, capacity)
+
+    return jax.eval_shape(build)
+
+
+def packed_tokens(format, queries, head_dim=128):
+    """The kernel alone, with so many queries for each KV head."""
+    x, positions = jax.ShapeDtypeStruct((1, 4, queries, head_dim), jnp.float32), jax.ShapeDtypeStruct((queries,), "i4")
+    scalar = jax.ShapeDtypeStruct((), jnp.int32)
+    arguments = (x, positions, scalar, *cache_shapes(format, head_dim), scalar)
+    return functools.partial(kv_triton.over_packed, interpret=False), arguments
+
+
+def cached_layers(format, head_dim=128):
+    """A step of decoding as a model takes it: in a loop over layers, with the cache donated."""
+
+    def forward(cache, codec, q, k, start):
+        def layer(n, state):
+            q, cache = state
+            new = k + q[:, :, : k.shape[2]]
+            return packed_attention(q, new, -new, 2**30, codec, cache, n, start, 1, backend="triton")
+
+        return jax.lax.fori_loop(jnp.int32(0), len(codec.rows), layer, (q, cache))
+
+    codec, cache = cache_shapes(format, head_dim)
+    q, k = (jax.ShapeDtypeStruct((1, 1, heads, head_dim), jnp.float32) for heads in (64, 4))
+    return forward, (cache, codec, q, k, jax.ShapeDtypeStruct((), jnp.int32))
+
+
 def trellis(bits):
     return Format(bits, code="trellis", row_hadamard=128)
 
@@ -100,6 +140,20 @@ CASES = {
     "layers": layers(),
     "encoder": encoder(4096, 256),
 }
+NORMS = CacheFormat(sinks=4, recent=32, span=256)
+KIVI = CacheFormat(keys="channel", values="token", recent=128)
+BEFORE_ROPE = CacheFormat(keys="token", values="channel", page=64, span=1)
+# Built on demand, because a random codec takes a while.
+CACHES = {
+    "cache-layers": functools.partial(cached_layers, NORMS),
+    "cache-decode": functools.partial(packed_tokens, NORMS, 16),
+    "cache-decode-kivi": functools.partial(packed_tokens, KIVI, 16),
+    "cache-decode-before-rope": functools.partial(packed_tokens, BEFORE_ROPE, 16),
+    "cache-prefill": functools.partial(packed_tokens, NORMS, 2048),
+    "cache-prefill-kivi": functools.partial(packed_tokens, KIVI, 2048),
+    "cache-prefill-narrow": functools.partial(packed_tokens, NORMS, 384, head_dim=64),
+    "cache-prefill-ragged": functools.partial(packed_tokens, BEFORE_ROPE, 100, head_dim=80),
+}
 OVERSIZED = {
     "too-many-registers": product(Format(4, 32), 4096, 4096, m=128, block_m=128, block_rows=128, warps=2),
     "too-much-shared-memory": product(Format(4, 128), 4096, 4096, m=64, stages=16),
@@ -107,8 +161,9 @@ OVERSIZED = {
 
 
 def lower(function, arguments, card):
+    donated = [0] if isinstance(arguments[0], PackedCache) else []
     with cards.tracing_for(card):
-        return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+        return jax.jit(function, donate_argnums=donated).trace(*arguments).lower(lowering_platforms=("cuda",))
 
 
 def compile_for(function, arguments, card):
@@ -123,6 +178,7 @@ class Report:
     registers: list[int]  # One for each Triton kernel, like `spilled_bytes`.
     spilled_bytes: list[int]
     temporary_bytes: int | None = None
+    in_place_bytes: int | None = None
     marks: list[str] | None = None  # The variants that the executable names.
     error: str | None = None
 
@@ -150,8 +206,9 @@ def reports(card, names):
 def _child(card, *names):
     for name in names:
         try:
-            compiled = compile_for(*(CASES | OVERSIZED)[name], card)
+            compiled = compile_for(*(CACHES[name]() if name in CACHES else (CASES | OVERSIZED)[name]), card)
             outcome = {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
+            outcome["in_place_bytes"] = compiled.memory_analysis().alias_size_in_bytes
             outcome["marks"] = sorted(set(re.findall(r"packed_matmul_\w+_s\d+_", compiled.as_text())))
         except jax.errors.JaxRuntimeError as error:
             outcome = {"error": str(error)}
@@ -165,5 +222,5 @@ if __name__ == "__main__":
         sys.exit(missing)
     else:
         for card in CARDS:
-            for name, report in reports(card, sys.argv[1:] or list(CASES)).items():
+            for name, report in reports(card, sys.argv[1:] or [*CASES, *CACHES]).items():
                 print(card, name, report)

@@ -14,6 +14,8 @@ import numpy as np
 from harness.evaluate import quality
 from harness.models import artifact, loading
 from harness.models.generation import Generator
+from harness_kernels import CacheFormat
+from harness_kernels.kv import samples
 
 DEVICES = 4
 PROMPT = 9
@@ -25,6 +27,20 @@ def results(folder):
     generator = Generator(decoder, tokens.shape[1], len(tokens))
     logits = [generator.start(tokens[:, :PROMPT]), *map(generator.step, tokens.T[PROMPT:])]
     return model, decoder, tokens, np.stack(logits, 1)
+
+
+def through_packed_cache(decoder, tokens):
+    """The last layer's outputs, and a device's bytes of words. The codes are coarse, so each head's coder matters."""
+    arch, tokens, outputs = decoder.arch, np.tile(tokens, 2), []
+    codec = samples.codec(
+        CacheFormat(page=16, sinks=1, span=64), np.array([[3, 2], [2, 3]]), arch.kv_heads, arch.head_dim
+    )
+    decoder, run = decoder.with_codec(codec), jax.jit(type(decoder).__call__)
+    cache = decoder.empty_cache(len(tokens), 64)
+    for start in (0, tokens.shape[1]):
+        output, cache = run(decoder, tokens, cache, start)
+        outputs.append(output)
+    return np.concatenate(outputs, 1), cache.words.addressable_shards[-1].data.nbytes
 
 
 def main(folders):
@@ -41,6 +57,11 @@ def main(folders):
         if number == 0:
             reference = np.zeros((*tokens.shape, model.arch.hidden), np.float32)
             found["loss"] = quality.score(decoder, model.bound_ends(), reference, tokens, "Scoring")["loss"]
+            import time
+
+            s = time.process_time()
+            found["packed"], found["word_bytes"] = through_packed_cache(decoder, tokens)
+            found["T"] = time.process_time() - s
         np.savez(folder / "results.npz", **found)
 
 

@@ -176,3 +176,7 @@ class Extent:
         per_channel = exact + 2 * (2 * 5 + 3) + 2 * bases * self.head_dim
         turns = 4 * len(_turn_positions(format, self.capacity)) + 2
         return (self.layers * self.heads * per_channel + turns) * self.head_dim + 8 * self.layers
+
+    def nbytes(self, codec: Codec) -> int:
+        bases = sum(bool(coder.basis.size) for coder in codec.sides)
+        return self.fixed_bytes(codec.format, bases) + codec.total_rows * self.row_bytes(codec.format)

@@ -43,7 +43,7 @@ class Config:
 def choose_config(format: CacheFormat, capacity: int, batch: int, heads: int, n: int, head_dim: int) -> Config:
     """A heuristic that goes by registers. It has not been tuned on a GPU."""
     channels = max(pl.next_power_of_2(head_dim), _DOT)
-    queries = min(max(pl.next_power_of_2(n), _DOT), 32 if channels <= 128 and format.span != 1 else _DOT)
+    queries = min(max(pl.next_power_of_2(n), _DOT), 32 if channels <= 64 and format.span != 1 else _DOT)
     splits = min(_PROGRAMS_TO_FILL // (batch * heads * pl.cdiv(n, queries)), pl.cdiv(capacity, _SHORTEST_SHARE))
     step, warps = min(format.page, 32 if channels <= 128 else _DOT), 8 if channels >= 128 else 4
     return Config(queries=queries, channels=channels, step=step, splits=max(splits, 1), warps=warps)

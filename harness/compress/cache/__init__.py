@@ -1,0 +1,1 @@
+"""Compresses the KV cache: its recipe, its profile, and the codec that the two give."""
