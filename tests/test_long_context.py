@@ -131,10 +131,10 @@ def test_answers_lie_at_the_stated_depth(writer, tokenizer):
     assert (len(context.tokens), tasks.count("needle"), tasks.count("variable")) == (10_000, 40, 9)
     body, start = text[: text.index("Here is what")], len(tokenizer.encode(text[: text.index("\n\n") + 2]))
     size = len(tokenizer.encode(body)) - start
-    values = dict(re.findall(r"(?m)^The .*?(\w+) is .*?(\w+)\.$", body))
+    values = dict(re.findall(r"(?m)^The .*?(\w+) (?:is|equals) (\w+)\.$", body))
     for question in context.questions:
         *links, number = tokenizer.decode(context.tokens[list(question.answer)]).split()
-        name = re.findall(r"(\w+) is", tokenizer.decode(context.tokens[: question.answer[0]]))[-1]
+        name = re.findall(r"(\w+) (?:is|equals)", tokenizer.decode(context.tokens[: question.answer[0]]))[-1]
         assert re.fullmatch(r"\d{7}", number) and body.count(number) == 1
         assert (len(tokenizer.encode(body[: body.index(number)])) - start) * 5 // size == question.depth
         assert [values[one] for one in (name, *links)] == [*links, number]
@@ -184,23 +184,25 @@ def test_every_score_reads_the_packed_cache(judge, writer, spec_path, monkeypatc
     assert cache.memory(models["winner"].decoder(), 3, 4096) == {"bytes": planned, "allocated": False}
 
 
-def test_the_recovery_interval_covers_when_contexts_differ():
+def test_the_recovery_interval_covers_when_contexts_and_lengths_differ():
     rng, covered = np.random.default_rng(0), []
     questions = tuple(retrieval.Question("needle", depth % 5, ()) for depth in range(20))
-    contexts = [retrieval.Context(np.zeros(8), questions)] * 6
+    contexts = [retrieval.Context(np.zeros(length), questions) for length in (2, 4, 8) * 3]
 
-    def recovery(loss):
-        original = rng.normal(size=(6, 20, 2))
-        worse = [original - mean - rng.normal(0, 0.3, (6, 1, 2)) for mean in (0.4 * loss, loss)]
-        marks = dict(zip(("original", "winner", "kivi"), (original, *worse), strict=True))
-        return sections.retrieval(contexts, marks)["recovery"][0]["log_probability"]
+    def recovery(loss, count=9):
+        original, by_length = rng.normal(size=(9, 20, 2)), loss * np.reshape([0.1, 0.3, 2] * 3, (9, 1, 1))
+        worse = [original - mean - rng.normal(0, 0.3, (9, 1, 2)) for mean in (0.4 * by_length, by_length)]
+        marks = dict(zip(("original", "winner", "kivi"), np.array([original, *worse])[:, :count], strict=True))
+        return sections.retrieval(contexts[:count], marks)["recovery"][0]["log_probability"]
 
     for _ in range(300):
         low, high = recovery(2)["interval"]
         covered.append(low < 0.6 < high)
-    assert 0.92 < np.mean(covered) < 0.98
+    assert 0.92 < np.mean(covered) < 0.99
     assert np.mean([recovery(0)["share"] is None for _ in range(100)]) > 0.9
     assert "nothing detectable" in recovery(-2)["reason"]
+    assert (alone := recovery(100, 3))["interval"] is None and alone["share"] == pytest.approx(0.6, abs=0.02)
+    assert recall.share_interval([np.array([[9.0, 10, 11]] * 2)]) == pytest.approx((1, 1))
 
 
 def test_the_interval_of_a_ratio_covers():

@@ -69,11 +69,8 @@ def _facts(per_depth: int, rng: np.random.Generator) -> list[_Fact]:
     for i in range(per_depth + 2):  # Small models cannot follow a chain without writing down each link.
         names = [next(words) for _ in range(_HOPS + 1)]
         depths = np.sort(rng.choice(DEPTHS, len(names), replace=False))[::-1].tolist()
-        chain = [
-            _Statement(depth, f"\nThe variable {name} is a copy of the variable", copied)
-            for depth, name, copied in zip(depths, names, names[1:], strict=False)
-        ]
-        chain.append(_Statement(depths[-1], f"\nThe value of the variable {names[-1]} is", next(numbers)))
+        links = zip(depths, names, [*names[1:], next(numbers)], strict=True)
+        chain = [_Statement(depth, f"\nThe variable {name} equals", value) for depth, name, value in links]
         facts.append(_Fact("variable", chain, asked=i > 0))
     return facts
 
@@ -85,10 +82,10 @@ class Writer:
     seed: int
 
     def context(self, length: int, number: int) -> Context | None:
-        """Exactly `length` tokens, with fewer facts if they would take over half. None if the fewest do not fit."""
+        """Exactly `length` tokens, with fewer facts if under a third would be hay. None if the fewest do not fit."""
         for per_depth in range(np.clip(length // (DEPTHS * _TOKENS_PER_NEEDLE), *_PER_DEPTH), 0, -1):
             rng = np.random.default_rng([self.seed, length, number])
-            if made := self._laid_out(_facts(per_depth, rng), length, length // 2 * (per_depth > 1), rng):
+            if made := self._laid_out(_facts(per_depth, rng), length, length // 3 * (per_depth > 1), rng):
                 return made
         return None
 

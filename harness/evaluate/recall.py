@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import special
 
 from harness.data.retrieval import Context
 from harness.evaluate import likelihood
@@ -30,3 +31,23 @@ def marks(workspace: store.Workspace, subject: Subject, contexts: Sequence[Conte
         score = functools.partial(_score, subject, context, f"{title} ({number}/{len(contexts)})")
         found.append(np.array(workspace.fact(key, score)))
     return found
+
+
+def share_interval(strata: Sequence[np.ndarray]) -> tuple[float, float] | None:
+    """Fieller's 95% interval for the ratio of two paired totals. None unless the one below is surely positive.
+
+    A stratum is [above and below, two or more contexts of one length]. Lengths are chosen and not drawn, so only the
+    spread within each is noise. The degrees of freedom are Satterthwaite's.
+    """
+    totals, counts = np.sum([one.sum(1) for one in strata], 0), np.array([one.shape[1] for one in strata])
+    if totals[1] <= 0:
+        return None
+    covariances = counts[:, None, None] * np.array([np.cov(one) for one in strata])
+    residual = np.array([1, -totals[0] / totals[1]])
+    variances = np.maximum(covariances @ residual @ residual, 0)
+    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum() if variances.any() else counts.min() - 1
+    (c, b), (_, a) = np.outer(totals, totals) - special.stdtrit(freedom, 0.975) ** 2 * covariances.sum(0)
+    if a <= 0:
+        return None
+    half = np.sqrt(max(b * b - a * c, 0))
+    return float((b - half) / a), float((b + half) / a)

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.data.retrieval import DEPTHS, Context
 from harness.evaluate import statistics
-from harness.evaluate.recall import SCORES
+from harness.evaluate.recall import SCORES, share_interval
 from harness.evaluate.subject import Subject
 from harness.report import Section
 from harness.report.tasks import ORIGINAL, WINNER
@@ -79,15 +79,16 @@ def by_position(length: int, at: np.ndarray, whole: Sequence[Scored], alone: Seq
     }
 
 
-def _recovery(original: np.ndarray, baseline: np.ndarray, winner: np.ndarray, questions: int) -> Section:
-    """Each array has a sum for each context."""
-    lost, regained = original - baseline, winner - baseline
+def _recovery(regained: np.ndarray, lost: np.ndarray, lengths: np.ndarray, questions: int) -> Section:
+    """Each array has an entry for each context."""
+    strata = [np.stack([regained, lost])[:, lengths == length] for length in np.unique(lengths)]
     found: Section = {"lost": float(lost.sum() / questions), "regained": float(regained.sum() / questions)}
-    if len(lost) < 2:
-        return found | {"share": None, "interval": None, "reason": "One context gives no interval."}
-    if (bounds := statistics.fieller(regained, lost)) is None or lost.sum() < 0:
+    share = float(regained.sum() / lost.sum()) if lost.sum() > 0 else None
+    if min(one.shape[1] for one in strata) < 2:
+        return found | {"share": share, "interval": None, "reason": "An interval needs two contexts of each length."}
+    if (bounds := share_interval(strata)) is None:
         return found | {"share": None, "interval": None, "reason": "The baseline loses nothing detectable."}
-    return found | {"share": float(regained.sum() / lost.sum()), "interval": list(bounds), "reason": None}
+    return found | {"share": share, "interval": list(bounds), "reason": None}
 
 
 def retrieval(contexts: Sequence[Context], marks: Mapping[str, Sequence[np.ndarray]]) -> Section:
@@ -105,17 +106,17 @@ def retrieval(contexts: Sequence[Context], marks: Mapping[str, Sequence[np.ndarr
         return {"name": name, **overall, "by_task": by_task, "grid": grid}
 
     sums = {name: np.array([one.sum(0) for one in its]).T for name, its in marks.items()}
-    recovery = [
-        {"baseline": name}
-        | {s: _recovery(sums[ORIGINAL][i], sums[name][i], sums[WINNER][i], len(asked)) for i, s in enumerate(SCORES)}
-        for name in marks
-        if name not in (ORIGINAL, WINNER)
-    ]
+    sizes = np.array([len(context.tokens) for context in contexts])
+
+    def recovery(name: str) -> Section:
+        gaps = zip(SCORES, sums[WINNER] - sums[name], sums[ORIGINAL] - sums[name], strict=True)
+        return {"baseline": name} | {s: _recovery(regained, lost, sizes, len(asked)) for s, regained, lost in gaps}
+
     return {
         "lengths": lengths,
         "depths": DEPTHS,
         "contexts": len(contexts),
         "questions": {one: int((task == one).sum()) for one in tasks},
         "models": [model(name) for name in marks],
-        "recovery": recovery,
+        "recovery": [recovery(name) for name in marks if name not in (ORIGINAL, WINNER)],
     }
