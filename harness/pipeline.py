@@ -109,25 +109,20 @@ def prepare(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint) -
         load_writer=lambda: data_free.eight_bit_decoder(checkpoint, "Loading the model to write text"),
         can_write=planned.cost.can_write_text,
     )
-    texts, long = library.texts(), None
+    texts, long, seen = library.texts(), None, None
     if planned.profiles_cache or spec.long_windows or spec.retrieval_contexts:
         long = library.long(texts, min(planned.deployment.context, checkpoint.arch.rope.context))
-    return (
-        texts,
-        long,
-        Job(
-            workspace=workspace,
-            checkpoint=checkpoint,
-            model=model,
-            calibration=texts.calibration.mixed,
-            search=texts.search.mixed,
-            seed=spec.seed,
-            long=long
-            and LongText(
-                stretches.with_own(long.calibration.windows, texts.calibration.generated), long.search.windows
-            ),
-        ),
+        seen = LongText(stretches.with_own(long.calibration.windows, texts.calibration.generated), long.search.windows)
+    job = Job(
+        workspace=workspace,
+        checkpoint=checkpoint,
+        model=model,
+        calibration=texts.calibration.mixed,
+        search=texts.search.mixed,
+        seed=spec.seed,
+        long=seen,
     )
+    return texts, long, job
 
 
 def profiled(planned: Plan, job: Job) -> tuple[Proxy, caching.Caches]:

@@ -191,7 +191,7 @@ def _deployment(
     ends_as = recipe.shipped("default") if spec.search.evaluations and not spec.wants_speed else None
     footprint = sizes.footprint(arch, start, _table_widths(spec.budget), its_rates.decoding, ends_as)
     cache = _start_cache(spec)
-    return memory.deployment(spec, arch, footprint, device, its_rates, cache and cache.shapes)
+    return memory.deployment(spec, arch, footprint, device, its_rates, cache.shapes if cache else None)
 
 
 def _start_cache(spec: Spec) -> CacheRecipe | None:

@@ -110,7 +110,8 @@ class Compressed:
             )
             return stored | {"signs": fold.signs} if fold else stored
 
-        return artifact.PackedModel(job.arch, self.design.formats, block, ends, self.cache and self.cache.codec(fold))
+        codec = self.cache.codec(fold) if self.cache else None
+        return artifact.PackedModel(job.arch, self.design.formats, block, ends, codec)
 
     def search_kl(self, title: str, count: int | None = None) -> np.ndarray:
         """Measured on each window of the search text, or on `count` of them."""

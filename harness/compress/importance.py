@@ -96,8 +96,8 @@ def at_distance(own: Importance, growth: np.ndarray) -> Importance:
     """Of q or k, with each row's weight times its channel's `growth` [kv_heads, head_dim], at the same total."""
     heads, head_dim = growth.shape
     factors = np.repeat(growth, len(own.diagonal) // (heads * head_dim), axis=0).reshape(-1)
-    factors = factors / np.average(factors, weights=own.diagonal + (own.factors**2).sum(1))
-    return Importance(*(np.float32(part) for part in (own.diagonal * factors, own.factors * np.sqrt(factors)[:, None])))
+    factors = (factors / np.average(factors, weights=own.diagonal + (own.factors**2).sum(1))).astype(np.float32)
+    return Importance(own.diagonal * factors, own.factors * np.sqrt(factors)[:, None])
 
 
 def gains(

@@ -96,7 +96,10 @@ class Graph(Tables):
                 self._edge(self._node(f"operator:{name}", data), "written-in", node, data)
 
     def _earlier(self, relation: str) -> Iterator[tuple[str, Any]]:
-        query = "SELECT source, data FROM edges WHERE relation = ? AND source NOT LIKE 'cache:%' AND rowid <= ? ORDER BY rowid"
+        query = (
+            "SELECT source, data FROM edges WHERE relation = ? AND source NOT LIKE 'cache:%' AND rowid <= ? "
+            "ORDER BY rowid"
+        )
         rows = self._database.execute(query, (relation, self._data(f"search:{self._search}")["horizon"])).fetchall()
         return ((source, json.loads(data)) for source, data in rows)
 

@@ -135,7 +135,7 @@ def _second_half(t: int, count: int) -> np.ndarray:
 @jax.jit
 def _cached(block: Block, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`Probe.tokens` and `Probe.queries` for all heads. The compiler drops attention itself."""
-    seen = []
+    seen: list[jax.Array] = []
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array) -> jax.Array:
         seen.extend((q[0, positions], jnp.concatenate([k, v])))
