@@ -191,13 +191,14 @@ def _deployment(
     ends_as = recipe.shipped("default") if spec.search.evaluations and not spec.wants_speed else None
     footprint = sizes.footprint(arch, start, _table_widths(spec.budget), its_rates.decoding, ends_as)
     cache = _start_cache(spec)
-    return memory.deployment(spec, arch, footprint, device, its_rates, cache.shapes if cache else None)
+    found = memory.deployment(spec, arch, footprint, device, its_rates, cache.shapes if cache else None)
+    return found if cache else dataclasses.replace(found, spare_packings=cache_recipe.usual().shapes)
 
 
 def _start_cache(spec: Spec) -> CacheRecipe | None:
     """None if the cache is to keep its 16 bits."""
     own, asked = cache_recipe.shipped(spec.search.start), spec.budget.kv_bits or spec.wants_long_context
-    return None if spec.budget.kv_bits == 16 else own or (cache_recipe.shipped("q-enhance") if asked else None)
+    return None if spec.budget.kv_bits == 16 else own or (cache_recipe.usual() if asked else None)
 
 
 def _changed(spec: Spec, section: str, **values: object) -> Spec:

@@ -67,7 +67,11 @@ def test_the_tighter_limit_decides(large):
     [
         ({"hardware.device": "rtx-4090"}, ["hardware.memory", "hardware.count"]),
         (TWO_CARDS | {"budget.memory": "30GB"}, ["budget.memory", "hardware.count"]),
-        (TWO_CARDS | {"workload.batch": 64}, ["hardware.memory", "workload.context", "workload.batch"]),
+        (
+            TWO_CARDS | {"workload.batch": 64},
+            ["hardware.memory", "workload.context", "workload.batch", "budget.kv_bits"],
+        ),
+        (TWO_CARDS | {"budget.kv_bits": 0.5}, ["budget.kv_bits"]),
         (TWO_CARDS | {"budget.bits_per_weight": 1.5}, ["budget.bits_per_weight"]),
     ],
 )
@@ -79,9 +83,27 @@ def test_each_nearest_budget_works_and_is_near(large, changes, keys):
     for key, text in offers.items():
         value = json.loads(text)
         assert plan(large, changes | {key: value})["fits"]
-        step = {"hardware.count": -1, "budget.bits_per_weight": -0.01}.get(key, 1)
+        if key == "budget.kv_bits" and key not in changes:
+            continue  # It is a ceiling, so a higher one fits too.
+        step = {"hardware.count": -1, "budget.bits_per_weight": -0.01, "budget.kv_bits": -0.01}.get(key, 1)
         bolder = f"{float(value.split()[0]) - 0.1:.1f} GiB" if isinstance(value, str) else value + step
         assert not plan(large, changes | {key: bolder})["fits"]
+
+
+def test_a_packed_cache_leaves_its_bytes_to_the_weights(large):
+    workload, values = TWO_CARDS | {"workload.batch": 8}, 192_512 // 2 * 32768 * 8
+    plain, packed = plan(large, workload | {"budget.kv_bits": 16.0}), plan(large, workload | {"budget.kv_bits": 3.0})
+    assert (plain["kv_bits"], plain["parts_bytes"]) == (16, plan(large, workload)["parts_bytes"])
+    assert 2.8 < packed["kv_bits"] <= 3
+    assert 2 * packed["parts_bytes"]["kv_cache"] == pytest.approx(values * packed["kv_bits"] / 8, rel=1e-3)
+    assert packed["bits_per_weight"] > plain["bits_per_weight"] + 1
+
+
+def test_a_long_context_objective_splits_the_memory_by_itself(large):
+    few, many = (plan(large, TWO_CARDS | {"objectives": ("long_context",), "workload.batch": n}) for n in (1, 32))
+    assert all(one["fits"] and "assumed here" in one["notes"][0] for one in (few, many))
+    assert many["kv_bits"] < few["kv_bits"] < 16
+    assert many["bits_per_weight"] < few["bits_per_weight"]
 
 
 def test_a_floor_on_speed_limits_the_bits_or_names_one_that_works(large):

@@ -88,7 +88,7 @@ def test_a_carried_config_belongs_to_the_model_that_the_file_names(tmp_path):
         ("c.hardware.count = 0", None, "c.hardware.count = 0"),
         ("c.objectives = ('speed',)", None, "'decode_speed'"),
         ("c.model.source = None", None, "c.model.source is not set"),
-        ("c.budget.kv_bits = 4.0", None, "16 bits"),
+        ("c.budget.kv_bits = 17.0", None, "c.budget.kv_bits = 17.0"),
         ("c.search.proposers = ('llm',)\nc.llm.model = 'none'", None, "only proposer"),
         ("c.llm.base_url = 'http://localhost:8000v1'", None, "not an address"),
         ("c = None", None, "must define get_config"),

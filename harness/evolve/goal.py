@@ -83,7 +83,11 @@ _KEYS = {
         (rf"{_BITS} (?:for (?:the )?)?embeddings?", rf"embeddings? (?:at|in|to) {_BITS}"),
         "ceiling",
     ),
-    "budget.kv_bits": _Key("the bits of the KV cache", (rf"{_BITS} kv(?:[ -]cache)?", rf"kv[ -]cache{_IS}{_BITS}")),
+    "budget.kv_bits": _Key(
+        "the most bits for each value of the KV cache",
+        (rf"{_BITS} kv(?:[ -]cache)?", rf"kv[ -]cache{_IS}{_BITS}"),
+        "ceiling",
+    ),
     "budget.bits_per_weight": _Key(
         "the most bits per weight",
         (rf"{_N}\+?[ -]?(?:bits?(?: per | a |/)(?:weight|param(?:eter)?)|bits?|bpw)", rf"(?:int|bpw{_IS}){_N}"),
@@ -125,9 +129,11 @@ _KEYS = {
 }
 _LEAST = r"(?:minimi[sz]e|minimal|minimum|lowest|least|smallest)(?: the| possible)?"
 _MOST = r"(?:maximi[sz]e|maximum|max|highest|best|prioriti[sz]e|optimi[sz]e for)(?: the| possible)?"
+_LONG = r"long[ -](?:contexts?|documents|inputs)"
 _OBJECTIVES = (
     r"(?!m(?:in|ax)(?:imum)? (?:decode )?[a-z]{2,10}(?: of| is)? ?[=:]? ?\d)"  # "Minimum KL of 0.1" is a bound.
-    rf"(?:(?P<kl>{_MOST} (?:quality|accuracy)|{_LEAST} (?:kl|quality loss|loss)|most accurate"
+    rf"(?:(?P<long_context>{_MOST} (?:(?:quality|accuracy) (?:at|on|in|for|over) {_LONG}|{_LONG}(?: quality| accuracy)?))"
+    rf"|(?P<kl>{_MOST} (?:quality|accuracy)|{_LEAST} (?:kl|quality loss|loss)|most accurate"
     r"|as (?:accurate|good) as possible|as (?:much|little) quality as possible)"
     rf"|(?P<decode_speed>{_MOST} (?:decode |decoding )?(?:speed|throughput)|fastest|as fast as (?:possible|you can))"
     rf"|(?P<size>{_LEAST} (?:size|memory)|smallest|as (?:small|tiny) as (?:possible|you can)))"

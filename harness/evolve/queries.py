@@ -159,12 +159,12 @@ def _overview(graph: Graph) -> Answer:
 
 
 def _lineage(graph: Graph, name: str) -> Answer:
-    among = [*_of_kind(graph, "method"), *_of_kind(graph, "candidate"), *_named(graph)]
+    among = [*_of_kind(graph, "method"), *_of_kind(graph, "candidate"), *_of_kind(graph, "cache"), *_named(graph)]
     node = _find(graph, name, "method, candidate or named operator", among)
     if (data := graph.nodes[node])["kind"] == "method":
         shown: set[str] = set()
         return list(_tree(graph, node, shown)), graph.subgraph(shown)
-    if data["kind"] == "candidate":
+    if data["kind"] in ("candidate", "cache"):
         return _ancestry(graph, [node])
     head = [f"{data['name']} is the {data.get('op')} formula {data['formula']}", *_wrapped([data.get("text", "")])]
     if not (authors := _targets(graph, node, "written-in")):
@@ -195,9 +195,10 @@ def _ancestry(graph: Graph, candidates: Sequence[str]) -> Answer:
     lines = [_UNITS]
     for node in filter(ancestors.__contains__, graph):
         data = graph.nodes[node]
-        parents = ", ".join(f"#{number}" for number in data["parents"])
+        numbers = data["parents"] if "parents" in data else {data["parent"]} - {None}  # A cache has one at most.
+        parents, predicted = ", ".join(f"#{n}" for n in numbers), (data.get("metrics") or data).get("predicted_kl")
         facts = [f"by {data['proposer']} from {parents}" if parents else "the start", data.get("failure")]
-        facts += [data.get("metrics") and f"predicted KL {data['metrics']['predicted_kl']:.4g}"]
+        facts += [predicted is not None and f"predicted KL {predicted:.4g}"]
         facts += [data.get("search_kl") and f"measured KL {data['search_kl']:.4g}"]
         lines += ["", f"{data['name']}: {'; '.join(filter(None, facts))}", *_wrapped([data.get("reason", "")])]
         lines += _wrapped(f"{tensors} from #{mate}" for tensors, mate in data.get("mates", {}).items())

@@ -84,6 +84,7 @@ class Deployment:
     kl_ceiling: float | None
     kv_limit: float | None = None  # Below 16.
     packings: Callable[[Extent], Sequence[caches.Shape]] | None = None  # None keeps the cache at 16 bits.
+    spare_packings: Callable[[Extent], Sequence[caches.Shape]] | None = None  # What `c.budget.kv_bits` would bring.
     cache_choice: int | None = None  # Its bytes, once the allocator has split the memory.
 
     @property
@@ -293,6 +294,8 @@ class Deployment:
             options.append(f"c.workload.context = {context}")
         if batch := _largest(self.batch, lambda n: self._fits_with(batch=n)):
             options.append(f"c.workload.batch = {batch}")
+        if self.spare_packings and (packed := dataclasses.replace(self, packings=self.spare_packings)).fits:
+            options.append(f"c.budget.kv_bits = {math.ceil(100 * packed.kv_bits + 1e-6) / 100}")
         return options
 
     @property

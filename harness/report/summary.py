@@ -24,9 +24,10 @@ def refusal(plan: Section) -> str:
     options = "".join(f"\n  {option}" for option in plan["nearest"])
     if plan["rates"] == "assumed" and "decode_speed" in options:
         options += "\nThe device's speed is assumed. `harness bench` on it, with this --workspace, measures it."
+    cache = f", {plan['kv_bits']:.2f} per cached value," * (plan["kv_bits"] < 16)
     return (
-        f"The budget is impossible. At its smallest the model has {plan['bits_per_weight']:.2f} bits per weight and "
-        f"needs {needed} on each device, of {allowed} allowed, and decodes "
+        f"The budget is impossible. At its smallest the model has {plan['bits_per_weight']:.2f} bits per weight{cache} "
+        f"and needs {needed} on each device, of {allowed} allowed, and decodes "
         f"{plan['half_context_tokens_per_second']:,.0f} tokens/s. Any one of these would work:{options}"
     )
 

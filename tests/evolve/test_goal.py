@@ -106,7 +106,8 @@ def test_sentences(text, expected):
         ("H100 40GB", "Choose from"),
         ("100 bits", "'100 bits': c.budget.bits_per_weight cannot be 100"),
         ("0 MB", "'0 MB'"),
-        ("a 4-bit KV cache", "keeps the KV cache at 16 bits"),
+        ("a 32-bit KV cache", "c.budget.kv_bits cannot be 32"),
+        ("at least a 4-bit KV cache", "is a floor"),
         ("4 bits, and perplexity under 12", "in 'perplexity under 12'.*c.budget.kl"),
         *(
             (text, "could not be read")

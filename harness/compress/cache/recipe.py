@@ -91,3 +91,8 @@ def shipped(name: str) -> CacheRecipe | None:
     """A shipped recipe's part for the cache."""
     described = shipped_file(name).get("cache")
     return CacheRecipe.model_validate(described) if described else None
+
+
+def usual() -> CacheRecipe:
+    """For a run that asks for a packed cache, and starts from a recipe that has none."""
+    return CacheRecipe.model_validate(shipped_file("q-enhance")["cache"])
