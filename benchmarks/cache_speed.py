@@ -4,10 +4,12 @@ python benchmarks/cache_speed.py HuggingFaceTB/SmolLM2-135M --context 8192
 """
 
 import argparse
+import dataclasses
 
 import numpy as np
 
 from harness.compress import sizes
+from harness.compress.cache import recipe
 from harness.evaluate import cache, speed, timing
 from harness.models import architecture, artifact, source, synthetic
 from harness.plan import local
@@ -24,10 +26,10 @@ local.start_jax()
 arch = architecture.from_config(source.config(arguments.model))
 
 
-def by_norm(span: int) -> Codec:
-    """Bases and mixed widths, with about 3 bits for a key's channel and 2.5 for a value's."""
+def by_norm(**changes: int) -> Codec:
+    """Q-Enhance's format: bases and mixed widths, with about 3 bits for a key's channel and 2.5 for a value's."""
     rows = np.tile(np.ceil(np.array([3, 2.5]) * arch.head_dim / WORD).astype(int), (arch.layers, 1))
-    return samples.codec(CacheFormat(sinks=4, recent=32, span=span), rows, arch.kv_heads, arch.head_dim)
+    return samples.codec(dataclasses.replace(recipe.usual().format, **changes), rows, arch.kv_heads, arch.head_dim)
 
 
 def kivi() -> Codec:
@@ -42,7 +44,7 @@ def kivi() -> Codec:
 
 block = {name: (Format(4, 64),) * count for name, (count, _, _) in arch.matrices.items()}
 decoder = synthetic.packed(arch, artifact.Formats((block,) * arch.layers, sizes.table_format(8))).decoder()
-codecs = {"16-bit": None, "norm, span 128": by_norm(128), "norm, span 256": by_norm(256), "kivi": kivi()}
+codecs = {"16-bit": None, "q-enhance": by_norm(), "with span 256": by_norm(span=256), "p32": by_norm(page=32), "kivi": kivi()}
 decoders = {name: decoder.with_codec(codec) for name, codec in codecs.items()}
 rates = speed.rates_at(decoders, arguments.context, arguments.rounds)
 for name, codec in codecs.items():

@@ -32,7 +32,7 @@ class Entry:
 
 def measure(spec: Spec, entries: Sequence[Entry], long: LongTexts | None, context: int) -> Section:
     """The sections that apply, and `notes`. The winner is the first entry."""
-    winner, found, notes = entries[0], Section(), []
+    winner, found, notes = entries[0], Section(), list[str]()
     judge, reach = winner.compressed.job.judge, min(context, winner.model.arch.rope.context)
     contenders = [_contender(entry, spec.workload.batch, context) for entry in entries]
     if long and len(windows := long.evaluation.windows[:, :reach]):
@@ -48,8 +48,8 @@ def measure(spec: Spec, entries: Sequence[Entry], long: LongTexts | None, contex
             found["retrieval"] = sections.retrieval(contexts, marks)
     if reach < context and found:
         notes.append(f"Long contexts were measured up to the model's own limit of {reach:,} tokens.")
-    if winner.model.codec:
-        found["cache"] = _cache(judge, winner, spec.workload.batch, context, reach)
+    if design := winner.compressed.cache:
+        found["cache"] = _cache(judge, winner, spec.workload.batch, context, reach) | {"planned_bytes": design.nbytes}
     return found | {"notes": notes}
 
 
@@ -110,11 +110,10 @@ def _contexts(
 
 
 def _cache(judge: Judge, winner: Entry, batch: int, context: int, reach: int) -> Section:
-    decoder, planned = winner.model.decoder(), winner.compressed.cache.section()["bytes"]
+    decoder = winner.model.decoder()
     return cache.memory(decoder, batch, context) | {
         "context": context,
         "batch": batch,
-        "planned_bytes": planned,
         "unpacked_bytes": cache.shaped_bytes(decoder.arch, None, batch, context),
         "decoding": cache.decoding(judge.workspace, winner.key, decoder, reach),
     }

@@ -132,7 +132,8 @@ _MOST = r"(?:maximi[sz]e|maximum|max|highest|best|prioriti[sz]e|optimi[sz]e for)
 _LONG = r"long[ -](?:contexts?|documents|inputs)"
 _OBJECTIVES = (
     r"(?!m(?:in|ax)(?:imum)? (?:decode )?[a-z]{2,10}(?: of| is)? ?[=:]? ?\d)"  # "Minimum KL of 0.1" is a bound.
-    rf"(?:(?P<long_context>{_MOST} (?:(?:quality|accuracy) (?:at|on|in|for|over) {_LONG}|{_LONG}(?: quality| accuracy)?))"
+    rf"(?:(?P<long_context>{_MOST} (?:(?:quality|accuracy) (?:at|on|in|for|over) {_LONG}"
+    rf"|{_LONG}(?: quality| accuracy)?))"
     rf"|(?P<kl>{_MOST} (?:quality|accuracy)|{_LEAST} (?:kl|quality loss|loss)|most accurate"
     r"|as (?:accurate|good) as possible|as (?:much|little) quality as possible)"
     rf"|(?P<decode_speed>{_MOST} (?:decode |decoding )?(?:speed|throughput)|fastest|as fast as (?:possible|you can))"

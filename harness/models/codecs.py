@@ -22,8 +22,9 @@ def flatten(codec: kernels.Codec) -> Arrays:
 
 def restore(arch: Architecture, format: kernels.CacheFormat, stored: Arrays) -> kernels.Codec:
     """Raises `ValueError`, `TypeError` or `LookupError` if the arrays are not those of a codec for this model."""
-    none: dict[str, Any] = {"basis": np.zeros((arch.layers, arch.kv_heads, 0, 0), np.uint16)}
-    keys, values = (Coder(**none | arrays.select(stored, side)) for side in SIDES)
+    none = {"basis": np.zeros((arch.layers, arch.kv_heads, 0, 0), np.uint16)}
+    sides: list[dict[str, Any]] = [none | arrays.select(stored, side) for side in SIDES]
+    keys, values = (Coder(**parts) for parts in sides)
     if keys.fields.shape != (arch.layers, arch.kv_heads, 3, arch.head_dim):
         raise ValueError("the cache's codec is for another model")
     return fields.codec(format, keys, values, stored["rows"], arch.rope.usual_frequencies(arch.head_dim))

@@ -198,7 +198,7 @@ class Decoder(nnx.Module):
         length = start + t if length is None else length
         rotary = self.arch.rope.rotary(self.arch.head_dim, start + jnp.arange(t), length)
         step, lends = Step(rotary, start, length - start, self.codec), cache is None and self.codec is not None
-        state: State = (self.ends.embed(tokens), self.empty_cache(*tokens.shape) if lends else cache)
+        state: State = (self.ends.embed(tokens), self.empty_cache(len(tokens), t) if lends else cache)
         if isinstance(self.layers, Tower):
             state = self.layers(state, step)
         else:

@@ -76,7 +76,8 @@ def _enhance(arch: Architecture, long: Section | None) -> Section:
     best = min(rivals, key=lambda model: model["last_quarter_kl"])
     if (ratio := best["ratio"]) is None:
         return {"reason": f"The winner or {best['name']} has no measurable KL."}
-    verdict, reason, bounds = "inconclusive", "An interval needs at least two windows.", best["ratio_interval"]
+    verdict, bounds = "inconclusive", best["ratio_interval"]
+    reason: str | None = "An interval needs at least two windows."
     if bounds:
         verdict = "reproduced" if bounds[1] < 1 else "not reproduced" if bounds[0] >= 1 else "inconclusive"
         reason = "The interval includes 1." if verdict == "inconclusive" else None

@@ -38,6 +38,8 @@ def values(reading):
         ("sub-3-bit", {BITS: 3}),
         ("int4, that is four bits per weight", {BITS: 4}),
         ("3-bit weights with 6-bit embeddings", {BITS: 3, "budget.embedding_bits": 6}),
+        ("4-bit weights and a 3-bit KV cache", {BITS: 4, "budget.kv_bits": 3}),
+        ("the best quality at long contexts, and the fastest", {"objectives": ["long_context", "decode_speed"]}),
         ("at least 50 tokens/s", {SPEED: 50}),
         ("50+ tok/s", {SPEED: 50}),
         ("never slower than 1,200 tokens a second", {SPEED: 1200}),

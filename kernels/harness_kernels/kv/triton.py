@@ -206,7 +206,15 @@ def _sums(program: _Program, first: jax.Array, last: jax.Array) -> Sums:
     return lax.fori_loop(lax.div(first, steps), lax.div(last + steps - 1, steps), add_span, none)
 
 
-def _kernel(refs: _Inputs, out: Sums, *, format: CacheFormat, config: Config) -> None:
+class _Outputs(NamedTuple):
+    """Each share's `Sums`."""
+
+    peak: Ref
+    total: Ref
+    mixed: Ref
+
+
+def _kernel(refs: _Inputs, out: _Outputs, *, format: CacheFormat, config: Config) -> None:
     """The shares divide what is seen now, not the capacity. A program with none writes only that its total is 0."""
     program, split = _Program(refs, format, config), pl.program_id(1)
     begin = lax.div(refs.seen[0, program.first_query], config.step)
@@ -263,11 +271,11 @@ def over_packed(
     each = (batch, heads, config.splits, n)
     [shares] = pl.pallas_call(
         functools.partial(_kernel, format=format, config=config),
-        out_shape=[Sums(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (each, each, (*each, head_dim))))],
+        out_shape=[_Outputs(*(jax.ShapeDtypeStruct(s, jnp.float32) for s in (each, each, (*each, head_dim))))],
         grid=(batch * heads * pl.cdiv(n, config.queries), config.splits),
         # More stages would copy each word to shared memory once for every channel in it.
         compiler_params=plt.CompilerParams(num_warps=config.warps, num_stages=1),
         interpret=interpret,
         name="packed_attention",
     )(jax.tree.map(lambda array: array if array.size else None, inputs))
-    return reference.each_head(_merged, codec, layer, 1, shares)
+    return reference.each_head(_merged, codec, layer, 1, Sums(*shares))
