@@ -44,7 +44,7 @@ def kivi() -> Codec:
 
 block = {name: (Format(4, 64),) * count for name, (count, _, _) in arch.matrices.items()}
 decoder = synthetic.packed(arch, artifact.Formats((block,) * arch.layers, sizes.table_format(8))).decoder()
-codecs = {"16-bit": None, "q-enhance": by_norm(), "with span 256": by_norm(span=256), "p32": by_norm(page=32), "kivi": kivi()}
+codecs = {"16-bit": None, "q-enhance": by_norm(), "with span 256": by_norm(span=256), "kivi": kivi()}
 decoders = {name: decoder.with_codec(codec) for name, codec in codecs.items()}
 rates = speed.rates_at(decoders, arguments.context, arguments.rounds)
 for name, codec in codecs.items():

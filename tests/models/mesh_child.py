@@ -57,11 +57,7 @@ def main(folders):
         if number == 0:
             reference = np.zeros((*tokens.shape, model.arch.hidden), np.float32)
             found["loss"] = quality.score(decoder, model.bound_ends(), reference, tokens, "Scoring")["loss"]
-            import time
-
-            s = time.process_time()
             found["packed"], found["word_bytes"] = through_packed_cache(decoder, tokens)
-            found["T"] = time.process_time() - s
         np.savez(folder / "results.npz", **found)
 
 

@@ -111,18 +111,10 @@ def check_case(folder, case):
         losses = -np.take_along_axis(scipy.special.log_softmax(expected, -1)[:, :-1], tokens[:, 1:, None], -1)
         np.testing.assert_allclose(found["loss"], losses.mean((1, 2)), atol=1e-3)
     if "packed" in found:
-        import time
-
-        s = time.process_time()
         outputs, word_bytes = mesh_child.through_packed_cache(decoder, tokens)
-        print(
-            "T",
-            found["T"],
-            time.process_time() - s,
-            outputs.std(),
-            np.abs(found["packed"] - outputs).max((0, 2)).round(4),
-        )
-        np.savez("/work/scratch/kvmesh.npz", a=found["packed"], b=outputs)
+        errors = np.linalg.norm(found["packed"] - outputs, axis=-1) / np.linalg.norm(outputs, axis=-1)
+        print(np.sort(errors.ravel()).round(4))
+        assert np.median(errors[:, tokens.shape[1] * 2 :]) < 0.01  # A code or a route may fall the other way.
         assert found["word_bytes"] * case.shards == word_bytes
 
     arch = model.arch
