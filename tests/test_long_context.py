@@ -162,7 +162,7 @@ def test_every_score_reads_the_packed_cache(judge, writer, spec_path, monkeypatc
     compressed = SimpleNamespace(
         job=SimpleNamespace(judge=judge),
         design=SimpleNamespace(stored_bytes=1000, table_bits=16),
-        cache=SimpleNamespace(section=lambda: {"bytes": planned}),
+        cache=SimpleNamespace(nbytes=planned),
     )
     models = {"winner": weights.with_codec(garbage), "plain": weights}
     entries = [long_context.Entry(name, "packed/1", compressed, model) for name, model in models.items()]
