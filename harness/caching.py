@@ -35,9 +35,12 @@ class Caches:
     def notes(self) -> list[str]:
         allowed = self.planned.deployment.cache_bytes
         larger = (name for name, one in self.baselines.items() if one.nbytes > allowed)
-        return [
-            f"At its smallest, the cache of the baseline {name} is larger than the budget allows." for name in larger
+        notes = [
+            f"At its smallest, the cache of the baseline {one} is larger than the budget allows." for one in larger
         ]
+        if self.search and (self.winner and self.winner.recipe) != self.search.best.recipe:
+            notes.append("The winner's cache is not the search's best: on all layers, at its size, another lost less.")
+        return notes
 
 
 def design(planned: Plan, proxy: Proxy, profile: CacheProfile) -> Caches:

@@ -13,6 +13,7 @@ from harness.data.texts import LongTexts
 from harness.evaluate import cache, quality, recall, subject
 from harness.evaluate.judge import Judge
 from harness.models.artifact import PackedModel
+from harness.models.prefill import cache_capacity
 from harness.models.tokenizer import Tokenizer
 from harness.report import Section
 from harness.report import long_context as sections
@@ -34,9 +35,9 @@ def measure(spec: Spec, entries: Sequence[Entry], long: LongTexts | None, contex
     """The sections that apply, and `notes`. The winner is the first entry."""
     winner, found, notes = entries[0], Section(), list[str]()
     judge, reach = winner.compressed.job.judge, min(context, winner.model.arch.rope.context)
-    contenders = [_contender(entry, spec.workload.batch, context) for entry in entries]
+    contenders = [_contender(entry, spec.workload.batch, cache_capacity(context)) for entry in entries]
     if long and len(windows := long.evaluation.windows[:, :reach]):
-        codecs = [entry.model.codec for entry in entries]
+        codecs = [(its := entry.compressed.cache) and its.codec() for entry in entries]  # Without any fold.
         alone = _caches_alone(judge, contenders, codecs) if spec.evaluation.cache_alone else []
         found["long_context"] = _by_position(judge, windows, contenders, alone)
     if long and spec.retrieval_contexts:
@@ -110,10 +111,10 @@ def _contexts(
 
 
 def _cache(judge: Judge, winner: Entry, batch: int, context: int, reach: int) -> Section:
-    decoder = winner.model.decoder()
-    return cache.memory(decoder, batch, context) | {
+    decoder, capacity = winner.model.decoder(), cache_capacity(context)
+    return cache.memory(decoder, batch, capacity) | {
         "context": context,
         "batch": batch,
-        "unpacked_bytes": cache.shaped_bytes(decoder.arch, None, batch, context),
+        "unpacked_bytes": cache.shaped_bytes(decoder.arch, None, batch, capacity),
         "decoding": cache.decoding(judge.workspace, winner.key, decoder, reach),
     }

@@ -108,10 +108,11 @@ def prepare(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint) -
         tokenizer=Tokenizer(checkpoint.folder),
         load_writer=lambda: data_free.eight_bit_decoder(checkpoint, "Loading the model to write text"),
         can_write=planned.cost.can_write_text,
+        context=max(min(planned.deployment.context, checkpoint.arch.rope.context), 2),
     )
     texts, long, seen = library.texts(), None, None
     if planned.profiles_cache or spec.long_windows or spec.retrieval_contexts:
-        long = library.long(texts, min(planned.deployment.context, checkpoint.arch.rope.context))
+        long = library.long(texts)
         seen = LongText(stretches.with_own(long.calibration.windows, texts.calibration.generated), long.search.windows)
     job = Job(
         workspace=workspace,

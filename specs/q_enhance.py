@@ -2,7 +2,7 @@
 
     harness run specs/q_enhance.py
 
-docs/long-context.md has the results, and the options that evolve the recipe anew.
+docs/results.md has the results, and the options that evolve the recipe anew.
 """
 
 from ml_collections import ConfigDict

@@ -54,18 +54,21 @@ def long_texts(workspace, tokenizer, spec, context):
         tokenizer=tokenizer,
         load_writer=None,
         can_write=False,
+        context=context,
     )
-    return (short := library.texts()), library.long(short, context)
+    return (short := library.texts()), library.long(short)
 
 
 def test_long_texts_are_disjoint_even_from_one_file(workspace, tokenizer, spec_path, tmp_path):
     (book := tmp_path / "book.txt").write_text(tiny.text(6000, seed=3))
     spec = spec_with(spec_path, data__calibration=book, data__long=book, evaluation__long_windows=3)
+    spec = spec.model_copy(update={"data": spec.data.model_copy(update={"calibration_windows": 200})})  # Most of it.
     short, long = long_texts(workspace, tokenizer, spec, 256)
     parts = [text.windows for text in (long.calibration, long.search, long.evaluation)]
     assert [part.shape for part in parts] == [(2, 256), (1, 256), (3, 256)] and not long.notes
     assert not windows.overlapping(parts[0], parts[1]).any()
     assert not stretches.shared(np.concatenate(parts[:2]), [parts[2], short.evaluation.windows]).any()
+    assert not any(windows.overlapping(text.windows, parts[2]).any() for text in (short.calibration, short.search))
     assert all(tokenizer.decode(window) in book.read_text() for part in parts for window in part)
     with pytest.raises(InputError, match=r"c\.data\.long"):
         long_texts(workspace, tokenizer, spec, len(tokenizer.encode(book.read_text())))
@@ -93,7 +96,7 @@ def test_more_long_windows_keep_the_earlier_ones():
         np.testing.assert_array_equal(stretches.spread(np.arange(114), count, 10), every[:count])
 
 
-def packed(checkpoint, bits):
+def packed(checkpoint, bits, codec=None):
     arch, steps = checkpoint.arch, sizes.QUICK_STEPS
 
     def pack(name, value):
@@ -102,7 +105,7 @@ def packed(checkpoint, bits):
     blocks = [{n: pack(n, value) for n, value in checkpoint.block_arrays(i).items()} for i in range(arch.layers)]
     formats = artifact.Formats((dict.fromkeys(arch.matrices, (steps.format(bits),)),) * arch.layers, None)
     ends = tables.pack_ends(checkpoint, 16)
-    return artifact.PackedModel(arch, formats, lambda layer: artifact.flatten(blocks[layer]), lambda: ends)
+    return artifact.PackedModel(arch, formats, lambda layer: artifact.flatten(blocks[layer]), lambda: ends, codec)
 
 
 def test_kl_by_position_is_that_of_transformers_and_is_kept_by_window(judge, llama, tmp_path, monkeypatch):
@@ -159,18 +162,17 @@ def test_every_score_reads_the_packed_cache(judge, writer, spec_path, monkeypatc
     garbage = samples.codec(kernels.CacheFormat(recent=16), np.ones((2, 2), int), arch.kv_heads, arch.head_dim)
     extent = kv.Extent(layers=2, heads=arch.kv_heads, head_dim=arch.head_dim, batch=3, capacity=4096)
     planned = extent.fixed_bytes(garbage.format, 2) + 4 * extent.row_bytes(garbage.format)
-    compressed = SimpleNamespace(
-        job=SimpleNamespace(judge=judge),
-        design=SimpleNamespace(stored_bytes=1000, table_bits=16),
-        cache=SimpleNamespace(nbytes=planned),
-    )
-    models = {"winner": weights.with_codec(garbage), "plain": weights}
-    entries = [long_context.Entry(name, "packed/1", compressed, model) for name, model in models.items()]
+    common = {"job": SimpleNamespace(judge=judge), "design": SimpleNamespace(stored_bytes=1000, table_bits=16)}
+    models = {"winner": packed(judge.checkpoint, 8, garbage), "plain": weights}
+    designs = {"winner": SimpleNamespace(nbytes=planned, codec=lambda: garbage), "plain": None}
+    entries = [
+        long_context.Entry(n, "packed/1", SimpleNamespace(cache=designs[n], **common), models[n]) for n in models
+    ]
     long = SimpleNamespace(evaluation=SimpleNamespace(windows=tiny.tokens(1, 4096)), haystack=writer.haystack)
     settings = {"workload__batch": 3, "evaluation__retrieval_contexts": 1, "evaluation__cache_alone": True}
     monkeypatch.setattr(speed, "rates_at", lambda decoders, context: {"packed": [3], "16-bit": [2]}, raising=False)
     monkeypatch.setattr(retrieval, "lengths", lambda context: [100, context])
-    found = long_context.measure(spec_with(spec_path, **settings), entries, long, 4096)
+    found = long_context.measure(spec_with(spec_path, **settings), entries, long, 4000)  # Room for 4,096.
 
     (ours, plain), (alone,) = found["long_context"]["models"], found["long_context"]["cache_alone"]
     assert found["long_context"]["window"] == LENGTH and len(found["notes"]) == 2
@@ -232,3 +234,5 @@ def test_the_verdict_on_q_enhance(llama, kl, changes, verdict):
     long = sections.by_position(64, np.arange(63), [(ours, ones), (theirs, ones * np.reshape(kl, (-1, 1, 1)))], [])
     size = {"bits_per_weight": 4, "artifact_bytes": 50, "original_bytes": 100}
     assert claims.judged(Checkpoint(llama).arch, size, None, "stand-in", long)[1]["verdict"] == verdict
+    long["models"][0]["packed_cache"] = False
+    assert claims.judged(Checkpoint(llama).arch, size, None, "stand-in", long)[1]["verdict"] == "not tested"

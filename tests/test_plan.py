@@ -99,6 +99,12 @@ def test_a_packed_cache_leaves_its_bytes_to_the_weights(large):
     assert packed["bits_per_weight"] > plain["bits_per_weight"] + 1
 
 
+def test_a_context_too_short_for_packing_is_offered_16_bits(large):
+    short = TWO_CARDS | {"search.start": "kivi", "workload.context": 64}
+    assert plan(large, short | {"budget.kv_bits": 15.9})["nearest"] == ["c.budget.kv_bits = 16"]
+    assert plan(large, short | {"budget.kv_bits": 16.0})["fits"]
+
+
 def test_a_long_context_objective_splits_the_memory_by_itself(large):
     few, many = (plan(large, TWO_CARDS | {"objectives": ("long_context",), "workload.batch": n}) for n in (1, 32))
     assert all(one["fits"] and "assumed here" in one["notes"][0] for one in (few, many))

@@ -84,6 +84,7 @@ class Library:
     tokenizer: Tokenizer
     load_writer: Callable[[], Decoder]  # Called only if text has to be generated.
     can_write: bool
+    context: int = 2  # The length of long windows.
 
     def texts(self) -> Texts:
         spec, named = self.spec, sources(self.spec)
@@ -94,7 +95,8 @@ class Library:
             "evaluation": spec.evaluation.windows,
         }
         suffixes = {role: "" if s == SELF else locate(s).suffix.lower() for role, s in named.items()}
-        key = store.key("texts", 3, self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed)
+        given = [self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed]
+        key = store.key("texts", 3, *given, *self._long_identity if spec.long_windows else ())
         chosen = self.workspace.arrays(key, lambda: self._choose(named, counts))
 
         notes = [
@@ -117,12 +119,28 @@ class Library:
         }
         return Texts(**texts, notes=tuple(notes))
 
-    def long(self, texts: Texts, context: int) -> LongTexts:
-        spec, source, context = self.spec, self.spec.data.long or self.spec.data.evaluation, max(context, 2)
-        digest = None if source == SELF else self.workspace.file_digest(locate(source))
-        suffix = digest and locate(source).suffix.lower()
+    @property
+    def _long_source(self) -> str:
+        return self.spec.data.long or self.spec.data.evaluation
+
+    @property
+    def _long_identity(self) -> tuple[str | None, str | None, int, int]:
+        """What decides the long evaluation windows. The file's digest comes first."""
+        path = None if self._long_source == SELF else locate(self._long_source)
+        digest, suffix = (self.workspace.file_digest(path), path.suffix.lower()) if path else (None, None)
+        return digest, suffix, self.context, self.spec.long_windows
+
+    @functools.cached_property
+    def _long_tokens(self) -> np.ndarray:
+        """Of a named long text."""
+        tokens = self._tokens(locate(self._long_source))
+        windows.cut(tokens, self.context, self._long_source)  # Refuses a text of a few tokens.
+        return tokens
+
+    def long(self, texts: Texts) -> LongTexts:
+        spec, source, context, (digest, *_) = self.spec, self._long_source, self.context, self._long_identity
         short = [(text.sha256, text.mixed) for text in (texts.calibration, texts.search, texts.evaluation, texts.other)]
-        key = store.key("long texts", 2, self.model, digest, suffix, short, context, spec.long_windows, spec.seed)
+        key = store.key("long texts", 2, self.model, self._long_identity, short, spec.seed)
         chosen = self.workspace.arrays(key, lambda: self._choose_long(texts, source, context))
 
         origins = dict.fromkeys(_LONG_WINDOWS, (texts.calibration.name, texts.calibration.sha256))
@@ -141,8 +159,7 @@ class Library:
     def _choose_long(self, texts: Texts, source: str, context: int) -> Arrays:
         spec, short, count = self.spec, texts.calibration.windows.shape[1], sum(_LONG_WINDOWS.values())
         if source != SELF:
-            tokens = self._tokens(locate(source))
-            windows.cut(tokens, context, source)  # Refuses a text of a few tokens.
+            tokens = self._long_tokens
         elif self.can_write:
             tokens = self._written("evaluation", spec.evaluation.windows).ravel()
         else:
@@ -204,13 +221,16 @@ class Library:
         held_out = {
             role: pools[role][windows.spaced(len(pools[role]), wanted[role])] for role in ("evaluation", "other")
         }
-        shared = np.zeros(len(pools["calibration"]), bool)
-        for role, part in held_out.items():
+        shared, unseen = np.zeros(len(pools["calibration"]), bool), dict(held_out)
+        if self.spec.long_windows and self._long_source != SELF:
+            unseen["long"] = stretches.spread(self._long_tokens, self.spec.long_windows, self.context)
+            named = named | {"long": self._long_source}
+        for role, part in unseen.items():
             shared |= windows.overlapping(pools["calibration"], part)
             if (~shared).sum() < 2:
                 raise InputError(
                     f"The calibration text ({named['calibration']}) is all but the same as the {role} text "
-                    f"({named[role]}), which must be unseen. Give different texts."
+                    f"({named[role]}), which must be unseen. Give different texts, such as another in c.data.{role}."
                 )
         calibration, search = windows.split(pools["calibration"][~shared], counts["calibration"], counts["search"])
         workarounds = {"dropped": np.array([shared.sum()]), "replaced": np.array([replaced])}

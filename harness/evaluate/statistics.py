@@ -21,16 +21,6 @@ def paired_ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float | None, li
     return ratio, (ratio * np.exp(interval(residuals.tolist()))).tolist() if len(ours) > 1 else None
 
 
-def fieller(above: np.ndarray, below: np.ndarray) -> tuple[float, float] | None:
-    """Fieller's 95% interval for the ratio of two paired means. None if the one below may be zero."""
-    means, student = np.array([above.mean(), below.mean()]), special.stdtrit(len(above) - 1, 0.975)
-    (c, b), (_, a) = np.outer(means, means) - student**2 * np.cov(above, below) / len(above)
-    if a <= 0:
-        return None
-    half = np.sqrt(max(b * b - a * c, 0))
-    return float((b - half) / a), float((b + half) / a)
-
-
 @dataclasses.dataclass(frozen=True)
 class Estimate:
     """One that is close to normally distributed."""

@@ -118,9 +118,6 @@ class PackedModel:
         """Other weights in the same formats."""
         return PackedModel(self.arch, self.formats, block, self._ends, self.codec)
 
-    def with_codec(self, codec: kernels.Codec | None) -> "PackedModel":
-        return PackedModel(self.arch, self.formats, self._block, self._ends, codec)
-
     def layer(self, number: int) -> Layer:
         """Dequantized, for running the model a block at a time. One compiled block serves every mix of formats."""
         matrices, vectors = self.block(number)

@@ -272,10 +272,9 @@ class Deployment:
             option, others = f"c.budget.bits_per_weight = {bits}", dataclasses.replace(self, bits_limit=bits).nearest()
             return [f"{option}, with {other}" for other in others] or [option]
         if not self._cache_sizes:
-            option, others = (
-                f"c.budget.kv_bits = {self._least_kv_bits}",
-                dataclasses.replace(self, kv_limit=self._least_kv_bits).nearest(),
-            )
+            bits = min(self._least_kv_bits, 16)
+            wider = dataclasses.replace(self, kv_limit=bits if bits < 16 else None)
+            option, others = f"c.budget.kv_bits = {bits}", wider.nearest()
             return [f"{option}, with {other}" for other in others] or [option]
         if self.fits:
             return []

@@ -69,6 +69,8 @@ def _enhance(arch: Architecture, long: Section | None) -> Section:
     if not long:
         return {"reason": "Long contexts were not measured."}
     ours, *baselines = long["models"]
+    if not ours["packed_cache"]:
+        return {"reason": "It needs a winner with a packed cache."}
     least = (1 - _SIZE_TOLERANCE) * ours["total_bytes"]
     if not (rivals := [model for model in baselines if model["packed_cache"] and model["total_bytes"] >= least]):
         share = f"{1 - _SIZE_TOLERANCE:.0%} of the winner's bytes or more"
