@@ -134,7 +134,7 @@ def designed():
     arch = Architecture(**dict.fromkeys(field.name for field in dataclasses.fields(Architecture)) | shapes)
     sensitivity = np.random.default_rng(1).lognormal(size=(arch.layers, len(MATRICES), 2))
     proxy = types.SimpleNamespace(
-        profile=types.SimpleNamespace(arch=arch, sensitivity=sensitivity, experts=None),
+        profile=types.SimpleNamespace(arch=arch, sensitivity=sensitivity, experts=None, growth=None),
         losses=lambda recipe, variant: sensitivity[..., :1] * 4.0 ** -np.array(kernels.WIDTHS),
         table_losses=lambda: {16: 0.0} | {bits: 4.0**-bits for bits in kernels.WIDTHS},
     )

@@ -59,8 +59,8 @@ def test_whole_sequences_match_brute_force(version, shape):
 def test_long_sequences_are_looped_over_in_linear_memory():
     t = reference._LONGEST_UNROLLED + 37
     q, k, v = draw(1, t, 4, 2, 4)
-    compiled = WHOLE["xla"].lower(q, k, v, 0).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * q.shape[2] * t * t / 3  # Of all the scores.
+    compiled, longer = (WHOLE["xla"].lower(*inputs, 0).compile() for inputs in ((q, k, v), draw(1, 4 * t, 4, 2, 4)))
+    assert longer.memory_analysis().temp_size_in_bytes < 6 * compiled.memory_analysis().temp_size_in_bytes  # Not 16.
     for window in (NO_WINDOW, 300):
         np.testing.assert_allclose(compiled(q, k, v, window), brute_force(q, k, v, window), atol=2e-5)
 
