@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from harness.compress.cache import split
 from harness.compress.cache.design import CacheDesign, Designer
 from harness.compress.cache.profile import CacheProfile
+from harness.compress.job import Job
 from harness.compress.proxy import Proxy
 from harness.evolve import knowledge_file
 from harness.evolve.cache.search import CacheSearch
@@ -43,7 +44,7 @@ class Caches:
         return notes
 
 
-def design(planned: Plan, proxy: Proxy, profile: CacheProfile) -> Caches:
+def design(planned: Plan, job: Job, proxy: Proxy, profile: CacheProfile) -> Caches:
     spec, deployment, recipe = planned.spec, planned.deployment, planned.start_cache
     designer, found = Designer(profile, deployment.extent), Caches(planned)
     if recipe and (packed := [one.cache_bytes for one in deployment.splits() if one.packs_cache]):
@@ -54,6 +55,8 @@ def design(planned: Plan, proxy: Proxy, profile: CacheProfile) -> Caches:
             search.run(spec.cache_evaluations)
         recipes = (*search.best.recipe.forms, *recipe.forms) if search else recipe.forms
         options = split.weighed(deployment, proxy, planned.start, designer, recipes)
+        if len(options) > 1 and (likely := split.best(options).cache):
+            options = split.weighed(deployment, proxy, planned.start, designer.checked(job, likely), recipes)
         best = split.best(options)
         chosen = dataclasses.replace(planned, deployment=best.deployment)
         found = Caches(

@@ -133,7 +133,7 @@ def profiled(planned: Plan, job: Job) -> tuple[Proxy, caching.Caches]:
         return Proxy(job.workspace, short, job.seed), caching.Caches(planned)
     long = cache_profile.build(job, short)
     proxy = Proxy(job.workspace, dataclasses.replace(short, growth=long.growth()), job.seed)
-    return proxy, caching.design(planned, proxy, long)
+    return proxy, caching.design(planned, job, proxy, long)
 
 
 def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, out: Path) -> Section:

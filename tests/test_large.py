@@ -171,6 +171,7 @@ def hub(monkeypatch, moe, spec_path, tmp_path):
     monkeypatch.setattr(source, "config", lambda *_: config)
     monkeypatch.setattr(source, "cached_bytes", lambda *_: GIB * len(fetched))
     monkeypatch.setattr(source, "fetch", lambda *_: fetched.append(moe) or moe)
+    monkeypatch.setattr("jax.clear_caches", lambda: None)  # Or every later test would trace its programs again.
     (tmp_path / "spec.py").write_text(
         "import runpy\n"
         "def get_config():\n"

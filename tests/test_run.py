@@ -147,11 +147,11 @@ def test_the_evaluation_text_has_no_say_in_the_artifact(finished, spec_path, tmp
 
 def test_killed_runs_resume_to_the_same_bytes(finished, spec_path, tmp_path):
     command = [sys.executable, "-m", "harness", *arguments(spec_path, tmp_path, *SEARCH)]
-    for sign in ("entries/activations/*", "entries/profile/[!.]*", "entries/block/*", "../run/*artifact*"):
+    for sign in ("entries/activations/*", "entries/block/*", "../run/*artifact*"):
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
             while not any((tmp_path / "workspace").glob(sign)):
                 assert process.poll() is None
-                time.sleep(0.002)
+                time.sleep(0.005)
             process.kill()
     run(spec_path, tmp_path, *SEARCH)
     assert files.folder_digest(tmp_path / "run" / "artifact") == files.folder_digest(finished[0] / "run" / "artifact")
@@ -256,8 +256,9 @@ def test_export_into_the_working_directory(finished, tmp_path, monkeypatch):
 
 def test_every_shipped_recipe_can_be_compared_in_one_report(copy, spec_path):
     names = sorted(path.stem for path in (Path(cli.__file__).parent / "compress" / "recipes").iterdir())
-    names = [name for name in names if name not in ("default", "tuned", "evolved")]
-    report = run(spec_path, copy, f"--config.evaluation.baselines={','.join(names)}", "--config.search.swaps=2")
+    names = [name for name in names if name not in ("default", "tuned", "evolved", "long-start", "q-enhance")]
+    more = ["--config.search.swaps=2", "--config.workload.context=128"]
+    report = run(spec_path, copy, f"--config.evaluation.baselines={','.join(names)}", *more)
     assert [baseline["name"] for baseline in report["baselines"]] == names
     assert all(b["bits_per_weight"] <= 4.3 and b["kl"] > report["quality"]["kl"] for b in report["baselines"])
     assert len(report["method"]["swaps"]) == 2

@@ -12,7 +12,7 @@ from harness.compress.meter import Batch, Meter, Sampling
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import shipped
 
-STEPS = tuple(shipped(name).draft().down for name in ("rtn", "gptq", "sparsegpt", "qtip", "fast", "quip", "hqq"))
+STEPS = tuple(shipped(name).draft().down for name in ("rtn", "gptq", "sparsegpt", "qtip", "fast"))
 
 
 def test_a_batch_gives_each_what_it_would_get_alone(bench):

@@ -93,6 +93,14 @@ def test_the_predicted_loss_is_near_the_measured_one(job, designer):
     assert 0.5 < measured[:, CONTEXT // 2 :].mean() / design.predicted_kl < 2.5
 
 
+def test_a_checked_designer_predicts_what_its_design_loses(job, designer):
+    misled, judge = designed(dataclasses.replace(designer, scale=0.2), 6.5), job.judge
+    checked = designed(misled.designer.checked(job, misled), 6.5)
+    np.testing.assert_array_equal(checked.code_rows, misled.code_rows)
+    unseen = judge.long_kl(judge.original.through(checked.codec()), tiny.tokens(1, CONTEXT, seed=5), "")
+    assert checked.predicted_kl == pytest.approx(unseen[:, CONTEXT // 2 :].mean(), rel=0.3)
+
+
 def test_a_fold_of_the_weights_turns_the_values_codec_with_them(job, designer):
     design, original = designed(designer, 4), Original(job, True)
     plain, folded = (

@@ -14,7 +14,9 @@ from harness.compress.cache import meter
 from harness.compress.cache.fitting import Fit
 from harness.compress.cache.profile import CacheProfile, Moments
 from harness.compress.cache.recipe import CacheRecipe
+from harness.compress.job import Job
 from harness.compress.original import Fold
+from harness.evaluate import quality
 from harness.models.codecs import SIDES
 from harness.plan.caches import Shape
 from harness.workspace import store
@@ -23,6 +25,7 @@ from harness_kernels.kv.format import WORD, Codec, Coder, Extent
 
 _VERSION = 1
 _PROBED_BITS = 3
+_SCALES = (0.25, 32.0)  # Beyond these, a ratio is one of rounding errors.
 
 
 def _stacked(coders: Sequence[Coder]) -> Coder:
@@ -35,6 +38,7 @@ class Designer:
 
     profile: CacheProfile
     extent: Extent
+    scale: float = 1.0  # On every predicted KL. See `checked`.
 
     def fits(self, recipe: CacheRecipe, layer: int, side: int, fold: Fold | None = None) -> list[Fit]:
         """One for each head."""
@@ -74,7 +78,18 @@ class Designer:
         """With some `layers`, these stand for all."""
         chosen = layers or progress.track(range(self.extent.layers), "Trying the cache's recipe")
         losses = np.array([[self.curve(recipe, layer, side) for side in range(2)] for layer in chosen])
-        return Curves(self, recipe, losses * self.extent.layers / len(losses))
+        return Curves(self, recipe, losses * self.scale * self.extent.layers / len(losses))
+
+    def checked(self, job: Job, one: "CacheDesign") -> "Designer":
+        """With predictions scaled to what one of its designs really loses on the long search window.
+
+        The probe takes the errors at different positions, heads and layers to be independent, and so predicts several
+        times too little. That hardly matters between two caches, but it does between a cache and the weights.
+        """
+        window, subject = job.long_text.search[:1], job.judge.original.through(one.codec())
+        (kl,) = job.judge.long_kl(subject, window, "Checking the cache's loss", quality.stride(window.shape[1]))
+        ratio = kl[len(kl) // 2 :].mean(dtype=np.float64) / max(one.predicted_kl, 1e-30)
+        return dataclasses.replace(self, scale=self.scale * float(np.clip(ratio, *_SCALES)))
 
 
 @dataclasses.dataclass(frozen=True)
