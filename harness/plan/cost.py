@@ -125,7 +125,8 @@ def estimate(
 
     download = 0.0 if source.is_local(spec.model.source) else max(checkpoint - cached, 0) / DOWNLOAD_RATE
     seconds = _seconds(spec, Work(arch, window, machine, pace), methods, mixed_in, artifact)
-    long = _long_seconds(spec, Work(arch, reach, machine, pace), len(methods), profiles_cache)
+    splits = len(deployment.splits()) > 1
+    long = _long_seconds(spec, Work(arch, reach, machine, pace), len(methods), profiles_cache, splits)
     seconds = dataclasses.replace(seconds, fixed=seconds.fixed + long + download)
     effort = Effort(evaluations=spec.search.evaluations, swaps=spec.search.swaps * bool(start.variants), tuning=1.0)
     if (allowed := spec.budget.time) is not None:
@@ -242,11 +243,11 @@ def _seconds(spec: Spec, work: Work, methods: Sequence[Method], mixed_in: int, a
     )
 
 
-def _long_seconds(spec: Spec, work: Work, models: int, profiles_cache: bool) -> float:
+def _long_seconds(spec: Spec, work: Work, models: int, profiles_cache: bool, splits: bool) -> float:
     """All that is done at the workload's context, which is `work.window`."""
     one, trials = work.forward(work.window) + work.reading, min(spec.search.trials, spec.search.evaluations)
     scored = spec.long_windows * (1 + models * (1 + spec.evaluation.cache_alone))
-    scored += (2 + trials) * bool(trials and spec.wants_long_context)
+    scored += (2 + trials) * bool(trials and spec.wants_long_context) + 2 * splits
     asked = spec.retrieval_contexts * (1 + models) * _RETRIEVAL_PASSES
     probes = 2 * spec.cache_evaluations * SAMPLED_CACHE_LAYERS / work.arch.layers + 2 * (1 + models)
     designing = profiles_cache * (LONG_WINDOWS * one + (probes + 4 * LONG_WINDOWS) * work.probing)

@@ -37,11 +37,13 @@ def _label(name: str) -> str:
     return (" " * short.startswith("_") + short).replace("$", r"\$")
 
 
-def _log_scale(axes: Axes) -> None:
+def log_scale(axes: Axes) -> None:
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%.3g"))
-    axes.yaxis.set_minor_formatter(ticker.FormatStrFormatter("%.3g") if high < 10 * low else ticker.NullFormatter())
+    if 10 * low <= high < 100 * low:  # It may hold only one power of ten.
+        axes.yaxis.set_minor_locator(ticker.LogLocator(subs=(2, 5)))
+    axes.yaxis.set_minor_formatter(ticker.FormatStrFormatter("%.3g") if high < 100 * low else ticker.NullFormatter())
 
 
 def _along_positions(axes: Axes, long: Section, label: str) -> None:
@@ -58,7 +60,7 @@ def _position_kl(axes: Axes, report: Section) -> None:
         for model in long[group]:
             kl, name = np.maximum(model["kl_by_bin"], _SMALLEST_KL), model["name"]
             axes.plot(long["bin_centres"], kl, style, color=colors[name], label=_label(name) + suffix)
-    _log_scale(axes)
+    log_scale(axes)
     _along_positions(axes, long, "KL to the original (nats)")
 
 
@@ -119,7 +121,7 @@ def _split(axes: Axes, report: Section) -> None:
     axes.set(xlabel="bits for each cached value (bits per weight)", ylabel="predicted KL (nats)")
     axes.set_yscale("log")
     axes.set_ylim(total.min() / 30, total.max() * 1.5)  # A wide cache's own KL is all but zero.
-    _log_scale(axes)
+    log_scale(axes)
     gap, ticks = np.ptp(bits) / _MOST_TICKS, splits[:1]
     for one in splits:
         ticks += [one] if one["cache_bits"] > ticks[-1]["cache_bits"] + gap else []

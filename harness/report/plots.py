@@ -63,10 +63,8 @@ def _memory(axes: Axes, report: Section) -> None:
 
 
 def _log_kl(axes: Axes, label: str) -> None:
-    axes.set(yscale="log", ylabel=label)
-    low, high = axes.get_ylim()
-    axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%.3g"))
-    axes.yaxis.set_minor_formatter(ticker.FormatStrFormatter("%.3g") if high < 10 * low else ticker.NullFormatter())
+    long_plots.log_scale(axes)
+    axes.set_ylabel(label)
     axes.grid(alpha=0.25)
 
 
