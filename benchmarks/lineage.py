@@ -1,9 +1,9 @@
-"""A spec's search by itself, judged by the proxy alone: how `moe-salient-aq` was made.
+"""A spec's search by itself, judged by the proxy alone: how `moe-salient-aq` and `q-enhance`'s cache were made.
 
     python benchmarks/lineage.py SPEC --config.search.start=moe-start --config.search.evaluations=60 > lineage.json
 
-It prints the best recipe, its story, and the candidates that it descends from. Nothing is packed, so every KL in it is
-predicted.
+It prints the best recipe, its story, and the candidates that it descends from; the cache's are under `cache`. Nothing is
+packed, so every KL in it is predicted.
 """
 
 import argparse
@@ -32,7 +32,12 @@ def main() -> None:
         with found.search(f"lineage-{spec.seed}", knowledge.shipped(), spec.seed) as search:
             search.run(spec.search.evaluations)
             section = search_section.section(search, search.finalists()[0].number)
-    print(json.dumps(_summary(section), indent=1))
+    summary = _summary(section)
+    if caches := found.caches.search:
+        its = search_section.of_caches(caches)
+        recipe = caches.best.recipe.model_dump(mode="json")
+        summary["cache"] = {"evaluations": its["evaluations"], "recipe": recipe, "lineage": its["lineage"]}
+    print(json.dumps(summary, indent=1))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ ORDER = [
         "preflight",
         "shipping",
         "pipeline",
+        "commands",
         "cli",
         "__main__",
     ),

@@ -113,7 +113,6 @@ def check_case(folder, case):
     if "packed" in found:
         outputs, word_bytes = mesh_child.through_packed_cache(decoder, tokens)
         errors = np.linalg.norm(found["packed"] - outputs, axis=-1) / np.linalg.norm(outputs, axis=-1)
-        print(np.sort(errors.ravel()).round(4))
         assert np.median(errors[:, tokens.shape[1] * 2 :]) < 0.01  # A code or a route may fall the other way.
         assert found["word_bytes"] * case.shards == word_bytes
 

@@ -1,0 +1,22 @@
+"""Compress, measure and report. It resumes by itself."""
+
+import argparse
+from pathlib import Path
+
+from harness import commands, spec_file
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    commands.take_spec(parser)
+    parser.add_argument("--out", type=commands.path, metavar="RUN", help="default: runs/<the spec's name>")
+    commands.take_workspace(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    spec = spec_file.load(arguments.spec, arguments.overrides)
+    from harness import pipeline
+    from harness.report import folder, summary
+
+    out = arguments.out or Path("runs") / arguments.spec.stem
+    report = pipeline.run(spec, out, arguments.workspace)
+    print(f"\n{summary.of_report(report)}\n\nThe report is {out / folder.PAGE}")
