@@ -2,8 +2,8 @@
 
     python benchmarks/lineage.py SPEC --config.search.start=moe-start --config.search.evaluations=60 > lineage.json
 
-It prints the best recipe, its story, and the candidates that it descends from; the cache's are under `cache`. Nothing is
-packed, so every KL in it is predicted.
+It prints the best recipe, its story, and the candidates that it descends from; the cache's are under `cache`. Nothing
+is packed, so every KL in it is predicted.
 """
 
 import argparse

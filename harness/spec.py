@@ -30,6 +30,7 @@ _USUAL_CONTEXTS = 2
 Objective = Literal["kl", "decode_speed", "size", "long_context"]
 TaskName = Literal["arc_easy", "piqa", "lambada"]
 ProposerName = Literal["graph", "llm", "random"]
+Target = Literal["harness", "vllm", "llama.cpp"]
 
 
 def _typed_as_text(parse: Callable[[str], float]) -> BeforeValidator:
@@ -156,7 +157,7 @@ class Spec(_Section):
     data: Data
     evaluation: Evaluation
     search: Search
-    target: Literal["harness"] = "harness"
+    target: Target = "harness"
     instead: Name | None = None  # A spec to suggest where this one can only be planned.
     llm: Llm
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
