@@ -11,11 +11,11 @@ from harness.data import pinned, tasks
 from harness.data.texts import LongTexts, Texts
 from harness.evaluate import peers, subject
 from harness.evaluate.exam import Exam
-from harness.evaluate.judge import Judge
+from harness.evaluate.judge import Judge, can_time_float32
 from harness.models import artifact, sharding, variants
 from harness.models.architecture import Architecture
 from harness.plan import rates
-from harness.report import Section, claims, experts, sections
+from harness.report import Section, claims, experts, sections, testable
 from harness.report.tasks import ORIGINAL, WINNER, Entrant
 from harness.report.tasks import section as tasks_section
 from harness.spec import Spec
@@ -23,8 +23,9 @@ from harness.workspace import store
 
 
 def check_inputs(spec: Spec, arch: Architecture | None = None) -> None:
-    """Refuses a bad peer, and says now if the tasks will be left out. With `arch`, peers' shapes are checked too."""
-    _peers(spec, arch)
+    """Refuses a bad peer or claim, and says now if the tasks will be left out. With `arch`, shapes are checked too."""
+    names = [peer.name for peer in _peers(spec, arch)]
+    testable.check(spec, names, times_original=arch is None or can_time_float32(arch))
     for note in _items(spec)[1]:
         progress.say(note)
 
@@ -85,7 +86,7 @@ def measure(
     measured |= long_context.measure(spec, entries, long, context)
     scope = claims.scope(arch, [device.device_kind for device in jax.devices()[: spec.hardware.count]])
     return measured | {
-        "claims": claims.judged(arch, size, measured.get("tasks"), scope, measured.get("long_context")),
+        "claims": claims.section(spec.claims, arch, measured | {"size": size}, scope),
         "notes": sections.upsets(measured["baselines"], bits) + notes + measured["notes"],
     }
 

@@ -177,7 +177,9 @@ def _effort(planned: Plan, job: Job) -> Effort:
     """What a time budget buys depends on the machine, so it is recorded: a run may resume on another."""
     if planned.spec.budget.time is None:
         return planned.cost.effort
-    settings = planned.spec.model_dump(exclude={"model": True, "data": {"calibration", "evaluation", "other"}})
+    settings = planned.spec.model_dump(
+        exclude={"model": True, "claims": True, "data": {"calibration", "evaluation", "other"}}
+    )
     key = job.key("effort", 1, settings, planned.spec.data.evaluation == SELF)
     return Effort(**job.workspace.fact(key, lambda: dataclasses.asdict(planned.cost.effort)))
 

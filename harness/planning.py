@@ -17,7 +17,7 @@ from harness.plan import memory, rates, work
 from harness.plan.cost import Cost, estimate
 from harness.plan.machine import Machine, here
 from harness.quantities import MIB, format_duration, format_size
-from harness.report import Section
+from harness.report import Section, testable
 from harness.spec import CONFIG_OWNER, Budget, Spec
 from harness.workspace import store
 from harness_kernels import WIDTHS
@@ -159,6 +159,7 @@ def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
     reading, exchanges = analyst.read(spec, workspace_root)
     spec, carried, notes = reading.spec, reading.spec.model.config, list[str]()
     start, baselines = recipe.shipped(spec.search.start), {n: recipe.shipped(n) for n in spec.evaluation.baselines}
+    testable.check(spec)
     name = spec.model.source
     if carried and (source.is_local(name) or carried.get(CONFIG_OWNER, name) != name):
         spec = _changed(spec, "model", config=None)

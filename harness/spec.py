@@ -13,7 +13,7 @@ import pydantic
 from ml_collections import config_dict
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from harness.errors import InputError
+from harness.errors import InputError, choices
 from harness.quantities import parse_duration, parse_size
 
 __all__ = ["Spec", "check", "defaults"]
@@ -31,6 +31,12 @@ Objective = Literal["kl", "decode_speed", "size", "long_context"]
 TaskName = Literal["arc_easy", "piqa", "lambada"]
 ProposerName = Literal["graph", "llm", "random"]
 Target = Literal["harness", "vllm", "llama.cpp"]
+PaperClaim = Literal["MoE-Salient-AQ", "Q-Enhance", "Deployment"]
+Metric = Literal[
+    "kl", "other_kl", "long_kl", "perplexity", "accuracy", "relative_accuracy", "retrieval", "size", "speed"
+]
+PAPER_CLAIMS: tuple[PaperClaim, ...] = typing.get_args(PaperClaim)
+_MOST_CLAIMS = 64
 
 
 def _typed_as_text(parse: Callable[[str], float]) -> BeforeValidator:
@@ -147,6 +153,50 @@ class Llm(_Section):
     replay: Name | None = None
 
 
+class Claim(_Section):
+    """A bound on the winner's figure. docs/tasks.md says what each metric's figure is."""
+
+    name: Annotated[str, Field(min_length=1, max_length=120)]
+    metric: Metric
+    against: Name = "original"  # Or the name of a baseline or a peer.
+    at_most: Annotated[float, Field(strict=True)] | None = None
+    at_least: Annotated[float, Field(strict=True)] | None = None
+    scope: Literal["as published", "stand-in"] = "as published"  # Whether the run is the one that the claim is about.
+
+
+def _claim(given: Any) -> Any:
+    if isinstance(given, str):
+        if given not in PAPER_CLAIMS:
+            raise ValueError(f"the paper has no claim {given!r}. {choices(given, PAPER_CLAIMS)} Your own is a dict.")
+        return given
+    example = "{'name': 'Halves the KL', 'metric': 'kl', 'against': 'gptq', 'at_most': 0.5}"
+    try:
+        claim = Claim.model_validate(given.to_dict() if isinstance(given, config_dict.ConfigDict) else given)
+    except pydantic.ValidationError as error:
+        problems = "; ".join(": ".join([*map(str, problem["loc"]), problem["msg"]]) for problem in error.errors())
+        raise ValueError(f"{given!r} is not a claim ({problems}). One looks like {example}") from None
+    if claim.at_most is None and claim.at_least is None:
+        raise ValueError(f"the claim {claim.name!r} needs a bound, 'at_most' or 'at_least', as in {example}")
+    if claim.at_most is not None and claim.at_least is not None and claim.at_least > claim.at_most:
+        raise ValueError(f"the claim {claim.name!r} cannot hold, as its 'at_least' is above its 'at_most'")
+    return claim
+
+
+def _claims(given: Any) -> Any:
+    if isinstance(given, tuple) and {"name", "metric"} <= set(map(str, given)):  # A dict's keys, cast to a tuple.
+        raise ValueError("it takes a tuple, so one claim needs a comma after it: ({'name': ...},)")
+    if not isinstance(given := _names(given), tuple | list):
+        return given
+    if len(given) > _MOST_CLAIMS:
+        raise ValueError(f"there are {len(given):,} claims, and at most {_MOST_CLAIMS} are allowed")
+    claims = tuple(map(_claim, given))
+    names = [claim if isinstance(claim, str) else claim.name for claim in claims]
+    for name, claim in zip(names, claims, strict=True):
+        if names.count(name) > 1 or (name in PAPER_CLAIMS and name is not claim):
+            raise ValueError(f"the name {name!r} is taken. Give each of your own claims a name of its own")
+    return claims
+
+
 class Spec(_Section):
     model: Model
     hardware: Hardware
@@ -156,6 +206,7 @@ class Spec(_Section):
     objectives: Annotated[tuple[Objective, ...], Field(min_length=1), BeforeValidator(_names)] = ("kl",)
     data: Data
     evaluation: Evaluation
+    claims: Annotated[tuple[PaperClaim | Claim, ...], BeforeValidator(_claims)] = PAPER_CLAIMS
     search: Search
     target: Target = "harness"
     instead: Name | None = None  # A spec to suggest where this one can only be planned.

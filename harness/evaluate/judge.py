@@ -15,6 +15,7 @@ from harness.data.windows import spaced
 from harness.evaluate import quality, speed
 from harness.evaluate.subject import Subject
 from harness.models import stream
+from harness.models.architecture import Architecture
 from harness.models.artifact import PackedModel
 from harness.models.checkpoint import Checkpoint, as_float32
 from harness.models.decoder import Decoder
@@ -25,6 +26,10 @@ from harness.workspace.arrays import Arrays
 
 _LARGEST_FLOAT32_PEER = 2 * GIB
 _ROUTING_WINDOWS = 4
+
+
+def can_time_float32(arch: Architecture) -> bool:
+    return 4 * arch.parameters <= _LARGEST_FLOAT32_PEER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +122,7 @@ class Judge:
         def measure() -> dict[str, list[float]]:
             progress.say("Timing decoding")
             decoders = {"packed": decoder()}
-            if 4 * self.checkpoint.arch.parameters <= _LARGEST_FLOAT32_PEER:
+            if can_time_float32(self.checkpoint.arch):
                 decoders["float32"] = self.checkpoint.float32_decoder()
             return speed.decode_rates(decoders)
 

@@ -1,24 +1,167 @@
 """Intervals and correlations. The unit is a window or a task's item, because the tokens within one are correlated."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
+
+LARGEST_LOG = 700.0  # JSON has no infinity.
+USUAL_FLIPS = 0.1  # The share of a task's answers on which a compressed model and its original disagree.
+USUAL_SPREAD = 0.2  # Over windows, the standard deviation of the log of the ratio of two compressed models' KLs.
+_POWER = 0.8
+_RESAMPLES = 2000
+_MOST_RESAMPLED = 1024  # With more units than this, the bootstrap's interval is Student's.
+_MEDIAN_TAIL = 0.035
+
+
+class Finding(NamedTuple):
+    """A figure from a sample of `count` units. One unit gives no interval."""
+
+    value: float
+    interval: tuple[float, float] | None  # 95%.
+    detectable: float | None  # The least true difference that such a sample would show four times in five.
+    count: int
+
+    def _mapped(self, change: Callable[[float], float], detectable: float | None) -> "Finding":
+        interval = self.interval and (change(self.interval[0]), change(self.interval[1]))
+        return Finding(change(self.value), interval, detectable, self.count)
+
+    def times(self, factor: float) -> "Finding":
+        return self._mapped(lambda value: factor * value, self.detectable and factor * self.detectable)
+
+    def within(self, least: float, most: float = math.inf) -> "Finding":
+        return self._mapped(lambda value: min(max(value, least), most), self.detectable)
+
+    def exp(self) -> "Finding":
+        """From a difference of logarithms to a ratio. What is detectable becomes the ratio's distance above 1."""
+        detectable = self.detectable and math.expm1(min(self.detectable, LARGEST_LOG))
+        return self._mapped(lambda value: math.exp(min(value, LARGEST_LOG)), detectable)
 
 
 def interval(values: Sequence[float]) -> tuple[float, float]:
-    """Student's 95% interval for the mean of two or more values."""
+    """Student's 95% interval for the mean of two or more values. A report uses `mean`, which allows for skew."""
     half = special.stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / np.sqrt(len(values))
     return float(np.mean(values) - half), float(np.mean(values) + half)
 
 
+@functools.lru_cache(maxsize=4)
+def _resamples(count: int) -> np.ndarray:
+    """[resamples, count]: each unit's share. NumPy never changes the stream of `RandomState`, so intervals repeat."""
+    return np.random.RandomState(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES) / count
+
+
+def _studentized(count: int, estimate: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]) -> Finding:
+    """The studentized bootstrap, with neither end nearer than Student's.
+
+    Alone, each covers less than 93% on a few windows: Student's if they are skewed, and the bootstrap if their tails
+    are heavy. `estimate` takes rows of the units' shares, and gives each row's statistic and each unit's influence.
+    """
+
+    def with_error(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, influences = estimate(shares)
+        return values, np.sqrt((shares * influences**2).sum(1) / max(count - 1, 1))
+
+    value, error = (float(one[0]) for one in with_error(np.full((1, count), 1 / count)))
+    if count < 2:
+        return Finding(value, None, None, count)
+    below = above = float(special.stdtrit(count - 1, 0.975))
+    if count <= _MOST_RESAMPLED:
+        with np.errstate(all="ignore"):
+            values, errors = with_error(_resamples(count))
+        if (usable := np.isfinite(values) & (errors > 1e-6 * error)).any():  # Not those of one unit, many times over.
+            low, high = np.quantile((values[usable] - value) / errors[usable], [0.025, 0.975]).tolist()
+            below, above = max(below, high), max(above, -low)
+    detectable = ((below + above) / 2 + float(special.stdtrit(count - 1, _POWER))) * error
+    return Finding(value, (value - below * error, value + above * error), detectable, count)
+
+
+def mean(values: ArrayLike) -> Finding:
+    """Of the windows' scores."""
+    scores = np.asarray(values, np.float64)
+
+    def estimate(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means = (shares * scores).sum(1)
+        return means, scores - means[:, None]
+
+    return _studentized(len(scores), estimate)._replace(value=float(scores.mean()))
+
+
+def paired(ours: ArrayLike, theirs: ArrayLike) -> Finding:
+    """The mean of `ours` less that of `theirs`, two models' scores on the same windows."""
+    return mean(np.subtract(ours, theirs))
+
+
+def ratio(ours: ArrayLike, theirs: ArrayLike) -> Finding | None:
+    """The mean of `ours` over that of `theirs`, paired by window. None unless both are positive."""
+    above, below = np.array([ours, theirs], np.float64)
+    if min(above.mean(), below.mean()) <= 0:
+        return None
+
+    def estimate(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        top, bottom = (shares * above).sum(1), (shares * below).sum(1)
+        return np.log(top / bottom), above / top[:, None] - below / bottom[:, None]
+
+    return _studentized(len(above), estimate).exp()
+
+
 def paired_ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float | None, list[float] | None]:
-    """The ratio of two positive means, and a 95% interval from the delta method for its logarithm."""
-    if min(ours.mean(), theirs.mean()) <= 0:
-        return None, None
-    ratio, residuals = float(ours.mean() / theirs.mean()), ours / ours.mean() - theirs / theirs.mean()
-    return ratio, (ratio * np.exp(interval(residuals.tolist()))).tolist() if len(ours) > 1 else None
+    """The value and the interval of `ratio`."""
+    found = ratio(ours, theirs)
+    return (found.value, list(found.interval) if found.interval else None) if found else (None, None)
+
+
+def stratified_total(values: ArrayLike, strata: ArrayLike, step: float = 0) -> Finding:
+    """Of units in groups that were chosen and not drawn, so that only the spread within each is noise.
+
+    The degrees of freedom are Satterthwaite's. Counts move by a `step`, and all of them together are never taken to
+    vary by less, or a sample in which they happen to agree would claim certainty.
+    """
+    scores, names = np.asarray(values, np.float64), np.asarray(strata)
+    groups, total = [scores[names == name] for name in np.unique(names)], float(scores.sum())
+    if (counts := np.array(list(map(len, groups)))).min() < 2:
+        return Finding(total, None, None, len(scores))
+    variances = counts * np.array([group.var(ddof=1) for group in groups])
+    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum() if variances.any() else (counts - 1).sum()
+    error = max(math.sqrt(variances.sum()), step)
+    half, beyond = (error * special.stdtrit(freedom, [0.975, _POWER])).tolist()
+    return Finding(total, (total - half, total + half), half + beyond, len(scores))
+
+
+def median(rounds: ArrayLike) -> Finding:
+    """Of timings. The interval runs between two of them, and assumes no distribution: five rounds' range has 94%."""
+    ordered = np.sort(rounds).tolist()
+    outside = int((special.bdtr(np.arange(len(ordered)), len(ordered), 0.5) < _MEDIAN_TAIL).sum())
+    bounds = (ordered[outside - 1], ordered[-outside]) if outside else None
+    return Finding(float(np.median(ordered)), bounds, None, len(ordered))
+
+
+def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> Finding:
+    """Of timings that took turns, so that they are paired by round."""
+    found = median(np.divide(ours, theirs))
+    if found.interval is None:
+        return found
+    error = float(np.std(np.log(np.divide(ours, theirs)), ddof=1))  # Of one round. All of them must pass the truth.
+    return found._replace(detectable=math.expm1(error * float(special.ndtri(_POWER ** (1 / found.count)))))
+
+
+def predicted_difference(spread: float, count: int) -> float:
+    """Before a run: what `count` windows could detect, if the paired differences have this standard deviation."""
+    return float(special.stdtrit(count - 1, [0.975, _POWER]).sum()) * spread / math.sqrt(count)
+
+
+def predicted_ratio(windows: int, spread: float = USUAL_SPREAD) -> float:
+    """The same for two models' KLs, as a share: 0.15 is a ratio of 1.15, or its inverse."""
+    return math.expm1(predicted_difference(spread, windows))
+
+
+def predicted_points(items: Sequence[int], flips: float = USUAL_FLIPS) -> float:
+    """The same for mean accuracy, in percentage points, given each task's number of items."""
+    return 100 * Estimate(0, math.sqrt(sum(flips / count for count in items)) / len(items)).detectable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +185,7 @@ class Estimate:
     @property
     def detectable(self) -> float:
         """The least true value whose interval leaves out zero four times in five."""
-        return float(special.ndtri(0.975) + special.ndtri(0.8)) * self.standard_error
+        return float(special.ndtri(0.975) + special.ndtri(_POWER)) * self.standard_error
 
 
 def mean_of_tasks(tasks: Sequence[np.ndarray]) -> Estimate:

@@ -1,10 +1,11 @@
-"""The headline claims of arXiv 2606.25532, and what a run says of them. docs/tasks.md gives the rules."""
+"""A report's claims, and the verdicts on those of arXiv 2606.25532. docs/tasks.md gives the rules."""
 
 from collections.abc import Sequence
 
 from harness.compress.recipe import Recipe
 from harness.models.architecture import Architecture
-from harness.report import Section
+from harness.report import Section, own_claims
+from harness.spec import PAPER_CLAIMS, Claim
 
 _CLAIMED = {
     "MoE-Salient-AQ": "3.7% better than the best manual mixture-of-experts designs under 3 bits",
@@ -19,10 +20,11 @@ _SIZE_TOLERANCE = 0.1
 _READINGS = ("points", "relative")  # The paper's abstract does not say which its percentages are.
 
 
-def untested() -> list[Section]:
+def untested(declared: Sequence[str | Claim]) -> list[Section]:
+    blank = {"measured": None, "scope": "as published", "verdict": "not tested"}
     return [
-        {"name": name, "claimed": claimed, "measured": None, "scope": "as published", "verdict": "not tested"}
-        for name, claimed in _CLAIMED.items()
+        own_claims.untested(one) if isinstance(one, Claim) else {"name": one, "claimed": _CLAIMED[one]} | blank
+        for one in declared
     ]
 
 
@@ -38,16 +40,23 @@ def scope(arch: Architecture, device_kinds: Sequence[str]) -> str:
     return "as published" if is_the_model and on_the_cards else "stand-in"
 
 
+def section(declared: Sequence[str | Claim], arch: Architecture, report: Section, its_scope: str) -> list[Section]:
+    """The claims of a measured run, in the spec's order. `report` needs its `size` and the measured sections."""
+    found = judged(arch, report["size"], report.get("tasks"), its_scope, report.get("long_context"))
+    papers = {claim["name"]: claim for claim in found}
+    return [own_claims.judged(one, report) if isinstance(one, Claim) else papers[one] for one in declared]
+
+
 def judged(
     arch: Architecture, size: Section, tasks: Section | None, its_scope: str, long: Section | None = None
 ) -> list[Section]:
-    """The claims of a measured run. One that it does not test says why."""
+    """The paper's claims. One that the run does not test says why."""
     findings = {
         "MoE-Salient-AQ": _salient(arch, size["bits_per_weight"], tasks),
         "Q-Enhance": _enhance(arch, long),
         "Deployment": _deployment(1 - size["artifact_bytes"] / size["original_bytes"], tasks),
     }
-    return [claim | {"scope": its_scope} | findings[claim["name"]] for claim in untested()]
+    return [claim | {"scope": its_scope} | findings[claim["name"]] for claim in untested(PAPER_CLAIMS)]
 
 
 def _salient(arch: Architecture, bits: float, tasks: Section | None) -> Section:
@@ -105,17 +114,11 @@ def _deployment(cut: float, tasks: Section | None) -> Section:
     return found | {"memory_cut": cut}
 
 
-def _verdict(interval: Sequence[float] | None, least: float) -> str:
-    if interval and interval[0] >= least:
-        return "reproduced"
-    return "not reproduced" if interval and interval[1] < least else "inconclusive"
-
-
 def _tested(tasks: Section, against: str, least: float, setting: str) -> Section:
     """The claim is that the winner's mean accuracy differs by `least` or more."""
     pair = next(pair for pair in tasks["pairs"] if (pair["model"], pair["against"]) == ("winner", against))
     items = sum(tasks["items"].values())
-    readings = {name: _verdict(pair[f"{name}_interval"], least) for name in _READINGS}
+    readings = {name: own_claims.verdict(pair[f"{name}_interval"], least) for name in _READINGS}
     verdict, reason = readings["points"], None
     if items < _FEWEST_ITEMS:
         readings = dict.fromkeys(_READINGS, verdict := "inconclusive")

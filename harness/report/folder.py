@@ -1,10 +1,10 @@
-"""A run's folder: `artifact/`, `report.json` and `index.html`. A folder that holds anything else is left alone."""
+"""A run's folder: `artifact/`, `report.json`, `index.html` and `tables/`. Any other folder is left alone."""
 
 import json
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.report import REPORT, Section, page
+from harness.report import REPORT, Section, page, tables, tabulate
 from harness.report.sections import FORMAT_VERSION
 from harness.workspace import files
 
@@ -33,6 +33,7 @@ def retract(out: Path) -> None:
     """Removes a report whose artifact is about to be replaced."""
     for name in (PAGE, REPORT):
         (out / name).unlink(missing_ok=True)
+    files.remove(out / tables.FOLDER)
 
 
 def write(out: Path, report: Section) -> None:
@@ -41,3 +42,4 @@ def write(out: Path, report: Section) -> None:
     claim(out)
     files.write_text(out / REPORT, text + "\n")
     files.write_text(out / PAGE, html)
+    tables.write(out, tabulate.of_report(report))

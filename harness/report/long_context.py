@@ -103,7 +103,8 @@ def retrieval(contexts: Sequence[Context], marks: Mapping[str, Sequence[np.ndarr
         by_task = {one: dict(zip(SCORES, every[task == one].mean(0).tolist(), strict=True)) for one in tasks}
         grid = {s: [[float(every[cell, i].mean()) for cell in row] for row in cells] for i, s in enumerate(SCORES)}
         overall = dict(zip(SCORES, every.mean(0).tolist(), strict=True))
-        return {"name": name, **overall, "by_task": by_task, "grid": grid}
+        by_context = dict(zip(SCORES, sums[name].tolist(), strict=True))
+        return {"name": name, **overall, "by_task": by_task, "grid": grid, "by_context": by_context}
 
     sums = {name: np.array([one.sum(0) for one in its]).T for name, its in marks.items()}
     sizes = np.array([len(context.tokens) for context in contexts])
@@ -116,6 +117,7 @@ def retrieval(contexts: Sequence[Context], marks: Mapping[str, Sequence[np.ndarr
         "lengths": lengths,
         "depths": DEPTHS,
         "contexts": len(contexts),
+        "context_lengths": sizes.tolist(),
         "questions": {one: int((task == one).sum()) for one in tasks},
         "models": [model(name) for name in marks],
         "recovery": [recovery(name) for name in marks if name not in (ORIGINAL, WINNER)],

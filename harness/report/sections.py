@@ -30,7 +30,6 @@ from harness_kernels import WIDTHS
 
 FORMAT_VERSION = 1
 _CURVE_POINTS = 25
-LARGEST_LOSS = 700.0  # JSON has no infinity.
 
 
 def head(spec: Spec, status: str) -> Section:
@@ -40,7 +39,7 @@ def head(spec: Spec, status: str) -> Section:
         "format_version": FORMAT_VERSION,
         "status": status,
         "spec": _public(spec),
-        "claims": claims.untested(),
+        "claims": claims.untested(spec.claims),
         "environment": versions | {"python": platform.python_version()} | machine,
     }
 
@@ -79,7 +78,7 @@ def quality(scores: Scores) -> Section:
     section = {"kl": float(np.mean(scores["kl"])), "kl_interval": [max(low, 0.0), high], "windows": scores}
     for name, losses in (("perplexity", scores["loss"]), ("original_perplexity", scores["original_loss"])):
         mean, *bounds = np.exp(
-            np.minimum([float(np.mean(losses)), *statistics.interval(losses)], LARGEST_LOSS)
+            np.minimum([float(np.mean(losses)), *statistics.interval(losses)], statistics.LARGEST_LOG)
         ).tolist()
         section |= {name: mean, f"{name}_interval": bounds}
     return section

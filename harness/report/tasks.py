@@ -10,7 +10,6 @@ from harness.evaluate import statistics
 from harness.evaluate.exam import Marks
 from harness.evaluate.subject import Subject
 from harness.report import Section
-from harness.report.sections import LARGEST_LOSS
 
 ORIGINAL = "original"
 WINNER = "winner"
@@ -28,7 +27,7 @@ class Entrant:
 def _on_task(marks: Marks) -> Section:
     figures = {"acc": float(marks.acc.mean()), "kl": float(marks.kl.mean())}
     if marks.acc_norm is None:
-        return figures | {"perplexity": float(np.exp(min(-marks.likelihood.mean(), LARGEST_LOSS)))}
+        return figures | {"perplexity": float(np.exp(min(-marks.likelihood.mean(), statistics.LARGEST_LOG)))}
     return figures | {"acc_norm": float(marks.acc_norm.mean())}
 
 
@@ -53,6 +52,7 @@ def _in_percent(name: str, estimate: statistics.Estimate | None) -> Section:
         name: estimate and 100 * estimate.value,
         f"{name}_interval": estimate and [100 * end for end in estimate.interval],
         f"{name}_lower_bound": estimate and 100 * estimate.lower_bound,
+        f"detectable_{name}": estimate and 100 * estimate.detectable,
     }
 
 
@@ -62,7 +62,6 @@ def _change(tables: Sequence[np.ndarray]) -> Section:
     return {
         **_in_percent("points", difference),
         **_in_percent("relative", statistics.paired_change(tables)),
-        "detectable_points": 100 * difference.detectable,
         "gained": gained,
         "lost": lost,
         "flips": (gained + lost) / int(total.sum()),

@@ -1,0 +1,152 @@
+"""A table, and its files in Markdown, CSV and LaTeX. Whatever text it holds stays text in each."""
+
+import csv
+import dataclasses
+import io
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+from harness.workspace import files
+
+FOLDER = "tables"
+
+_NAME = re.compile(r"[A-Za-z0-9][\w-]*", re.ASCII)
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_MARKDOWN = re.compile(r"[\\`*\[\]|~$#!{}]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}"}
+)
+_LATEX_LINE = 28  # A column with longer text than this wraps.
+
+
+@dataclasses.dataclass(frozen=True)
+class Number:
+    """A figure with its 95% interval, if it has one. `form` is as for `format`; a CSV file keeps every digit."""
+
+    value: float
+    interval: Sequence[float] | None = None
+    form: str = ".4g"
+
+    @property
+    def text(self) -> str:
+        return format(self.value, self.form)
+
+    @property
+    def span(self) -> str:
+        return f"({self.interval[0]:{self.form}} to {self.interval[1]:{self.form}})" if self.interval else ""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.span}".rstrip()
+
+
+Cell = str | int | float | Number | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    name: str  # Of its files: letters, digits, `-` and `_`.
+    caption: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    basis: Literal["measured", "predicted"] | None = "measured"  # Of its figures. A column that differs says so.
+
+    def __post_init__(self) -> None:
+        if not _NAME.fullmatch(self.name):
+            raise ValueError(f"{self.name!r} cannot name a table's files.")
+        if any(len(row) != len(self.columns) for row in self.rows):
+            raise ValueError(f"The table {self.name} needs {len(self.columns)} cells in each row.")
+
+    @property
+    def cells(self) -> list[list[str | Number]]:
+        return [list(map(_settled, row)) for row in self.rows]
+
+    @property
+    def numeric(self) -> list[bool]:
+        """For each column, whether it has figures."""
+        return [any(isinstance(row[i], int | float | Number) for row in self.rows) for i in range(len(self.columns))]
+
+    @property
+    def marked_caption(self) -> str:
+        return f"{self.basis.capitalize()}. {self.caption}" if self.basis else self.caption
+
+
+def _settled(cell: Cell) -> str | Number:
+    if isinstance(cell, bool):
+        return "yes" if cell else "no"
+    if isinstance(cell, int | float):
+        return Number(cell, form="," if isinstance(cell, int) else ".4g")
+    return cell if isinstance(cell, Number) else one_line("" if cell is None else str(cell))
+
+
+def one_line(text: str) -> str:
+    """Without control characters, and without those that reorder or hide text."""
+    return " ".join("".join(" " if unicodedata.category(c)[0] == "C" else c for c in text).split())
+
+
+def _in_markdown(text: object) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", one_line(str(text))).translate(_ENTITIES)
+
+
+def markdown(table: Table) -> str:
+    rule = ["---:" if numeric else "---" for numeric in table.numeric]
+    head, *body = (list(map(_in_markdown, row)) for row in (table.columns, *table.cells))
+    lines = "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))
+    return f"Table: {_in_markdown(table.marked_caption)}\n\n{lines}"
+
+
+def _in_csv(text: str) -> str:
+    """A spreadsheet takes text after an apostrophe as it is."""
+    return f"'{text}" if unicodedata.normalize("NFKC", text).startswith(_FORMULA_STARTS) else text
+
+
+def comma_separated(table: Table) -> str:
+    """A column with intervals is followed by one for each end. The last says whether the figures were measured."""
+    rows, out = table.cells, io.StringIO()
+    columns: list[list[str | float]] = []
+    for i, title in enumerate(map(one_line, table.columns)):
+        cells = [row[i] for row in rows]
+        columns.append([_in_csv(title), *(c.value if isinstance(c, Number) else _in_csv(c) for c in cells)])
+        intervals = [cell.interval if isinstance(cell, Number) else None for cell in cells]
+        for end, name in enumerate(("low", "high") if any(intervals) else ()):
+            columns.append([_in_csv(f"{title}, {name}"), *(one[end] if one else "" for one in intervals)])
+    if table.basis:
+        columns.append(["Basis", *[table.basis] * len(rows)])
+    csv.writer(out, quoting=csv.QUOTE_NONNUMERIC).writerows(zip(*columns, strict=True))  # Some split at semicolons.
+    return out.getvalue()
+
+
+def _in_latex(cell: str | Number) -> str:
+    text = one_line(str(cell)).translate(_LATEX)
+    return text.replace("-", "$-$") if isinstance(cell, Number) else re.sub("-(?=-)", "-{}", text)
+
+
+def latex(table: Table) -> str:
+    """A float that needs no package. Long text wraps."""
+    rows = table.cells
+    is_long = [any(len(str(row[i])) > _LATEX_LINE for row in rows) for i in range(len(table.columns))]
+    wrapped = rf"p{{{0.55 / max(sum(is_long), 2):.2f}\linewidth}}"
+    kinds = (wrapped if long else "lr"[numeric] for long, numeric in zip(is_long, table.numeric, strict=True))
+    head, *body = (" & ".join(map(_in_latex, row)) + r" \\" for row in (table.columns, *rows))
+    lines = [
+        *(r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{_in_latex(table.marked_caption)}}}"),
+        *(rf"\label{{tab:{table.name}}}", rf"\begin{{tabular}}{{{''.join(kinds)}}}"),
+        *(r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+_WRITERS: dict[str, Callable[[Table], str]] = {"md": markdown, "csv": comma_separated, "tex": latex}
+
+
+def write(folder: Path, tables: Iterable[Table]) -> None:
+    """As `folder`/tables/NAME.md, .csv and .tex. They take the place of all that `tables/` held."""
+    with files.building(folder / FOLDER) as building:
+        for table in tables:
+            for suffix, text in _WRITERS.items():
+                (building / f"{table.name}.{suffix}").write_text(text(table), encoding="utf-8", newline="")
