@@ -4,7 +4,10 @@ Every stage looks in the workspace first, so running it again is also how a run 
 """
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
+
+import numpy as np
 
 import harness_kernels as kernels
 from harness import caching, preflight, progress, shipping
@@ -29,7 +32,8 @@ from harness.models.tokenizer import Tokenizer
 from harness.plan.cost import Effort
 from harness.plan.memory import Limits
 from harness.planning import Plan, plan
-from harness.report import Section, folder, sections, summary
+from harness.report import Section, folder, record, sections, summary
+from harness.report.record import Record
 from harness.report.search import section as search_section
 from harness.spec import SELF, Spec
 from harness.workspace import files, store
@@ -44,6 +48,7 @@ class _Found:
     effort: Effort
     number: int
     swaps: list[refine.Swap]
+    emphasis: np.ndarray | float
     winner: Compressed
     artifact_sha256: str
     baselines: dict[str, Compressed]  # Those that fit the budget.
@@ -74,7 +79,7 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
             progress.say(summary.of_rehearsal(rehearsal["rehearsal"], planned.section))
             preflight.check_disk(planned, out, workspace)
         checkpoint = Checkpoint(source.fetch(spec.model.source, spec.model.revision), spec.hardware.count)
-        folder.write(out, report := _mending(planned, workspace, checkpoint, out) | rehearsal)
+        folder.write(out, report := mending(lambda: stages(planned, workspace, checkpoint, out)) | rehearsal)
         workspace.trim(spec.budget.cache)
     return report
 
@@ -83,22 +88,25 @@ def _stop(planned: Plan, out: Path, rehearsal: Section) -> Section:
     """Writes the report of a run that this machine cannot do."""
     folder.check(out, planned=True)
     report = sections.planned(planned.spec, planned.section, planned.cost) | planned.goal_section | rehearsal
+    report["record"] = record.Planning.of_plan(planned.deployment).section()
     folder.write(out, report)
     return report
 
 
-def _mending(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, out: Path) -> Section:
+def mending(work: Callable[[], Section]) -> Section:
     """The workspace drops an entry that it finds damaged, so another pass rebuilds it."""
     for _ in range(_MOST_REPAIRS):
         try:
-            return _stages(planned, workspace, checkpoint, out)
+            return work()
         except DamagedError as error:
             progress.say(f"Rebuilding: {error.damage}")
-    return _stages(planned, workspace, checkpoint, out)
+    return work()
 
 
-def prepare(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint) -> tuple[Texts, LongTexts | None, Job]:
-    """The texts, and the part of them that compression may see."""
+def prepare(
+    planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, earlier: Record | None = None
+) -> tuple[Texts, LongTexts | None, Job]:
+    """The texts, and the part of them that compression may see. An `earlier` run's own text is not sampled again."""
     spec, model = planned.spec, store.key("model", 1, checkpoint.digests(workspace))
     library = Library(
         spec=spec,
@@ -107,7 +115,8 @@ def prepare(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint) -
         vocabulary=checkpoint.arch.vocabulary,
         tokenizer=Tokenizer(checkpoint.folder),
         load_writer=lambda: data_free.eight_bit_decoder(checkpoint, "Loading the model to write text"),
-        can_write=planned.cost.can_write_text,
+        can_write=(earlier or planned.cost).can_write_text,
+        recorded=earlier and {role: written.tokens() for role, written in earlier.written.items()},
         context=max(min(planned.deployment.context, checkpoint.arch.rope.context), 2),
     )
     texts, long, seen = library.texts(), None, None
@@ -136,33 +145,62 @@ def profiled(planned: Plan, job: Job) -> tuple[Proxy, caching.Caches]:
     return proxy, caching.design(planned, job, proxy, long)
 
 
-def _stages(planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, out: Path) -> Section:
-    spec, arch, digests = planned.spec, checkpoint.arch, checkpoint.digests(workspace)
-    texts, long, job = prepare(planned, workspace, checkpoint)
-    proxy, caches = profiled(planned, job)
-    planned = caches.planned
-    with cluster.at(spec.search.cluster) as pool:
-        found = _evolve_and_ship(caches, dataclasses.replace(job, workers=pool or job.workers), proxy, pool, out)
+def assessed(
+    planned: Plan,
+    winner: Compressed,
+    baselines: Mapping[str, Compressed],
+    artifact_sha256: str,
+    texts: Texts,
+    long: LongTexts | None,
+    out: Path,
+) -> Section:
+    """The report's sections on the winner that has been shipped to `out`, however it was found."""
+    checkpoint, path = winner.job.checkpoint, out / folder.ARTIFACT
     size: Section = {
         "original_bytes": checkpoint.nbytes,
-        "artifact_sha256": found.artifact_sha256,
-        "artifact_bytes": files.folder_size(out / folder.ARTIFACT),
-        "bits_per_weight": arch.bits_per_weight(found.winner.design.stored_bytes),
+        "artifact_sha256": artifact_sha256,
+        "artifact_bytes": files.folder_size(path),
+        "bits_per_weight": checkpoint.arch.bits_per_weight(winner.design.stored_bytes),
     }
-    path, context = out / folder.ARTIFACT, planned.deployment.context
-    measured = measure(spec, found.winner, found.baselines, path, size, texts, long, context)
-    revision = source.revision(spec.model.source, checkpoint.folder)
-    chosen = {name: one.design for name, one in ({"winner": found.winner} | found.baselines).items()}
-    return sections.head(spec, "measured") | {
-        "model": {"family": arch.family, "revision": revision, "sha256": digests},
+    measured = measure(planned.spec, winner, baselines, path, size, texts, long, planned.deployment.context)
+    model = {
+        "family": checkpoint.arch.family,
+        "revision": source.revision(planned.spec.model.source, checkpoint.folder),
+        "sha256": checkpoint.digests(winner.job.workspace),
+    }
+    return sections.head(planned.spec, "measured") | {
+        "model": model,
         "size": size,
         **measured,
         "plan": planned.section,
         **planned.goal_section,
         "data": sections.data(texts, long),
+    }
+
+
+def stages(
+    planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, out: Path, earlier: Record | None = None
+) -> Section:
+    """All that follows the plan. With an `earlier` run's record, its text and its effort are this one's."""
+    spec = planned.spec
+    texts, long, job = prepare(planned, workspace, checkpoint, earlier)
+    proxy, caches = profiled(planned, job)
+    planned = caches.planned
+    effort = earlier.effort if earlier else _effort(planned, job)
+    with cluster.at(spec.search.cluster) as pool:
+        job = dataclasses.replace(job, workers=pool or job.workers)
+        found = _evolve_and_ship(caches, job, proxy, pool, effort, out)
+    measured = assessed(planned, found.winner, found.baselines, found.artifact_sha256, texts, long, out)
+    chosen = {name: one.design for name, one in ({"winner": found.winner} | found.baselines).items()}
+    written, can_write = texts.written | (long.written if long else {}), (earlier or planned.cost).can_write_text
+    kept = record.of_run(
+        spec, planned.deployment, can_write, effort, written, found.emphasis, found.winner, found.baselines
+    )
+    return measured | {
         "method": sections.method(found.winner.design, found.swaps) | caches.method,
         "profile": sections.profile(proxy, chosen, planned.deployment.limits),
         "search": search_section(found.search, found.number) | caches.searched,
+        "record": kept.section(),
         "notes": [
             *measured["notes"],
             *_missed_floors(planned, measured),
@@ -184,9 +222,11 @@ def _effort(planned: Plan, job: Job) -> Effort:
     return Effort(**job.workspace.fact(key, lambda: dataclasses.asdict(planned.cost.effort)))
 
 
-def _evolve_and_ship(caches: caching.Caches, job: Job, proxy: Proxy, pool: cluster.Cluster | None, out: Path) -> _Found:
+def _evolve_and_ship(
+    caches: caching.Caches, job: Job, proxy: Proxy, pool: cluster.Cluster | None, effort: Effort, out: Path
+) -> _Found:
     planned = caches.planned
-    limits, effort = planned.deployment.limits, _effort(planned, job)
+    limits = planned.deployment.limits
 
     def baselines_within(limits: Limits) -> dict[str, Compressed]:
         return {
@@ -201,6 +241,7 @@ def _evolve_and_ship(caches: caching.Caches, job: Job, proxy: Proxy, pool: clust
     first = early and _shipped_early(early.with_cache(caches.winner), out)
     search = Search(planned.spec, job.workspace, proxy, start, limits, knowledge_file.load(settings.knowledge))
     trials, swaps = min(settings.trials, effort.evaluations), list[refine.Swap]()
+    emphasis: np.ndarray | float = 1.0
     search.run(effort.evaluations - trials, pool.measure(search.proxy.meter) if pool else None)
     if early:
         best, winner = Finals(search, job, proxy).challenge(early)
@@ -215,7 +256,7 @@ def _evolve_and_ship(caches: caching.Caches, job: Job, proxy: Proxy, pool: clust
     sweep([winner, *baselines.values()])
     winner = winner.with_cache(caches.winner)
     baselines = {name: one.with_cache(caches.baselines.get(name)) for name, one in baselines.items()}
-    return _Found(search, effort, best.number, swaps, winner, shipping.ship(winner, out, first), baselines)
+    return _Found(search, effort, best.number, swaps, emphasis, winner, shipping.ship(winner, out, first), baselines)
 
 
 def _shipped_early(early: Compressed, out: Path) -> Compressed:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import importlib.resources
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,12 @@ from harness.models.decoder import Decoder
 from harness.models.tokenizer import Tokenizer
 from harness.spec import SELF, Spec
 from harness.workspace import store
-from harness.workspace.arrays import Arrays
+from harness.workspace.arrays import Arrays, select
 
 OTHER_WINDOWS = 4
 _LONG_WINDOWS = {"calibration": 2, "search": 1}
 _HAYSTACK_TOKENS = 2**18
+_WRITTEN = "written"  # Before a role, in a stored choice of windows: what the model wrote for it.
 _SAMPLE = Path(str(importlib.resources.files(__package__) / "technical.txt"))
 
 
@@ -41,6 +42,7 @@ class Texts:
     evaluation: Text
     other: Text
     notes: tuple[str, ...]
+    written: Arrays  # By role: all of the model's own text that these were chosen from.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,7 @@ class LongTexts:
     evaluation: Text  # It may have no windows.
     haystack: np.ndarray  # Tokens of the evaluation's source, for retrieval. They do not depend on `long_windows`.
     notes: tuple[str, ...]
+    written: Arrays
 
 
 def sources(spec: Spec) -> dict[str, str]:
@@ -85,6 +88,7 @@ class Library:
     load_writer: Callable[[], Decoder]  # Called only if text has to be generated.
     can_write: bool
     context: int = 2  # The length of long windows.
+    recorded: Mapping[str, np.ndarray] | None = None  # An earlier run's `written`. With it, nothing is sampled.
 
     def texts(self) -> Texts:
         spec, named = self.spec, sources(self.spec)
@@ -95,8 +99,8 @@ class Library:
             "evaluation": spec.evaluation.windows,
         }
         suffixes = {role: "" if s == SELF else locate(s).suffix.lower() for role, s in named.items()}
-        given = [self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed]
-        key = store.key("texts", 3, *given, *self._long_identity if spec.long_windows else ())
+        given = [self.model, digests, suffixes, counts, spec.evaluation.window, spec.seed, self.recorded]
+        key = store.key("texts", 4, *given, *self._long_identity if spec.long_windows else ())
         chosen = self.workspace.arrays(key, lambda: self._choose(named, counts))
 
         notes = [
@@ -110,14 +114,17 @@ class Library:
             notes.append("The calibration text only repeats a few tokens, so the model's own text took its place.")
             named["calibration"], digests["calibration"] = SELF, None
         origin = {role: role for role in named} | {"search": "calibration"}
-        mixed_in = self._mixed_in(chosen, spec.data.mixed_in * (named["calibration"] != SELF))
+        written, mixed_in = select(chosen, _WRITTEN), Arrays()
+        if spec.data.mixed_in and self.can_write and named["calibration"] != SELF:
+            written["calibration"] = self._written("calibration", spec.data.mixed_in)
+            mixed_in = self._mixed_in(chosen, written["calibration"])
         if spec.data.mixed_in and not self.can_write:
             notes.append("The model is too large to write text here, so none was added to the calibration text.")
         texts = {
             role: Text(Path(named[of]).name, digests[of], chosen[role], mixed_in.get(role, chosen[role][:0]))
             for role, of in origin.items()
         }
-        return Texts(**texts, notes=tuple(notes))
+        return Texts(**texts, notes=tuple(notes), written=written)
 
     @property
     def _long_source(self) -> str:
@@ -140,7 +147,7 @@ class Library:
     def long(self, texts: Texts) -> LongTexts:
         spec, source, context, (digest, *_) = self.spec, self._long_source, self.context, self._long_identity
         short = [(text.sha256, text.mixed) for text in (texts.calibration, texts.search, texts.evaluation, texts.other)]
-        key = store.key("long texts", 2, self.model, self._long_identity, short, spec.seed)
+        key = store.key("long texts", 3, self.model, self._long_identity, short, spec.seed, self.recorded)
         chosen = self.workspace.arrays(key, lambda: self._choose_long(texts, source, context))
 
         origins = dict.fromkeys(_LONG_WINDOWS, (texts.calibration.name, texts.calibration.sha256))
@@ -154,14 +161,16 @@ class Library:
             if its.size < count * context:
                 have, length = its.shape
                 notes.append(f"The long {role} text gave {have} x {length} tokens, not {count} x {context}.")
-        return LongTexts(**found, haystack=chosen["haystack"], notes=tuple(notes))
+        return LongTexts(**found, haystack=chosen["haystack"], notes=tuple(notes), written=select(chosen, _WRITTEN))
 
     def _choose_long(self, texts: Texts, source: str, context: int) -> Arrays:
         spec, short, count = self.spec, texts.calibration.windows.shape[1], sum(_LONG_WINDOWS.values())
+        written = Arrays()
         if source != SELF:
             tokens = self._long_tokens
         elif self.can_write:
-            tokens = self._written("evaluation", spec.evaluation.windows).ravel()
+            written[f"{_WRITTEN}.evaluation"] = own = self._written("evaluation", spec.evaluation.windows)
+            tokens = own.ravel()
         else:
             tokens = texts.evaluation.windows.ravel()
         evaluation = stretches.spread(tokens, spec.long_windows, context)
@@ -182,15 +191,12 @@ class Library:
                     )
                 chosen[role] = stretches.joined(parts, its_count, context)
         haystack = stretches.middle(tokens, min(_HAYSTACK_TOKENS, len(tokens) * 7 // 8))
-        chosen |= {"haystack": haystack, "joined": np.array([found is None])}
+        chosen |= {"haystack": haystack, "joined": np.array([found is None])} | written
         return chosen | ({"evaluation": evaluation} if len(evaluation) else {})
 
-    def _mixed_in(self, chosen: Arrays, count: int) -> Arrays:
+    def _mixed_in(self, chosen: Arrays, written: np.ndarray) -> Arrays:
         """The model's own text, shared between calibration and search in proportion."""
-        if not (count and self.can_write):
-            return {}
         data, length = self.spec.data, chosen["calibration"].shape[1]
-        written = self._written("calibration", count)
         written = written[:, : written.shape[1] // length * length].reshape(
             -1, length
         )  # A short text has short windows.
@@ -234,7 +240,9 @@ class Library:
                 )
         calibration, search = windows.split(pools["calibration"][~shared], counts["calibration"], counts["search"])
         workarounds = {"dropped": np.array([shared.sum()]), "replaced": np.array([replaced])}
-        return held_out | {"calibration": calibration, "search": search} | workarounds
+        own = [role for role in pools if named[role] == SELF or (role == "calibration" and replaced)]
+        written = {f"{_WRITTEN}.{role}": pools[role] for role in own}
+        return held_out | {"calibration": calibration, "search": search} | workarounds | written
 
     def _tokens(self, path: Path) -> np.ndarray:
         tokens = np.array(self.tokenizer.encode(files.read(path)), np.int32)
@@ -249,6 +257,11 @@ class Library:
 
     def _written(self, role: str, count: int) -> np.ndarray:
         window, seed, batches = self.spec.evaluation.window, self.spec.seed, -(-count // generated.BATCH)
+        if self.recorded is not None:
+            tokens = self.recorded.get(role, np.empty(0))
+            if tokens.shape != (count, window) or not 0 <= tokens.min() <= tokens.max() < self.vocabulary:
+                raise InputError(f"The report lacks the {count} x {window} tokens of {role} text that the model wrote.")
+            return tokens
 
         def batch(number: int) -> Arrays:
             rng = np.random.default_rng([seed, number, *role.encode()])

@@ -1,8 +1,6 @@
 """The sections of `report.json`. docs/report.md describes every key."""
 
 import dataclasses
-import importlib.metadata
-import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import mode
@@ -20,10 +18,9 @@ from harness.evaluate import statistics
 from harness.evaluate.quality import Scores
 from harness.models import source
 from harness.models.architecture import MATRICES
-from harness.plan import local
 from harness.plan.cost import Cost
 from harness.plan.memory import Limits
-from harness.report import Section, claims
+from harness.report import Section, claims, record
 from harness.spec import SELF, Spec
 from harness.workspace import store
 from harness_kernels import WIDTHS
@@ -33,14 +30,12 @@ _CURVE_POINTS = 25
 
 
 def head(spec: Spec, status: str) -> Section:
-    versions = {name: importlib.metadata.version(name) for name in ("harness", "jax", "flax", "transformers")}
-    machine = {"system": platform.system(), "processor": platform.machine(), "cores": local.cores()}
     return {
         "format_version": FORMAT_VERSION,
         "status": status,
         "spec": _public(spec),
         "claims": claims.untested(spec.claims),
-        "environment": versions | {"python": platform.python_version()} | machine,
+        "environment": record.environment(),
     }
 
 

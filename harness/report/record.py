@@ -1,0 +1,160 @@
+"""The report's `record` and `environment`: what another machine needs to repeat a run. See docs/replicate.md."""
+
+import base64
+import importlib.metadata
+import os
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import numpy as np
+import pydantic
+from pydantic import Field
+
+from harness.compress.cache.recipe import CacheRecipe
+from harness.compress.compressed import Compressed
+from harness.compress.recipe import Recipe
+from harness.data import pinned, texts
+from harness.plan import local
+from harness.plan.cost import Effort
+from harness.plan.devices import Device
+from harness.plan.memory import Deployment, Limits
+from harness.plan.rates import Rates
+from harness.report import Section
+from harness.spec import SELF, Spec
+from harness.workspace import store
+
+_LIBRARIES = ("harness", "jax", "jaxlib", "flax", "numpy", "scipy", "optax", "transformers", "tokenizers")
+_PRUNED = "-"
+KNOWLEDGE = "search.knowledge"
+
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+def environment() -> Section:
+    """It does not start JAX, which a planned run has no use for."""
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+    machine = {"system": platform.system(), "processor": platform.machine(), "device": local.device_name()}
+    return versions | machine | {"cores": local.cores(), "threads": local.threads(), "memory_bytes": local.cpu().memory}
+
+
+class _Part(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def section(self) -> Section:
+        return self.model_dump(mode="json")
+
+
+class Written(_Part):
+    """Text that the model wrote from nothing but its start token."""
+
+    dtype: Literal["<u2", "<u4"]
+    windows: Annotated[list[str], Field(min_length=1)]  # Each is the base64 of its token ids.
+    sha256: Digest
+
+    @classmethod
+    def of(cls, tokens: np.ndarray) -> Self:
+        dtype: Literal["<u2", "<u4"] = "<u2" if tokens.max() < 2**16 else "<u4"
+        windows = [base64.b64encode(window.tobytes()).decode() for window in tokens.astype(dtype)]
+        return cls(dtype=dtype, windows=windows, sha256=store.array_digest(tokens))
+
+    def tokens(self) -> np.ndarray:
+        """[windows, length]. It raises ValueError if they cannot be decoded."""
+        windows = [np.frombuffer(base64.b64decode(window, validate=True), self.dtype) for window in self.windows]
+        return np.stack(windows).astype(np.int32)
+
+
+class Cache(_Part):
+    recipe: CacheRecipe
+    code_rows: list[tuple[int, int]]  # By layer: for the keys and for the values.
+
+
+class Blueprint(_Part):
+    """A packed model, with all that the search and the allocator decided."""
+
+    recipe: Recipe
+    # For each layer, a word for each of `arch.slots`: the width, with `:variant` unless that is "own". Or "-".
+    options: list[str]
+    table_bits: int
+    cache: Cache | None
+
+    @classmethod
+    def of(cls, one: Compressed) -> Self:
+        design, cache = one.design, one.cache
+        words = np.where(design.bits, np.char.add(np.char.add(design.bits.astype(str), ":"), design.variants), _PRUNED)
+        return cls(
+            recipe=design.recipe,
+            options=[" ".join(word.removesuffix(":own") for word in layer) for layer in words.tolist()],
+            table_bits=design.table_bits,
+            cache=cache and Cache(recipe=cache.recipe, code_rows=cache.code_rows.tolist()),
+        )
+
+    def tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """A design's `bits` and `variants`. It raises ValueError if they cannot be decoded."""
+        words = [layer.replace(_PRUNED, "0:pruned").split() for layer in self.options]
+        bits = [[int(word.partition(":")[0]) for word in layer] for layer in words]
+        return np.array(bits, int), np.array([[word.partition(":")[2] or "own" for word in layer] for layer in words])
+
+
+class Planning(_Part):
+    """What the plan took from the machine that it was made on. It is a planned report's whole record."""
+
+    device: Device
+    rates: Rates
+
+    @classmethod
+    def of_plan(cls, deployment: Deployment) -> "Planning":
+        return Planning(device=deployment.device, rates=deployment.rates)
+
+
+class Record(Planning):
+    can_write_text: bool
+    effort: Effort
+    limits: Limits
+    cache_bytes: int | None  # If the allocator split the memory.
+    inputs: dict[str, Digest]  # The files that the spec names, by its key.
+    public: dict[str, pinned.Pin]  # For readers. A replication trusts only the addresses that it was installed with.
+    written: dict[str, Written]  # By the text's role.
+    emphasis: float | list[list[float]]  # That the swaps gave the allocator, by layer and matrix.
+    winner: Blueprint
+    baselines: dict[str, Blueprint]
+
+
+def named_files(spec: Spec) -> dict[str, str]:
+    """The texts and the knowledge that a spec names, by its key: each a path or a pinned text's name."""
+    named = {f"data.{role}": getattr(spec.data, role) for role in ("calibration", "evaluation", "other", "long")}
+    named = {key: name for key, name in named.items() if name not in (None, SELF)}
+    return named | ({KNOWLEDGE: spec.search.knowledge} if spec.search.knowledge else {})
+
+
+def locate(key: str, name: str) -> Path:
+    return Path(os.path.expanduser(name)) if key == KNOWLEDGE else texts.locate(name)
+
+
+def of_run(
+    spec: Spec,
+    deployment: Deployment,
+    can_write_text: bool,
+    effort: Effort,
+    written: Mapping[str, np.ndarray],
+    emphasis: np.ndarray | float,
+    winner: Compressed,
+    baselines: Mapping[str, Compressed],
+) -> Record:
+    files = named_files(spec)
+    used = [*files.values(), *(name for name in pinned.CATALOGUE if name.split("-")[0] in spec.evaluation.tasks)]
+    return Record(
+        device=deployment.device,
+        rates=deployment.rates,
+        can_write_text=can_write_text,
+        effort=effort,
+        limits=deployment.limits,
+        cache_bytes=deployment.cache_choice,
+        inputs={key: winner.job.workspace.file_digest(locate(key, name)) for key, name in files.items()},
+        public={name: pinned.CATALOGUE[name] for name in used if name in pinned.CATALOGUE},
+        written={role: Written.of(tokens) for role, tokens in written.items()},
+        emphasis=np.asarray(emphasis).tolist(),
+        winner=Blueprint.of(winner),
+        baselines={name: Blueprint.of(one) for name, one in baselines.items()},
+    )
