@@ -69,6 +69,9 @@ class _Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
 
 
+_Checked = typing.TypeVar("_Checked", bound=_Section)
+
+
 class Model(_Section):
     source: Name  # A hub id or a folder.
     revision: Name | None = None
@@ -140,6 +143,7 @@ class Search(_Section):
     early_artifact: bool = False  # The start's is stored before the search, and one challenger may replace it.
     batch: Annotated[int, Field(ge=1, le=256)] = 4
     thorough: bool = False
+    inherit: bool = True  # Whether it learns from the workspace's earlier searches.
     time: Duration | None = None
     llm_tokens: Annotated[int, Field(ge=0)] | None = None
     knowledge: Name | None = None
@@ -195,6 +199,26 @@ def _claims(given: Any) -> Any:
         if names.count(name) > 1 or (name in PAPER_CLAIMS and name is not claim):
             raise ValueError(f"the name {name!r} is taken. Give each of your own claims a name of its own")
     return claims
+
+
+class StudyClaim(_Section):
+    """That the KL of one named run is at most so many times another's."""
+
+    name: Name
+    run: Name
+    against: Name
+    at_most: Annotated[float, Field(gt=0)] = 1.0
+    claimed: Name | None = None  # In words.
+
+
+class Study(_Section):
+    """It makes several specs of one. Keys are written as in overrides: "budget.bits_per_weight"."""
+
+    sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1)]] | None = None
+    runs: dict[Name, dict[str, Any]] | None = None  # The keys that each changes, and its own "sweep" and "about".
+    only: Annotated[tuple[Name, ...], BeforeValidator(_names)] = ()  # Of the named runs; by default all.
+    claims: tuple[StudyClaim, ...] = ()
+    about: Name | None = None
 
 
 class Spec(_Section):
@@ -284,17 +308,27 @@ def _defaults_of(section: type[_Section]) -> config_dict.ConfigDict:
 
 def defaults() -> config_dict.ConfigDict:
     """Every key with its default. It is locked, so a misspelt key is an error with a suggestion."""
-    return _defaults_of(Spec).lock()
+    config = _defaults_of(Spec)
+    config.study = _defaults_of(Study)
+    return config.lock()
 
 
 def check(config: config_dict.ConfigDict) -> Spec:
-    """The typed spec, or an `InputError` that lists every bad key."""
+    """The typed spec, or an `InputError` that lists every bad key. `c.study` is not part of it."""
+    return _checked(Spec, {key: value for key, value in config.to_dict().items() if key != "study"}, "c")
+
+
+def check_study(values: dict[str, Any]) -> Study:
+    return _checked(Study, values, "c.study")
+
+
+def _checked(section: type[_Checked], values: dict[str, Any], root: str) -> _Checked:
     try:
-        return Spec.model_validate(config.to_dict())
+        return section.model_validate(values)
     except pydantic.ValidationError as error:
         problems = []
         for problem in error.errors():
-            key = ".".join(["c", *(part for part in problem["loc"] if isinstance(part, str))])
+            key = ".".join([root, *(part for part in problem["loc"] if isinstance(part, str))])
             if problem["type"] == "too_short" and problem["input"]:
                 continue  # It is short only because a bad item was dropped.
             if problem["input"] is None:

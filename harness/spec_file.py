@@ -1,29 +1,48 @@
 """Reads a spec file and applies the command line's overrides. A spec file is trusted Python."""
 
+import copy
 import functools
 import os
 import runpy
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 from ml_collections import config_dict, config_flags
 
-from harness import spec
+from harness import spec, sweeps
 from harness.errors import InputError, choices
 
-_TEXT_KEYS = ("calibration", "evaluation", "other")
+_TEXT_KEYS = ("calibration", "evaluation", "other", "long")
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> spec.Spec:
     """The checked spec. `overrides` are flags such as `--config.budget.bits_per_weight=3.3`."""
-    config = _execute(path)
-    if config.model.config:  # It describes the file's model, and not one that an override names.
-        config.model.config = {**config.model.config, spec.CONFIG_OWNER: config.model.source}
-    _anchor_paths(config, path.parent)
-    _override(config, overrides)
-    return spec.check(config)
+    if isinstance(loaded := load_any(path, overrides), sweeps.Study):
+        raise InputError(f"{path} is a study, and this takes the spec of one run. Remove its c.study.")
+    return loaded
+
+
+def load_any(path: Path, overrides: Sequence[str] = ()) -> spec.Spec | sweeps.Study:
+    """Overrides hold for every run of a study, in place of what it sweeps or sets."""
+    base = _execute(path)
+
+    def changed(settings: Mapping[str, Any]) -> config_dict.ConfigDict:
+        config = copy.deepcopy(base)
+        _set(config, settings)
+        if config.model.config:  # It describes the file's model, and not one that an override or a sweep names.
+            owner = (config if "model.config" in settings else base).model.source
+            config.model.config = {**config.model.config, spec.CONFIG_OWNER: owner}
+        _anchor_paths(config, path.parent)
+        _override(config, overrides)
+        return config
+
+    study = spec.check_study((plain := changed({})).study.to_dict())
+    if study == spec.Study():
+        return spec.check(plain)
+    return sweeps.expand(path.stem, study, _overridden(overrides), lambda settings: spec.check(changed(settings)))
 
 
 def _execute(path: Path) -> config_dict.ConfigDict:
@@ -63,12 +82,27 @@ def _anchor_paths(config: config_dict.ConfigDict, folder: Path) -> None:
             section[key] = str(folder / section[key])
 
 
-def _override(config: config_dict.ConfigDict, overrides: Sequence[str]) -> None:
-    known = _keys(config)
-    for flag in overrides:
-        key = flag.removeprefix("--config.").partition("=")[0]
-        if flag.startswith("--config.") and key not in known:
+def _check_keys(keys: Iterable[str], known: set[str]) -> None:
+    for key in keys:
+        if key not in known:
             raise InputError(f"The spec has no key {key!r}. {choices(key, sorted(known))}")
+
+
+def _set(config: config_dict.ConfigDict, settings: Mapping[str, Any]) -> None:
+    _check_keys(settings, {key for key in _keys(config) if not key.startswith("study.")})
+    for key, value in settings.items():
+        try:
+            config.update_from_flattened_dict({key: value})
+        except (TypeError, ValueError) as error:
+            raise InputError(f"c.{key} cannot be {value!r}: {error}") from None
+
+
+def _overridden(overrides: Sequence[str]) -> list[str]:
+    return [flag.removeprefix("--config.").partition("=")[0] for flag in overrides if flag.startswith("--config.")]
+
+
+def _override(config: config_dict.ConfigDict, overrides: Sequence[str]) -> None:
+    _check_keys(_overridden(overrides), _keys(config))
     values, argv = flags.FlagValues(), ["harness", *overrides]
     try:
         config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)

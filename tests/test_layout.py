@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ORDER = [
-    *("errors", "quantities", "progress", "spec", "spec_file"),
+    *("errors", "quantities", "progress", "spec", "sweeps", "spec_file"),
     *("workspace", "models", "plan", "data", "evaluate", "compress", "evolve", "export", "report"),
     *(
         "compiling",

@@ -41,6 +41,7 @@ class Brief(pydantic.BaseModel):
     sampling: Sampling
     seed: int
     knowledge: Knowledge
+    inherit: bool = True
 
     @classmethod
     def of(cls, spec: Spec, profile: Profile, start: Recipe, limits: Limits, knowledge: Knowledge) -> "Brief":
@@ -63,11 +64,13 @@ class Brief(pydantic.BaseModel):
             sampling=Sampling.near(bits, spec.search.thorough),
             seed=spec.seed,
             knowledge=knowledge,
+            inherit=spec.search.inherit,
         )
 
     @property
     def name(self) -> str:
-        return store.key("search", _VERSION, self).partition("/")[2][:10]
+        stated = self.model_dump(mode="json", by_alias=True, exclude={"inherit"} if self.inherit else None)
+        return store.key("search", _VERSION, stated).partition("/")[2][:10]
 
     @property
     def wants_speed(self) -> bool:

@@ -47,6 +47,10 @@ class Tables:
             data = {"search": search, "links": [link.model_dump(mode="json") for link in links]}
             self._edge(node, "tried", f"edit:{edit}", data)
 
+    def _horizon(self, inherit: bool) -> int:
+        """The last edge that a search which begins now may see."""
+        return self._database.execute("SELECT coalesce(max(rowid), 0) FROM edges").fetchone()[0] if inherit else 0
+
     def _data(self, node: str) -> Any:
         row = self._database.execute("SELECT data FROM nodes WHERE id = ?", (node,)).fetchone()
         return row and json.loads(row[0])
@@ -65,7 +69,7 @@ class Graph(Tables):
 
     def begin(self, brief: Brief) -> None:
         if self._data(f"search:{self._search}") is None:
-            (horizon,) = self._database.execute("SELECT coalesce(max(rowid), 0) FROM edges").fetchone()
+            horizon = self._horizon(brief.inherit)
             with self._database:
                 self._node(f"search:{self._search}", {"brief": brief.model_dump(mode="json"), "horizon": horizon})
 

@@ -27,11 +27,11 @@ class CacheCandidate(pydantic.BaseModel):
 class CacheGraph(Tables):
     """One search sees those from before it began, so that running another in between does not change how it resumes."""
 
-    def __init__(self, database: sqlite3.Connection, name: str, context: Context) -> None:
+    def __init__(self, database: sqlite3.Connection, name: str, context: Context, inherit: bool) -> None:
         super().__init__(database)
         self._name = name
         if self._data(f"search:{name}") is None:
-            (horizon,) = database.execute("SELECT coalesce(max(rowid), 0) FROM edges").fetchone()
+            horizon = self._horizon(inherit)
             with database:
                 self._node(f"search:{name}", {"context": context.model_dump(), "horizon": horizon})
 

@@ -40,8 +40,9 @@ class CacheSearch:
         bits = 8 * budget / designer.extent.values
         self._context = Context(family=arch.family, parameters=arch.parameters, bits=bits, device=spec.hardware.device)
         given = designer.profile.key, designer.extent, start, budget, knowledge, self._proposers, spec.seed
-        self.name = store.key("cache search", _VERSION, *given).partition("/")[2][:10]
-        self._graph = CacheGraph(designer.profile.workspace.database, self.name, self._context)
+        alone = () if spec.search.inherit else ("alone",)
+        self.name = store.key("cache search", _VERSION, *given, *alone).partition("/")[2][:10]
+        self._graph = CacheGraph(designer.profile.workspace.database, self.name, self._context, spec.search.inherit)
         self._doctor = Doctor(designer.profile, self._layers)
         self.candidates: list[CacheCandidate] = []
 

@@ -1,0 +1,3 @@
+"""Several runs from one spec, and the report that compares them. docs/studies.md describes it."""
+
+RUNS = "runs"  # The folder, in a study's own, that has one for each run.

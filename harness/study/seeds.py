@@ -1,0 +1,36 @@
+"""Intervals over seeds and windows together. A table has a row for each seed, and a column for each window."""
+
+import numpy as np
+from scipy import special
+
+
+def _spread(table: np.ndarray, same_windows: bool) -> tuple[float, float]:
+    """The standard error of the mean of a table with two or more rows, and its degrees of freedom.
+
+    Where each seed has windows of its own, the rows are independent. Where all share theirs, the luck of those windows
+    is in every row, so the two sources are told apart by their mean squares, with Satterthwaite's degrees of freedom.
+    """
+    seeds, windows = table.shape
+    rows, columns = table.mean(1), table.mean(0)
+    of_seeds = rows.var(ddof=1) / seeds
+    if not same_windows:
+        return float(np.sqrt(of_seeds)), seeds - 1
+    of_windows, cells = columns.var(ddof=1) / windows, (seeds - 1) * (windows - 1)
+    noise = ((table - rows[:, None] - columns + table.mean()) ** 2).sum() / cells / table.size
+    if not (variance := max(of_seeds + of_windows - noise, of_seeds, of_windows)):
+        return 0.0, seeds - 1
+    doubt = max(of_seeds, noise) ** 2 / (seeds - 1) + of_windows**2 / (windows - 1)
+    return float(np.sqrt(variance)), max(float(variance**2 / doubt), seeds - 1)
+
+
+def interval(table: np.ndarray, same_windows: bool) -> tuple[float, float]:
+    """Of 95%, for the mean."""
+    error, freedom = _spread(table, same_windows)
+    half = float(special.stdtrit(freedom, 0.975)) * error
+    return float(table.mean()) - half, float(table.mean()) + half
+
+
+def detectable(table: np.ndarray, same_windows: bool) -> float:
+    """The least true mean whose interval leaves out zero about four times in five."""
+    error, freedom = _spread(table, same_windows)
+    return float(special.stdtrit(freedom, 0.975) + special.stdtrit(freedom, 0.8)) * error

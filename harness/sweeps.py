@@ -1,0 +1,89 @@
+"""Turns `c.study` into the specs of its runs."""
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from harness import spec
+from harness.errors import InputError, choices
+
+MOST_RUNS = 256
+_LONGEST_NAME = 100
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str  # Of its folder.
+    arm: str | None  # Its name in `c.study.runs`.
+    about: str | None
+    swept: tuple[str, ...]  # The keys.
+    spec: spec.Spec
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study:
+    name: str
+    about: str | None
+    runs: tuple[Run, ...]
+    claims: tuple[spec.StudyClaim, ...]
+
+
+def expand(
+    name: str, study: spec.Study, overridden: Collection[str], make: Callable[[Mapping[str, Any]], spec.Spec]
+) -> Study:
+    """Each named run at every point of the sweep. `make` gives the spec with some keys changed."""
+    if not (study.sweep or study.runs):
+        raise InputError("c.study has nothing to run. Set c.study.sweep or c.study.runs.")
+    arms, runs = _arms(study), list[Run]()
+    for arm, own in arms.items():
+        its = spec.check_study({key: own[key] for key in ("sweep", "about") if key in own})
+        fixed = {key: value for key, value in own.items() if key not in ("sweep", "about")}
+        axes = {key: values for key, values in (study.sweep or {}).items() if key not in fixed} | (its.sweep or {})
+        axes = {key: values for key, values in axes.items() if key not in overridden}
+        if len(runs) + math.prod(map(len, axes.values())) > MOST_RUNS:
+            raise InputError(f"The study has over {MOST_RUNS} runs. Sweep fewer values, or split it.")
+        for values in itertools.product(*axes.values()):
+            point = dict(zip(axes, values, strict=True))
+            its_name = _unused(_name(arm, point), runs)
+            try:
+                # What a search learned from the runs before it would be counted as the effect of its settings.
+                made = make({"search.inherit": False} | fixed | point)
+            except InputError as error:
+                raise InputError(f"In the study's run {its_name}: {error}") from None
+            if not any((run.arm, run.spec) == (arm, made) for run in runs):
+                runs.append(Run(name=its_name, arm=arm, about=its.about, swept=tuple(axes), spec=made))
+    claims = tuple(claim for claim in study.claims if {claim.run, claim.against} <= arms.keys())
+    return Study(name=name, about=study.about, runs=tuple(runs), claims=claims)
+
+
+def _arms(study: spec.Study) -> dict[str | None, dict[str, Any]]:
+    named = study.runs or {}
+    for name in (*study.only, *(name for claim in study.claims for name in (claim.run, claim.against))):
+        if name not in named:
+            raise InputError(f"c.study.runs has no run {name!r}. {choices(name, named) if named else 'Name it there.'}")
+    for claim in study.claims:
+        if claim.run == claim.against:
+            raise InputError(f"The study's claim {claim.name!r} compares {claim.run!r} with itself. Name two runs.")
+    return {name: own for name, own in named.items() if name in (study.only or named)} or {None: {}}
+
+
+def _name(arm: str | None, point: Mapping[str, Any]) -> str:
+    """One that any file system and address can hold, with none of the user's folders."""
+
+    def shown(key: str, value: Any) -> str:
+        if isinstance(value, tuple | list):
+            return "-".join(shown(key, item) for item in value) or "none"
+        return PurePath(value).name if isinstance(value, str) else f"{key.rpartition('.')[2]}-{value}"
+
+    parts = [*filter(None, [arm]), *itertools.starmap(shown, point.items())]
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", "_".join(parts))[:_LONGEST_NAME].strip("._-") or "run"
+
+
+def _unused(name: str, runs: list[Run]) -> str:
+    taken = {run.name.lower() for run in runs}
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    return next(one for one in itertools.chain([name], numbered) if one.lower() not in taken)
