@@ -209,6 +209,7 @@ class StudyClaim(_Section):
     against: Name
     at_most: Annotated[float, Field(gt=0)] = 1.0
     claimed: Name | None = None  # In words.
+    scope: Literal["as published", "stand-in"] = "as published"
 
 
 class Study(_Section):

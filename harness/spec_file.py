@@ -1,6 +1,5 @@
 """Reads a spec file and applies the command line's overrides. A spec file is trusted Python."""
 
-import copy
 import functools
 import os
 import runpy
@@ -27,13 +26,13 @@ def load(path: Path, overrides: Sequence[str] = ()) -> spec.Spec:
 
 def load_any(path: Path, overrides: Sequence[str] = ()) -> spec.Spec | sweeps.Study:
     """Overrides hold for every run of a study, in place of what it sweeps or sets."""
-    base = _execute(path)
 
     def changed(settings: Mapping[str, Any]) -> config_dict.ConfigDict:
-        config = copy.deepcopy(base)
+        config = _execute(path)  # A copy would lose the references between its keys.
+        first = config.model.source
         _set(config, settings)
         if config.model.config:  # It describes the file's model, and not one that an override or a sweep names.
-            owner = (config if "model.config" in settings else base).model.source
+            owner = config.model.source if "model.config" in settings else first
             config.model.config = {**config.model.config, spec.CONFIG_OWNER: owner}
         _anchor_paths(config, path.parent)
         _override(config, overrides)

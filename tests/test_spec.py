@@ -62,6 +62,7 @@ def test_paths_start_from_the_spec_and_overrides_from_the_working_directory(tmp_
     checked = load(tmp_path, "c.data.calibration = 'a.txt'\nc.model.source = 'model'", "--config.data.evaluation=b.txt")
     assert (checked.data.calibration, checked.data.evaluation) == (str(tmp_path / "a.txt"), "b.txt")
     assert checked.model.source == str(tmp_path / "model")
+    assert load(tmp_path, "c.data.long = 'book.txt'").data.long == str(tmp_path / "book.txt")
 
 
 def test_pinned_texts_are_names_and_peers_are_paths(tmp_path):
@@ -109,4 +110,4 @@ def test_the_manual_lists_every_key_and_the_shipped_specs_load():
     root = Path(__file__).parents[1]
     manual = (root / "docs" / "spec.md").read_text()
     assert [key for key in spec_file._keys(spec.defaults()) if f"`{key}`" not in manual] == []
-    assert all(spec_file.load(path).model.source for path in (root / "specs").glob("*.py"))
+    assert all(spec_file.load_any(path) for path in (root / "specs").glob("*.py"))

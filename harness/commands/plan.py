@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from harness import commands, spec_file
+from harness import commands, spec_file, sweeps
 from harness.errors import InputError
 
 
@@ -14,11 +14,17 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    spec = spec_file.load(arguments.spec, arguments.overrides)
+    spec = spec_file.load_any(arguments.spec, arguments.overrides)
     from harness import planning
     from harness.report import summary
+    from harness.study import forecast
 
-    plan = planning.plan(spec).with_stored_rates(arguments.workspace).section
-    print(json.dumps(plan, indent=2) if arguments.json else summary.of_plan(plan))
+    if isinstance(spec, sweeps.Study):
+        plan = forecast.section(spec, forecast.plans(spec, arguments.workspace))
+        text = forecast.text(plan)
+    else:
+        plan = planning.plan(spec).with_stored_rates(arguments.workspace).section
+        text = summary.of_plan(plan)
+    print(json.dumps(plan, indent=2) if arguments.json else text)
     if not plan["fits"]:
         raise InputError(summary.refusal(plan))

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from harness import commands, spec_file
+from harness import commands, spec_file, sweeps
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -13,10 +13,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    spec = spec_file.load(arguments.spec, arguments.overrides)
+    spec = spec_file.load_any(arguments.spec, arguments.overrides)
     from harness import pipeline
     from harness.report import folder, summary
+    from harness.study import page, running
 
     out = arguments.out or Path("runs") / arguments.spec.stem
-    report = pipeline.run(spec, out, arguments.workspace)
-    print(f"\n{summary.of_report(report)}\n\nThe report is {out / folder.PAGE}")
+    if isinstance(spec, sweeps.Study):
+        text = page.summary(running.run(spec, out, arguments.workspace))
+    else:
+        text = summary.of_report(pipeline.run(spec, out, arguments.workspace))
+    print(f"\n{text}\n\nThe report is {out / folder.PAGE}")

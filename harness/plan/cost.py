@@ -14,7 +14,7 @@ from harness.plan.work import DOWNLOAD_RATE, LONG_WINDOWS, READ_RATE, SAMPLED_CA
 from harness.quantities import GIB, format_duration, format_size
 from harness.spec import SELF, Spec
 
-__all__ = ["FLOOR_BUILDS", "Cost", "Effort", "check_disk", "draft_windows", "estimate"]
+__all__ = ["FLOOR_BUILDS", "Cost", "Effort", "check_disk", "draft_windows", "estimate", "task_items"]
 
 FLOOR_BUILDS = 3  # The most models that are built to meet a floor on quality.
 
@@ -185,9 +185,13 @@ def _models(spec: Spec, methods: Sequence[Method], effort: Effort) -> int:
     return count + searched * (effort.evaluations > 0) + (effort.swaps and effort.swaps + 2)
 
 
+def task_items(spec: Spec) -> list[int]:
+    sizes = (_TASKS[task][0] for task in spec.evaluation.tasks)
+    return [min(items, spec.evaluation.task_items or items) for items in sizes]
+
+
 def _task_tokens(spec: Spec) -> int:
-    sizes = (_TASKS[task] for task in spec.evaluation.tasks)
-    return sum(min(items, spec.evaluation.task_items or items) * tokens for items, tokens in sizes)
+    return sum(items * _TASKS[task][1] for task, items in zip(spec.evaluation.tasks, task_items(spec), strict=True))
 
 
 def _measuring(spec: Spec, work: Work, models: int, artifact: int) -> float:

@@ -12,8 +12,8 @@ _CLAIMED = {
     "Q-Enhance": "less loss of accuracy at long contexts in dense models",
     "Deployment": "a 235B model on two A100s, with 75% less memory and 0.64% less accuracy",
 }
-_GAIN, _MOST_BITS = 3.7, 3.0
-_LOSS, _LEAST_CUT = 0.64, 0.75
+_GAIN, MOST_BITS = 3.7, 3.0
+_LOSS, LEAST_CUT = 0.64, 0.75
 _MOST_CUT = 0.77  # A smaller model can confirm the claim, but cannot refute it.
 _FEWEST_ITEMS = 3000
 _SIZE_TOLERANCE = 0.1
@@ -60,8 +60,8 @@ def judged(
 
 
 def _salient(arch: Architecture, bits: float, tasks: Section | None) -> Section:
-    if not arch.experts or bits >= _MOST_BITS:
-        return {"reason": f"It needs a mixture of experts under {_MOST_BITS:g} bits per weight."}
+    if not arch.experts or bits >= MOST_BITS:
+        return {"reason": f"It needs a mixture of experts under {MOST_BITS:g} bits per weight."}
     if not tasks:
         return {"reason": "No tasks were scored."}
     rivals = [m for m in tasks["models"] if m["manual"] and abs(m["bits_per_weight"] / bits - 1) <= _SIZE_TOLERANCE]
@@ -103,13 +103,13 @@ def _enhance(arch: Architecture, long: Section | None) -> Section:
 
 
 def _deployment(cut: float, tasks: Section | None) -> Section:
-    if cut < _LEAST_CUT:
-        return {"reason": f"It needs {_LEAST_CUT:.0%} less memory, and this run saves {cut:.2%}."}
+    if cut < LEAST_CUT:
+        return {"reason": f"It needs {LEAST_CUT:.0%} less memory, and this run saves {cut:.2%}."}
     if not tasks:
         return {"reason": "No tasks were scored."}
     found = _tested(tasks, "original", -_LOSS, f"With {cut:.1%} less memory, against the original")
     if cut > _MOST_CUT and found["verdict"] != "reproduced":
-        reason = f"This model is much smaller than the claim's, which saves {_LEAST_CUT:.0%}, so it cannot refute it."
+        reason = f"This model is much smaller than the claim's, which saves {LEAST_CUT:.0%}, so it cannot refute it."
         return {"measured": found["measured"], "reason": reason}
     return found | {"memory_cut": cut}
 

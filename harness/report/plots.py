@@ -37,17 +37,19 @@ def draw(report: Section) -> dict[str, str]:
             plots |= {"progress": (_progress, 3.2), "lineage": (_lineage, 2.4)}
         if report["search"]["graph"]["edges"]:
             plots["graph"] = (drawing.used_graph, drawing.inches(report))
-    images = {}
-    for name, (plot, height) in plots.items():
-        # A user's names may need glyphs that only the browser has, so the graph's labels stay text.
-        style: Any = _STYLE | {"svg.fonttype": "none" if name == "graph" else "path"}
-        with matplotlib.rc_context(style), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-            figure, svg = Figure(figsize=(7.5, height), layout="constrained"), io.BytesIO()
-            plot(figure.add_subplot(), report)
-            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-        images[name] = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-    return images
+    return {name: image(plot, report, has_names=name == "graph") for name, plot in plots.items()}
+
+
+def image(plot: long_plots.Plot, report: Section, *, has_names: bool) -> str:
+    """A user's names may need glyphs that only the browser has, so with those the labels stay text."""
+    (drawer, height), svg = plot, io.BytesIO()
+    style: Any = _STYLE | {"svg.fonttype": "none" if has_names else "path"}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure(figsize=(7.5, height), layout="constrained")
+        drawer(figure.add_subplot(), report)
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
 def _memory(axes: Axes, report: Section) -> None:

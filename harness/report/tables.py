@@ -121,7 +121,7 @@ def comma_separated(table: Table) -> str:
     return out.getvalue()
 
 
-def _in_latex(cell: str | Number) -> str:
+def in_latex(cell: str | Number) -> str:
     text = one_line(str(cell)).translate(_LATEX)
     return text.replace("-", "$-$") if isinstance(cell, Number) else re.sub("-(?=-)", "-{}", text)
 
@@ -132,9 +132,9 @@ def latex(table: Table) -> str:
     is_long = [any(len(str(row[i])) > _LATEX_LINE for row in rows) for i in range(len(table.columns))]
     wrapped = rf"p{{{0.55 / max(sum(is_long), 2):.2f}\linewidth}}"
     kinds = (wrapped if long else "lr"[numeric] for long, numeric in zip(is_long, table.numeric, strict=True))
-    head, *body = (" & ".join(map(_in_latex, row)) + r" \\" for row in (table.columns, *rows))
+    head, *body = (" & ".join(map(in_latex, row)) + r" \\" for row in (table.columns, *rows))
     lines = [
-        *(r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{_in_latex(table.marked_caption)}}}"),
+        *(r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{in_latex(table.marked_caption)}}}"),
         *(rf"\label{{tab:{table.name}}}", rf"\begin{{tabular}}{{{''.join(kinds)}}}"),
         *(r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}"),
     ]

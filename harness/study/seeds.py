@@ -3,6 +3,9 @@
 import numpy as np
 from scipy import special
 
+from harness.evaluate import statistics
+from harness.evaluate.statistics import Finding
+
 
 def _spread(table: np.ndarray, same_windows: bool) -> tuple[float, float]:
     """The standard error of the mean of a table with two or more rows, and its degrees of freedom.
@@ -23,14 +26,21 @@ def _spread(table: np.ndarray, same_windows: bool) -> tuple[float, float]:
     return float(np.sqrt(variance)), max(float(variance**2 / doubt), seeds - 1)
 
 
-def interval(table: np.ndarray, same_windows: bool) -> tuple[float, float]:
-    """Of 95%, for the mean."""
+def _around(value: float, table: np.ndarray, same_windows: bool) -> Finding:
     error, freedom = _spread(table, same_windows)
-    half = float(special.stdtrit(freedom, 0.975)) * error
-    return float(table.mean()) - half, float(table.mean()) + half
+    half, beyond = (error * special.stdtrit(freedom, [0.975, 0.8])).tolist()
+    return Finding(value, (value - half, value + half), half + beyond, table.size)
 
 
-def detectable(table: np.ndarray, same_windows: bool) -> float:
-    """The least true mean whose interval leaves out zero about four times in five."""
-    error, freedom = _spread(table, same_windows)
-    return float(special.stdtrit(freedom, 0.975) + special.stdtrit(freedom, 0.8)) * error
+def mean(table: np.ndarray, same_windows: bool) -> Finding:
+    return _around(float(table.mean()), table, same_windows) if len(table) > 1 else statistics.mean(table[0])
+
+
+def ratio(ours: np.ndarray, theirs: np.ndarray, same_windows: bool) -> Finding | None:
+    """Of the two means, paired by seed and by window. None unless both are positive."""
+    if len(ours) == 1:
+        return statistics.ratio(ours[0], theirs[0])
+    if min(ours.mean(), theirs.mean()) <= 0:
+        return None
+    influences = ours / ours.mean() - theirs / theirs.mean()
+    return _around(float(np.log(ours.mean() / theirs.mean())), influences, same_windows).exp()

@@ -77,6 +77,13 @@ def test_a_later_search_predicts_from_what_an_earlier_one_measured(search):
     assert none == 0 < some
 
 
+def test_a_search_that_inherits_nothing_goes_as_in_an_empty_workspace(search):
+    search(8)
+    alone = search(4, seed=1, search__inherit=False)
+    assert alone.desk.graph.inherited() == 0
+    assert alone.candidates == search(4, seed=1, workspace="fresh").candidates != search(4, seed=1).candidates
+
+
 def test_the_walk_follows_the_users_edges(search, tmp_path):
     mine = {"op": "saliency", "formula": "overlap ** 0.1", "fixes": ["activation-outliers", "coarse-grid"]}
     methods = {f"M{i}": {"uses": ["mine"], "fixes": mine["fixes"]} for i in range(3)}

@@ -1,0 +1,110 @@
+"""What the site's index says of one published report: its rows in the leaderboard, and its citation."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
+
+import pydantic
+
+from harness.report import Section, reading, tables
+from harness.study import RUNS
+
+ID_LENGTH = 16  # Of the SHA-256, in hexadecimal digits.
+
+
+class _Stored(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Verdict(_Stored):
+    name: str
+    verdict: str
+    scope: str
+
+
+class Row(_Stored):
+    """A run."""
+
+    name: str
+    path: str  # Of its folder, from the entry's.
+    sha256: str
+    status: Literal["measured", "planned"]
+    model: str
+    hardware: str
+    bits_per_weight: float
+    artifact_bytes: int
+    text: str | None = None
+    kl: float | None = None
+    kl_interval: tuple[float, float] | None = None
+    perplexity: float | None = None
+    perplexity_interval: tuple[float, float] | None = None
+    accuracy: float | None = None
+    accuracy_interval: tuple[float, float] | None = None
+    tokens_per_second: float | None = None
+    device: str | None = None  # That it was timed on.
+
+    @classmethod
+    def of(cls, name: str, path: str, report: Section) -> Self:
+        plan, model = report["plan"], report["spec"]["model"]["source"]
+        values = report["size"] | {"name": name, "path": path, "sha256": reading.digest(report), "model": model}
+        values |= {"status": report["status"], "hardware": f"{len(plan['device_bytes'])} x {plan['device']}"}
+        if report["status"] == "measured":
+            text, speed = report["data"]["evaluation"], report["speed"]
+            values = report["quality"] | values
+            values["text"] = f"{text['name']}, {text['windows']} x {text['window']} ({text['tokens_sha256'][:6]})"
+            values |= {"tokens_per_second": speed["decode_tokens_per_second"], "device": speed.get("device_name")}
+            for one in report.get("tasks", {"models": []})["models"]:
+                if one["role"] == "winner":
+                    values |= {"accuracy": one["mean"], "accuracy_interval": one["mean_interval"]}
+        return cls.model_validate(values)
+
+
+class Entry(_Stored):
+    """It is written once, when the report is first published."""
+
+    format_version: int
+    sha256: str = pydantic.Field(pattern="^[0-9a-f]{64}$")
+    name: str
+    title: str
+    authors: tuple[str, ...]
+    published: datetime.date
+    rows: tuple[Row, ...]
+    verdicts: tuple[Verdict, ...]
+
+    @property
+    def id(self) -> str:
+        return self.sha256[:ID_LENGTH]
+
+    def citation(self, address: str | None) -> str:
+        """In BibTeX. `address` is that of the entry's page."""
+        fields = {
+            "title": f"{{{tables.in_latex(self.title)}}}",
+            "author": " and ".join(map(tables.in_latex, self.authors)),
+            "year": str(self.published.year),
+            "date": self.published.isoformat(),
+            "howpublished": "A report by harness",
+            "url": address,
+            "note": f"SHA-256 of the report: {self.sha256}",
+        }
+        lines = "".join(f"  {key} = {{{value}}},\n" for key, value in fields.items() if value)
+        return f"@misc{{harness-{self.id},\n{lines}}}\n"
+
+
+def entry(version: int, name: str, report: Section, runs: Mapping[str, Section], authors: Sequence[str]) -> Entry:
+    """`runs` are a study's."""
+    if reading.is_study(report):
+        name, rows = report["name"], [Row.of(run, f"{RUNS}/{run}/", its) for run, its in runs.items()]
+        title = f"{name}: a study of {len(rows)} runs"
+    else:
+        rows = [Row.of(name, "", report)]
+        title = f"{name}: {rows[0].model} at {rows[0].bits_per_weight:.2f} bits per weight"
+    return Entry(
+        format_version=version,
+        sha256=reading.digest(report),
+        name=name,
+        title=title + ", planned" * (report["status"] == "planned"),
+        authors=tuple(authors),
+        published=datetime.date.today(),
+        rows=tuple(rows),
+        verdicts=tuple(Verdict.model_validate(claim) for claim in report["claims"] if claim["verdict"] != "not tested"),
+    )

@@ -1,0 +1,91 @@
+"""The files of a site that follow from all its entries: the index, the leaderboard's tables and the citations."""
+
+import base64
+import collections
+import hashlib
+import importlib.resources
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import pydantic
+
+from harness.publish.entries import Entry, Row
+from harness.quantities import MIB
+from harness.report import Section, page, tables
+from harness.report.folder import PAGE
+from harness.report.tables import Cell, Number, Table
+from harness.spec import Url
+from harness.workspace import files
+
+REPORTS = "reports"
+REPLICATIONS = "replications"
+_COLUMNS = ("Run", "Model", "Text", "Basis", "Bits", "MiB", "KL", "Perplexity", "Accuracy", "Tokens/s", "Replicated")
+
+
+def _of_folder(address: str) -> str:
+    """With no character that means anything to BibTeX or a page."""
+    return urllib.parse.quote(address, safe=":/%~").rstrip("/") + "/"
+
+
+class Settings(pydantic.BaseModel):
+    format_version: int
+    title: str = "Compressed models"
+    url: Annotated[Url, pydantic.AfterValidator(_of_folder)] | None = None  # Where the site is served.
+
+
+class Replication(NamedTuple):
+    path: str  # Of its folder, from the site's.
+    document: Section
+
+
+def _cells(row: Row, replications: Sequence[Replication]) -> list[Cell]:
+    def number(value: float | None, interval: Sequence[float] | None, form: str) -> Number | None:
+        return None if value is None else Number(value, interval, form)
+
+    agreeing = sum(one.document["agrees"] for one in replications)
+    return [
+        *(row.name, row.model, row.text, "measured" if row.status == "measured" else "predicted"),
+        Number(row.bits_per_weight, form=".2f"),
+        Number(row.artifact_bytes / MIB, form=",.0f"),
+        number(row.kl, row.kl_interval, ".4f"),
+        number(row.perplexity, row.perplexity_interval, ".2f"),
+        number(row.accuracy, row.accuracy_interval, ".1%"),
+        number(row.tokens_per_second, None, ",.0f"),
+        f"{agreeing} of {len(replications)}" if replications else None,
+    ]
+
+
+def write(site: Path, settings: Settings, entries: Sequence[Entry], replications: Sequence[Replication]) -> None:
+    of_report = collections.defaultdict(list)
+    for one in replications:
+        of_report[one.document["report_sha256"]].append(one)
+    entries = sorted(entries, key=lambda entry: (-entry.published.toordinal(), entry.name))
+    runs = {row.sha256: (f"{REPORTS}/{entry.id}/{row.path}", row) for entry in entries for row in entry.rows}
+    ranked = sorted(runs.values(), key=lambda run: (run[1].kl is None, run[1].model, run[1].text, run[1].kl))
+    caption = (
+        "Every published run, with 95% intervals. KL and perplexity can be compared only for one model on one text, "
+        "accuracy only on the same items, and speed only on one machine."
+    )
+    board = Table("leaderboard", caption, _COLUMNS, [_cells(row, of_report[row.sha256]) for _, row in ranked], None)
+    citations = {entry.id: entry.citation(settings.url and f"{settings.url}{REPORTS}/{entry.id}/") for entry in entries}
+
+    here = importlib.resources.files(__package__)
+    script = (here / "sorting.js").read_text(encoding="utf-8")
+    template = page.environment().from_string((here / "site.html").read_text(encoding="utf-8"))
+    html = template.render(
+        settings=settings,
+        entries=entries,
+        board=board,
+        ranked=ranked,
+        replications=of_report,
+        citations=citations,
+        script=script,
+        script_sha256=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    for name, citation in citations.items():
+        files.write_text(site / REPORTS / name / "citation.bib", citation)
+    tables.write(site, [board])
+    files.write_text(site / PAGE, html)
+    (site / ".nojekyll").touch()  # GitHub Pages then serves the files as they are.

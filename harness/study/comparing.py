@@ -1,0 +1,182 @@
+"""A study's figures. They follow from its runs' reports alone, so that anyone can work them out again."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from harness.report import Section, own_claims
+from harness.spec import StudyClaim
+from harness.study import seeds
+
+_ARM = "study.runs"  # A named run counts as one more setting.
+_FEWEST_WINDOWS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    """Runs that differ only in their seed."""
+
+    settings: dict[str, Any]
+    about: str | None
+    reports: dict[str, Section]  # By the run's name.
+
+    @property
+    def name(self) -> str:
+        return label(self.settings)
+
+    @property
+    def by_seed(self) -> dict[int, Section]:
+        return {report["spec"]["seed"]: report for report in self.reports.values() if report["status"] == "measured"}
+
+
+def label(settings: Mapping[str, Any]) -> str:
+    def shown(key: str, value: Any) -> str:
+        text = "+".join(map(str, value)) or "none" if isinstance(value, list) else str(value)
+        return text if key == _ARM else f"{key.rpartition('.')[2]} {text}"
+
+    return ", ".join(shown(key, value) for key, value in settings.items()) or "all runs"
+
+
+def settings(run: Section) -> dict[str, Any]:
+    return ({_ARM: run["arm"]} if run["arm"] else {}) | run["settings"]
+
+
+def figures(runs: Sequence[Section], declared: Sequence[StudyClaim], reports: Mapping[str, Section]) -> Section:
+    """`runs` are the study's entries, and `reports` theirs by name."""
+    found: dict[str, _Group] = {}
+    for run in runs:
+        its = {key: value for key, value in settings(run).items() if key != "seed"}
+        group = found.setdefault(json.dumps(its, sort_keys=True), _Group(its, run["about"], {}))
+        group.reports[run["name"]] = reports[run["name"]]
+    groups = list(found.values())
+    return {
+        "groups": list(map(_summary, groups)),
+        "comparisons": list(_comparisons(groups)),
+        "claims": [*_runs_claims(runs, reports), *(one for claim in declared for one in _judged(claim, groups))],
+        "search": {key: sum(r["search"][key] for r in reports.values()) for key in ("evaluations", "reused")},
+    }
+
+
+def _tokens(report: Section) -> str:
+    return report["data"]["evaluation"]["tokens_sha256"]
+
+
+def _table(reports: Sequence[Section], score: str = "kl") -> np.ndarray:
+    rows = [report["quality"]["windows"][score] for report in reports]
+    return np.array([row[: min(map(len, rows))] for row in rows])
+
+
+def _same_windows(reports: Sequence[Section]) -> bool:
+    return len(set(map(_tokens, reports))) == 1
+
+
+def _summary(group: _Group) -> Section:
+    reports = list(group.by_seed.values() or group.reports.values())
+    first, is_measured = reports[0], bool(group.by_seed)
+    summary = {
+        "name": group.name,
+        "about": group.about,
+        "runs": list(group.reports),
+        "seeds": len(reports),
+        "status": first["status"],
+        "model": first["spec"]["model"]["source"],
+        "hardware": f"{len(first['plan']['device_bytes'])} x {first['plan']['device']}",
+        **{key: fmean(report["size"][key] for report in reports) for key in ("bits_per_weight", "artifact_bytes")},
+        "predicted_tokens_per_second": fmean(report["plan"]["decode_tokens_per_second"] for report in reports),
+    }
+    if not is_measured:
+        return summary
+    same = _same_windows(reports)
+    kl, perplexity = seeds.mean(_table(reports), same).within(0), seeds.mean(_table(reports, "loss"), same).exp()
+    return summary | {
+        "text": first["data"]["evaluation"]["name"],
+        "kl": kl.value,
+        "kl_interval": kl.interval and list(kl.interval),
+        "perplexity": perplexity.value,
+        "perplexity_interval": perplexity.interval and list(perplexity.interval),
+    }
+
+
+def _compared(ours: _Group, theirs: _Group) -> Section | None:
+    """Over the seeds at which both scored the same model on the same tokens."""
+    pairs = [(report, theirs.by_seed[seed]) for seed, report in ours.by_seed.items() if seed in theirs.by_seed]
+    pairs = [(a, b) for a, b in pairs if (a["model"]["sha256"], _tokens(a)) == (b["model"]["sha256"], _tokens(b))]
+    if not pairs:
+        return None
+    above, below = zip(*pairs, strict=True)
+    if (found := seeds.ratio(_table(above), _table(below), _same_windows(above))) is None:
+        return None
+    sizes = [fmean(report["size"]["artifact_bytes"] for report in side) for side in (above, below)]
+    return {
+        "group": ours.name,
+        "against": theirs.name,
+        "size_ratio": sizes[0] / sizes[1],
+        "kl_ratio": found.value,
+        "kl_ratio_interval": found.interval and list(found.interval),
+        "detectable": found.detectable,
+        "seeds": len(pairs),
+        "windows": _table(above).shape[1],
+    }
+
+
+def _differences(one: _Group, other: _Group) -> list[str]:
+    """Among the settings that both have."""
+    return [key for key, value in one.settings.items() if other.settings.get(key, value) != value]
+
+
+def _comparisons(groups: Sequence[_Group]) -> Iterator[Section]:
+    """Along each setting, a group against the first one that differs in that alone and can be paired with it."""
+    for number, ours in enumerate(groups):
+        for key in ours.settings:
+            rivals = (theirs for theirs in groups[:number] if _differences(ours, theirs) == [key])
+            if found := next(filter(None, (_compared(ours, theirs) for theirs in rivals)), None):
+                yield found
+
+
+def _runs_claims(runs: Sequence[Section], reports: Mapping[str, Section]) -> list[Section]:
+    """Each test of a claim; or, once, that no run tested it."""
+    every = [
+        claim | {"runs": [run["name"]], "about": run["about"]}
+        for run in runs
+        for claim in reports[run["name"]]["claims"]
+    ]
+    tested = [claim for claim in every if claim["verdict"] != "not tested"]
+    untested = {claim["name"]: claim for claim in every if not any(one["name"] == claim["name"] for one in tested)}
+    return [*tested, *untested.values()]
+
+
+def _judged(claim: StudyClaim, groups: Sequence[_Group]) -> list[Section]:
+    """At each point of the sweep that the two named runs share."""
+    words = f"{claim.run} has at most {claim.at_most:g} times the KL of {claim.against}"
+    blank = {"name": claim.name, "claimed": claim.claimed or words, "scope": claim.scope}
+    ours, theirs = ([g for g in groups if g.settings.get(_ARM) == arm] for arm in (claim.run, claim.against))
+    entries = [
+        blank | _verdict(found, claim.at_most) | {"runs": [*a.reports, *b.reports], "about": a.about}
+        for a in ours
+        for b in theirs
+        if _differences(a, b) == [_ARM] and (found := _compared(a, b))
+    ]
+    reason = f"{claim.run} and {claim.against} were not both measured with one model, evaluation text and seed."
+    return entries or [blank | {"measured": None, "verdict": "not tested", "reason": reason, "runs": [], "about": None}]
+
+
+def _verdict(found: Section, at_most: float) -> Section:
+    bounds = found["kl_ratio_interval"]
+    verdict, reason = own_claims.verdict(bounds, None, at_most), None
+    if found["windows"] < _FEWEST_WINDOWS:
+        verdict, reason = "inconclusive", f"A verdict needs at least {_FEWEST_WINDOWS} windows."
+    elif verdict == "inconclusive":
+        reason = "The interval includes the claimed figure."
+    span = " ({:.3g} to {:.3g})".format(*bounds) if bounds else ""
+    sample = f"{found['seeds']} seeds of " * (found["seeds"] > 1) + f"{found['windows']} windows"
+    measured = (
+        f"The KL of {found['group']} is {found['kl_ratio']:.3g}{span} times that of {found['against']}, with "
+        f"{found['size_ratio']:.1%} of its bytes, on {sample}."
+    )
+    if found["detectable"]:
+        measured += f" These could detect a difference of {found['detectable']:.0%}."
+    return {"measured": measured, "verdict": verdict, "reason": reason, "comparison": found}

@@ -1,0 +1,121 @@
+"""A study's plan: what its runs cost together, and how small a difference each of its tests could detect."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from harness import planning
+from harness.errors import InputError
+from harness.evaluate import statistics
+from harness.plan import cost
+from harness.plan.machine import Machine
+from harness.quantities import GIB, format_duration, format_size
+from harness.report import Section, claims
+from harness.spec import Claim
+from harness.sweeps import Study
+
+_LAPTOP = Machine(cores=4, host_memory=16 * GIB)
+
+
+def plans(study: Study, workspace_root: Path) -> dict[str, planning.Plan]:
+    found = {}
+    for run in study.runs:
+        try:
+            found[run.name] = planning.plan(run.spec).with_stored_rates(workspace_root)
+        except InputError as error:
+            raise InputError(f"In the study's run {run.name}: {error}") from None
+    return found
+
+
+def section(study: Study, planned: Mapping[str, planning.Plan]) -> Section:
+    """It has the keys of its largest run's plan, with the whole study's time, disk and evaluations."""
+    runs = {name: plan.section for name, plan in planned.items()}
+    doable = [plan for plan in planned.values() if plan.deployment.fits and not plan.cost.missing]
+    checkpoints = {plan.spec.model.source: plan.cost.checkpoint_bytes for plan in doable}
+    on_laptop = [dataclasses.replace(plan, machine=_LAPTOP).cost for plan in doable]
+    return max(runs.values(), key=lambda run: (run["fits"], run["device_bytes"][0])) | {
+        "seconds": sum(plan.cost.seconds for plan in doable),
+        "host_bytes": max((plan.cost.host_bytes for plan in doable), default=0),
+        "disk_bytes": sum(checkpoints.values()) + sum(p.cost.disk_bytes - p.cost.checkpoint_bytes for p in doable),
+        "evaluations": sum(plan.cost.effort.evaluations for plan in doable),
+        "on_four_cores": {
+            "seconds": sum(one.seconds for one in on_laptop),
+            "host_bytes": max((one.host_bytes for one in on_laptop), default=0),
+        },
+        "runs": [{"name": name} | run for name, run in runs.items()],
+        "tests": [*_tests_of_runs(planned), *_tests_between_runs(study)],
+    }
+
+
+def _test(claim: str, run: str, sample: str, detectable: float | None, unit: str) -> Section:
+    return {"claim": claim, "run": run, "sample": sample, "detectable": detectable, "unit": unit}
+
+
+def _on_windows(claim: str, run: str, count: int, unit: str = "windows") -> Section:
+    detectable = 100 * statistics.predicted_ratio(count) if count > 1 else None
+    return _test(claim, run, f"{count} {unit}", detectable, "% of KL")
+
+
+def _tests_of_runs(planned: Mapping[str, planning.Plan]) -> Iterator[Section]:
+    for run, plan in planned.items():
+        spec, items = plan.spec, cost.task_items(plan.spec)
+        for claim in spec.claims if plan.deployment.fits and not plan.cost.missing else ():
+            name = claim.name if isinstance(claim, Claim) else claim
+            metric = claim.metric if isinstance(claim, Claim) else _paper_metric(claim, plan)
+            if metric in ("accuracy", "relative_accuracy") and items:
+                yield _test(name, run, f"{sum(items):,} items", statistics.predicted_points(items), " points")
+            elif metric == "long_kl" and spec.long_windows:
+                yield _on_windows(name, run, spec.long_windows, "long windows")
+            elif metric == "kl":
+                yield _on_windows(name, run, spec.evaluation.windows)
+
+
+def _paper_metric(claim: str, plan: planning.Plan) -> str | None:
+    """None if the run is not of the kind that the claim is about."""
+    is_mixture, figures = bool(plan.deployment.arch.experts), plan.section
+    if claim == "Q-Enhance":
+        return None if is_mixture else "long_kl"
+    if claim == "MoE-Salient-AQ":
+        return "accuracy" if is_mixture and figures["bits_per_weight"] < claims.MOST_BITS else None
+    return "accuracy" if figures["memory_cut"] >= claims.LEAST_CUT else None
+
+
+def _tests_between_runs(study: Study) -> Iterator[Section]:
+    for claim in study.claims:
+        ours, theirs = ([r.spec for r in study.runs if r.arm == arm] for arm in (claim.run, claim.against))
+        shared, runs = {s.seed for s in ours} & {s.seed for s in theirs}, f"{claim.run} against {claim.against}"
+        if not shared:
+            raise InputError(f"The study's claim {claim.name!r} cannot be tested. Give its two runs a seed in common.")
+        if len(shared) > 1:
+            yield _on_windows(claim.name, runs, len(shared), "seeds")
+        else:
+            yield _on_windows(claim.name, runs, ours[0].evaluation.windows)
+
+
+def text(plan: Section) -> str:
+    def of_run(run: Section) -> str:
+        if not run["fits"]:
+            return "its budget is impossible"
+        size = f"up to {run['bits_per_weight']:.2f} bits per weight"
+        if run["missing"]:
+            return f"{size}; it is only planned, as here it needs {'; '.join(run['missing'])}"
+        return f"{size}; {format_duration(run['seconds'])} and {format_size(run['host_bytes'])}"
+
+    def of_test(test: Section) -> str:
+        found = f"a difference of {test['detectable']:.3g}{test['unit']}" if test["detectable"] else "nothing"
+        return f"  {test['claim']} ({test['run']}): {test['sample']} could detect {found}"
+
+    width, laptop = max(len(run["name"]) for run in plan["runs"]) + 2, plan["on_four_cores"]
+    assumed = (
+        f"Tests (if {statistics.USUAL_FLIPS:.0%} of answers flip, and a ratio of KLs varies by "
+        f"{statistics.USUAL_SPREAD:.0%} between windows or seeds)"
+    )
+    lines = [
+        f"Plan of {len(plan['runs'])} runs (every figure is predicted, and work that they share counts in each)",
+        *(f"  {run['name']:<{width}}{of_run(run)}" for run in plan["runs"]),
+        f"On this machine: {format_duration(plan['seconds'])}, {format_size(plan['disk_bytes'])} of disk and "
+        f"{format_size(plan['host_bytes'])} of host memory",
+        f"On 4 CPU cores: {format_duration(laptop['seconds'])} and {format_size(laptop['host_bytes'])} of memory",
+        *([assumed, *map(of_test, plan["tests"])] if plan["tests"] else []),
+    ]
+    return "\n".join(lines)

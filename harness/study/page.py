@@ -1,0 +1,129 @@
+"""A study's tables, its page and its summary for the terminal, from its `report.json` alone."""
+
+import collections
+import importlib.resources
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from harness.quantities import MIB
+from harness.report import Section, long_plots, page, plots, tabulate
+from harness.report.tables import Number, Table, one_line
+from harness.study import comparing
+
+_MOST_PLOTS = 12
+_MOST_LINES = 12  # In a legend.
+_LONGEST_LABEL = 48
+_SMALLEST_KL = 1e-7  # For the log axis.
+
+
+def _results(report: Section) -> Table:
+    rows = [
+        [
+            *(group["name"], group["model"], group["text"], group["seeds"]),
+            Number(group["bits_per_weight"], form=".3f"),
+            Number(group["artifact_bytes"] / MIB, form=",.1f"),
+            Number(group["kl"], group["kl_interval"], ".4f"),
+            Number(group["perplexity"], group["perplexity_interval"], ".2f"),
+        ]
+        for group in report["groups"]
+        if group["status"] == "measured"
+    ]
+    caption = "Means over seeds, with 95% intervals. KLs can be compared only for one model on one text."
+    return Table("results", caption, ("Setting", "Model", "Text", "Seeds", "Bits", "MiB", "KL", "Perplexity"), rows)
+
+
+def _comparisons(report: Section) -> Table:
+    rows = [
+        [
+            *(one["group"], one["against"]),
+            Number(one["size_ratio"], form=".3f"),
+            Number(one["kl_ratio"], one["kl_ratio_interval"], ".3f"),
+            Number(one["detectable"], form=".1%") if one["detectable"] else None,
+            *(one["seeds"], one["windows"]),
+        ]
+        for one in report["comparisons"]
+    ]
+    caption = (
+        "One setting changed at a time, paired by seed and by window, with 95% intervals. A true difference of the "
+        "detectable size would show four times in five."
+    )
+    columns = ("Setting", "Against", "Bytes, ratio", "KL, ratio", "Detectable", "Seeds", "Windows")
+    return Table("comparisons", caption, columns, rows)
+
+
+def _deployments(report: Section) -> Table:
+    rows = [
+        [
+            *(group["name"], group["model"], group["hardware"], group["status"]),
+            Number(group["bits_per_weight"], form=".2f"),
+            Number(group["predicted_tokens_per_second"], form=",.0f"),
+        ]
+        for group in report["groups"]
+    ]
+    caption = "Decoding on each setting's hardware, by its plan. The run's own report has its speed where it ran."
+    columns = ("Setting", "Model", "Hardware", "Its run was", "Bits", "Tokens/s")
+    return Table("hardware", caption, columns, rows, "predicted")
+
+
+def tabulated(report: Section) -> list[Table]:
+    every = tabulate.claims(report["claims"]), _results(report), _comparisons(report), _deployments(report)
+    return [table for table in every if table.rows]
+
+
+def _quality(axes: Axes, panel: Section) -> None:
+    """A line joins the settings that differ only in their budget."""
+    lines = collections.defaultdict(list)
+    for group in sorted(panel["groups"], key=lambda group: group["bits_per_weight"]):
+        settings = comparing.settings(panel["runs"][group["runs"][0]])
+        its = {key: value for key, value in settings.items() if not key.startswith(("budget.", "seed", "model."))}
+        lines[one_line(comparing.label(its))].append(group)
+    for name, groups in lines.items():
+        kl = np.maximum([group["kl"] for group in groups], _SMALLEST_KL)
+        errors = np.abs(np.transpose([group["kl_interval"] or [group["kl"]] * 2 for group in groups]) - kl)
+        bits = [group["bits_per_weight"] for group in groups]
+        axes.errorbar(bits, kl, errors, fmt="o-", linewidth=1, capsize=3, label=f" {name[:_LONGEST_LABEL]}")
+    long_plots.log_scale(axes)
+    axes.set(xlabel="bits per weight", ylabel="KL to the original (nats)")
+    axes.grid(alpha=0.25)
+    if 1 < len(lines) <= _MOST_LINES:
+        for text in axes.legend(frameon=False).get_texts():
+            text.set_parse_math(False)
+
+
+def render(report: Section) -> str:
+    runs, panels = {run["name"]: run for run in report["runs"]}, collections.defaultdict(list)
+    for group in report["groups"]:
+        if group["status"] == "measured":
+            panels[group["model"], group["text"]].append(group)
+    images = {
+        title: plots.image((_quality, 3.2), {"groups": groups, "runs": runs}, has_names=True)
+        for title, groups in [panel for panel in panels.items() if len(panel[1]) > 1][:_MOST_PLOTS]
+    }
+    source = (importlib.resources.files(__package__) / "study.html").read_text(encoding="utf-8")
+    values = {
+        "report": report,
+        "images": images,
+        "tables": {table.name: table for table in tabulated(report)},
+        "verdicts": collections.Counter(claim["verdict"] for claim in report["claims"]),
+        "best": {title: min(groups, key=lambda group: group["kl"]) for title, groups in panels.items() if groups[1:]},
+    }
+    return page.environment().from_string(source).render(values)
+
+
+def summary(report: Section) -> str:
+    def of_group(group: Section) -> str:
+        kl = f"KL {Number(group['kl'], group['kl_interval'], '.4f')}" if "kl" in group else "only planned"
+        return f"{group['name']}: {group['bits_per_weight']:.3f} bits per weight, {kl}"
+
+    return "\n".join(
+        [
+            *map(of_group, report["groups"]),
+            *(f"{run['name']} was left out. {run['reason']}" for run in report["left_out"]),
+            *(
+                f"{c['name']} ({c['scope']}): {c['verdict']}. {c['measured']}"
+                for c in report["claims"]
+                if c["measured"]
+            ),
+        ]
+    )
