@@ -34,6 +34,7 @@ from harness_kernels.kv import format as kv
 
 AnyCache = kernels.Cache | kernels.PackedCache
 State = tuple[jax.Array, AnyCache | None]
+AnyState = tuple[jax.Array, Any]  # A `State`, or one with a list of caches: see `Decoder.step_apart`.
 Table = Dense | Quantized | SplitTable
 
 
@@ -41,7 +42,7 @@ class Step(NamedTuple):
     """What all layers share in one call."""
 
     rotary: Rotary
-    start: jax.Array
+    start: jax.Array  # The first token's position; or each token's, if each has its own cache.
     real: jax.Array  # How many of the tokens are not padding. What becomes of the others is left open.
     codec: kernels.Codec | None  # That of a packed cache.
 
@@ -62,9 +63,9 @@ class Ends(nnx.Module):
         self.norm = nnx.data(norm)
         self.signs = nnx.data(signs)
 
-    def embed(self, tokens: jax.Array) -> jax.Array:
+    def embed(self, tokens: jax.Array, backend: kernels.Backend = "xla") -> jax.Array:
         x = self.tables["embedding"].take(tokens.reshape(-1)).reshape(*tokens.shape, -1) * self.arch.embedding_scale
-        return x if self.signs is None else rotation.turn(x, self.signs)
+        return x if self.signs is None else rotation.turn(x, self.signs, backend=backend)
 
     def normed(self, x: jax.Array) -> jax.Array:
         """The last layer's output -> the head's input."""
@@ -73,23 +74,38 @@ class Ends(nnx.Module):
 
     def logits(self, x: jax.Array) -> jax.Array:
         """The last layer's output [..., hidden] -> [..., vocabulary]."""
-        normed = self.normed(x).reshape(1, -1, self.arch.hidden)
-        logits = self.tables[self.arch.tables[-1]](normed, jnp.zeros(1, jnp.int32))
-        return logits.reshape(*x.shape[:-1], -1) / self.arch.logit_divisor
+        return self.head(self.normed(x))
+
+    def head(self, normed: jax.Array) -> jax.Array:
+        logits = self.tables[self.arch.tables[-1]](normed.reshape(1, -1, self.arch.hidden), jnp.zeros(1, jnp.int32))
+        return logits.reshape(*normed.shape[:-1], -1) / self.arch.logit_divisor
 
 
-def _advance(block: Block, layer: jax.Array, state: State, step: Step, tap: Tap = untouched) -> State:
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array, cache: Any, layer: jax.Array, step: Step
+) -> AnyState:
+    if cache is None:
+        return kernels.attention(q, k, v, window), None
+    if isinstance(cache, kernels.Cache):
+        return kernels.cached_attention(q, k, v, window, cache, layer, step.start)
+    if isinstance(cache, kernels.PackedCache):
+        assert step.codec is not None
+        return kernels.packed_attention(q, k, v, window, step.codec, cache, layer, step.start, step.real)
+    results = []
+    for i, own in enumerate(cache):
+        # Padding stands past the end of its cache and sees only itself, so it writes nothing and reads next to nothing.
+        real, token = i < step.real, np.s_[:, i : i + 1]
+        its = step._replace(start=jnp.where(real, step.start[i], own.capacity), real=jnp.int32(real))
+        results.append(_attend(q[token], k[token], v[token], jnp.where(real, window, 1), own, layer, its))
+    return jnp.concatenate([mixed for mixed, _ in results], axis=1), [own for _, own in results]
+
+
+def _advance(block: Block, layer: jax.Array, state: AnyState, step: Step, tap: Tap = untouched) -> AnyState:
     x, cache = state
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array) -> jax.Array:
         nonlocal cache
-        if cache is None:
-            return kernels.attention(q, k, v, window)
-        if isinstance(cache, kernels.Cache):
-            mixed, cache = kernels.cached_attention(q, k, v, window, cache, layer, step.start)
-        else:
-            assert step.codec is not None
-            mixed, cache = kernels.packed_attention(q, k, v, window, step.codec, cache, layer, step.start, step.real)
+        mixed, cache = _attend(q, k, v, window, cache, layer, step)
         return mixed
 
     x = block(x, step.rotary, attend, tap)
@@ -99,6 +115,12 @@ def _advance(block: Block, layer: jax.Array, state: State, step: Step, tap: Tap 
 def _summed(name: str, value: jax.Array) -> jax.Array:
     """A device has only some heads and some of the inner axis, so these two outputs are partial sums."""
     return jax.lax.psum(value, AXIS) if name in ("o", "mlp_out") else value
+
+
+def _cache_specs(cache: Any) -> Any:
+    if isinstance(cache, list):
+        return list(map(_cache_specs, cache))
+    return by_packed_head(cache) if isinstance(cache, kernels.PackedCache) else BY_KV_HEAD
 
 
 def _settings(arch: Architecture) -> fused.Settings:
@@ -136,7 +158,7 @@ class Tower(nnx.Module):
         stacks = (stack for matrix in self.matrices.values() for stack in matrix.stacks)
         return self.mesh is None and fused.can_run(s.format for s in stacks if isinstance(s, kernels.Packed))
 
-    def __call__(self, state: State, step: Step) -> State:
+    def __call__(self, state: AnyState, step: Step) -> AnyState:
         x, cache = state
         if self.is_fused:
             matrices = {name: fused.Matrix(m.stacks, m.stack, m.place) for name, m in self.matrices.items()}  # type: ignore[arg-type]
@@ -144,12 +166,12 @@ class Tower(nnx.Module):
             return fused.run(x, step.rotary, cache, step.start, step.real, matrices, self.vectors, settings, step.codec)
         if self.mesh is None:
             return self._loop(state, step, untouched)
-        states = (WHOLE, by_packed_head(cache) if isinstance(cache, kernels.PackedCache) else BY_KV_HEAD)
+        states = (WHOLE, _cache_specs(cache))
         steps: Any = (WHOLE, WHOLE, WHOLE, step.codec and by_packed_head(step.codec))
         loop = functools.partial(Tower._loop, tap=_summed)
         return on_each(self.mesh, loop, (self.specs(), states, Step(*steps)), states)(self, state, step)
 
-    def _loop(self, state: State, step: Step, tap: Tap) -> State:
+    def _loop(self, state: AnyState, step: Step, tap: Tap) -> AnyState:
         return jax.lax.fori_loop(
             0, self.arch.layers, lambda i, state: _advance(self.layer(i), i, state, step, tap), state
         )
@@ -198,13 +220,34 @@ class Decoder(nnx.Module):
         length = start + t if length is None else length
         rotary = self.arch.rope.rotary(self.arch.head_dim, start + jnp.arange(t), length)
         step, lends = Step(rotary, start, length - start, self.codec), cache is None and self.codec is not None
-        state: State = (self.ends.embed(tokens), self.empty_cache(len(tokens), t) if lends else cache)
-        if isinstance(self.layers, Tower):
-            state = self.layers(state, step)
-        else:
-            for i, block in enumerate(self.layers):
-                state = _advance(block, jnp.int32(i), state, step)
+        state = self._through((self._embedded(tokens), self.empty_cache(len(tokens), t) if lends else cache), step)
         return (state[0], None) if lends else state
+
+    def step_apart(
+        self, tokens: jax.Array, caches: list[AnyCache], positions: jax.Array, real: jax.Array
+    ) -> tuple[jax.Array, list[AnyCache]]:
+        """Appends a token to each of several sequences, which share the products but have a cache each.
+
+        Only the first `real` count. The others are padding, and their caches stay as they are.
+
+        Returns:
+            The logits [sequences, vocabulary], and the caches.
+        """
+        rotary = self.arch.rope.rotary(self.arch.head_dim, positions, positions[:, None, None] + 1)
+        x, caches = self._through((self._embedded(tokens[None]), caches), Step(rotary, positions, real, self.codec))
+        # XLA orders a sum by the shapes around it. Taken one by one, a token gets the same bits in any company.
+        return self.ends.head(jax.lax.map(self.ends.normed, x[0])), caches
+
+    def _embedded(self, tokens: jax.Array) -> jax.Array:
+        """Unlike XLA's, the library's rotation gives a token the same bits in calls of any shape."""
+        return self.ends.embed(tokens, "cpu" if self.is_fused else "xla")
+
+    def _through(self, state: AnyState, step: Step) -> AnyState:
+        if isinstance(self.layers, Tower):
+            return self.layers(state, step)
+        for i, block in enumerate(self.layers):
+            state = _advance(block, jnp.int32(i), state, step)
+        return state
 
     def with_codec(self, codec: kernels.Codec | None) -> "Decoder":
         """The same weights with another cache; None is the 16-bit one."""

@@ -7,7 +7,9 @@ import numpy as np
 
 import harness_kernels as kernels
 from harness.models.decoder import AnyCache, Decoder
-from harness.models.prefill import FUSED_CHUNK, PREFILL_CHUNK, cache_capacity
+from harness.models.prefill import cache_capacity, prefill_chunk
+
+GREEDY_BELOW = 1e-6  # A temperature.
 
 
 def next_logits(
@@ -27,7 +29,7 @@ class Generator:
         self.capacity = cache_capacity(positions)
         self._cache = decoder.empty_cache(batch, self.capacity)
         self._position = 0
-        self._chunk = min(FUSED_CHUNK, self.capacity) if decoder.is_fused else PREFILL_CHUNK
+        self._chunk = prefill_chunk(self.capacity, decoder.is_fused)
         self._weights, structure = jax.tree.flatten(decoder)  # Flattening at each step would cost more than it.
 
         def run(
@@ -62,7 +64,7 @@ class Generator:
 
 def sample(logits: np.ndarray, rng: np.random.Generator, temperature: float = 1.0) -> np.ndarray:
     """A token for each row of [batch, vocabulary]; the likeliest at a temperature of about 0."""
-    if temperature < 1e-6:
+    if temperature < GREEDY_BELOW:
         return logits.argmax(-1)
     totals = np.exp((logits - logits.max(-1, keepdims=True)) / temperature).cumsum(-1, dtype=np.float64)
     return np.array([np.searchsorted(row, rng.random() * row[-1], side="right") for row in totals])

@@ -12,6 +12,10 @@ def cache_capacity(positions: int) -> int:
     return round_up(positions, PREFILL_CHUNK)
 
 
+def prefill_chunk(capacity: int, fused: bool) -> int:
+    return min(FUSED_CHUNK, capacity) if fused else PREFILL_CHUNK
+
+
 def expert_tiles(choices: int, experts: int) -> tuple[int, int]:
     """How many tiles hold any routing of so many choices, with one expert to a tile; and their size."""
     if choices <= experts:

@@ -22,10 +22,14 @@ def block_size(width: int) -> int:
     return math.gcd(width, _LARGEST_BLOCK)
 
 
-def turn(x: jax.Array, signs: jax.Array, axis: int = -1, back: bool = False) -> jax.Array:
+def turn(
+    x: jax.Array, signs: jax.Array, axis: int = -1, back: bool = False, backend: kernels.Backend = "xla"
+) -> jax.Array:
     """Random signs and then a block Hadamard rotation along a negative axis; or their inverse."""
     signs, block = signs.astype(jnp.float32).reshape(-1, *[1] * (-1 - axis)), block_size(len(signs))
-    return kernels.hadamard(x, block, axis) * signs if back else kernels.hadamard(x * signs, block, axis)
+    if back:
+        return kernels.hadamard(x, block, axis, backend=backend) * signs
+    return kernels.hadamard(x * signs, block, axis, backend=backend)
 
 
 def turn_weights(weights: Mapping[str, np.ndarray], signs: np.ndarray, back: bool = False) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """A model's tokenizer, chat template and special tokens."""
 
 import functools
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from harness.errors import InputError
 from harness.models import source
 
 _DECODING_CONTEXT = 8  # Some tokenizers drop the space before a text's first token.
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
@@ -39,32 +41,51 @@ class Tokenizer:
     def _start_text(self) -> str:
         return self.backend.decode(self.start_token, clean_up_tokenization_spaces=False)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any] = {}) -> list[int]:
         """The prompt for the assistant's next turn."""
+        return self.encode(self.chat_text(messages, variables))
+
+    def chat_text(
+        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any] = {}, *, new_turn: bool = True
+    ) -> str:
+        """`variables` go to the template. Without a new turn, the last message is left open to be continued."""
+        import jinja2
+
         if not self.backend.chat_template:
             raise InputError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
-        return self.encode(self.backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        apply, turn = (
+            self.backend.apply_chat_template,
+            "add_generation_prompt" if new_turn else "continue_final_message",
+        )
+        # transformers would take some names as its own options, one of which replaces the template.
+        taken = {*inspect.signature(apply).parameters, "self", "messages", "conversations"}
+        if reserved := sorted(taken & variables.keys()):
+            raise InputError(f"{reserved[0]!r} cannot be set as a variable of the chat template. Leave it out.")
+        try:
+            return apply(messages, tokenize=False, **{turn: True}, **variables)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise InputError(f"The model's chat template refuses these messages: {error}") from None
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self.backend.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
+        return self.backend.decode(tokens, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of the tokens that follow a prompt, in whole characters."""
-        seen = list(prompt[-_DECODING_CONTEXT:])
-        shown = len(self.decode(seen))
-        for token in tokens:
-            seen.append(token)
-            text = self.decode(seen).rstrip("\N{REPLACEMENT CHARACTER}")
-            yield text[shown:]
-            shown = max(shown, len(text))
-        yield self.decode(seen)[shown:]
+        text = TextStream(self, prompt)
+        yield from map(text.add, tokens)
+        yield text.flush()
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """By their names."""
+        return {token.content: number for number, token in self.backend.added_tokens_decoder.items() if token.special}
 
     @property
     def start_token(self) -> int:
         """What comes before a new document."""
         return next((t for t in (self.backend.bos_token_id, self.backend.eos_token_id) if t is not None), 0)
 
-    @property
+    @functools.cached_property
     def stop_tokens(self) -> set[int]:
         stops = {self.backend.eos_token_id}
         for name in (source.CONFIG, "generation_config.json"):
@@ -72,3 +93,31 @@ class Tokenizer:
                 listed = source.read_json(self._folder / name).get("eos_token_id")
                 stops.update(listed if isinstance(listed, list) else [listed])
         return stops - {None}
+
+
+class TextStream:
+    """Decodes tokens one by one. A token's text depends on its neighbours, so the last few are decoded with it."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), *, special_tokens: bool = False) -> None:
+        self._decode = functools.partial(tokenizer.decode, special_tokens=special_tokens)
+        self._tokens = list(before[-_DECODING_CONTEXT:])
+        while self._tokens and self._decode(self._tokens).startswith(_BROKEN):  # It was cut inside a character.
+            del self._tokens[0]
+        self._whole = len(self._tokens)  # So many of them end with a character.
+        self._shown = len(self._decode(self._tokens))
+
+    def add(self, token: int) -> str:
+        """The characters that this token completes."""
+        self._tokens.append(token)
+        text = self._decode(self._tokens)
+        piece = text.rstrip(_BROKEN)[self._shown :]
+        self._shown += len(piece)
+        if not text.endswith(_BROKEN):
+            if latest := self._decode(self._tokens[self._whole :]):
+                self._tokens, self._shown = self._tokens[self._whole :], len(latest)
+            self._whole = len(self._tokens)
+        return piece
+
+    def flush(self) -> str:
+        """At the end, bytes that never became a character."""
+        return self._decode(self._tokens)[self._shown :]

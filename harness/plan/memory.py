@@ -312,12 +312,13 @@ def serving_bytes(
     cards: int,
     positions: int,
     codec: Codec | None = None,
+    batch: int = 1,
 ) -> int:
-    """What the plan gives each card for one sequence of a finished artifact, on a machine with so many cards."""
+    """What the plan gives each card for some sequences of a finished artifact, on a machine with so many cards."""
     count = arch.shards if arch.shards <= cards else 1
     table = tables.nbytes(arch.vocabulary, arch.hidden) if tables else 2 * arch.vocabulary * arch.hidden
-    packed = caches.extent(arch, positions, 1).nbytes(codec) if codec else None
-    parts = holdings.parts(arch, count, holdings.blocks(arch, count, blocks), table, positions, 1, packed)
+    packed = caches.extent(arch, positions, batch).nbytes(codec) if codec else None
+    parts = holdings.parts(arch, count, holdings.blocks(arch, count, blocks), table, positions, batch, packed)
     return sum(parts.values()) + devices.GPU_OVERHEAD
 
 

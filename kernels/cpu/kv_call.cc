@@ -3,11 +3,11 @@
 namespace harness {
 namespace {
 
-constexpr size_t kNumbers = 8, kArrays = 8;
+constexpr size_t kNumbers = 8;
 
 template <ffi::DataType kType, typename T>
 bool Take(ffi::RemainingArgs arrays, size_t index, std::initializer_list<int64_t> shape, const T*& data) {
-  const auto array = arrays.get<ffi::Buffer<kType>>(arrays.size() - kArrays + index);
+  const auto array = arrays.get<ffi::Buffer<kType>>(arrays.size() - kCodecArrays + index);
   if (!array.has_value() || !HasShape(*array, shape)) return false;
   data = array->element_count() ? array->typed_data() : nullptr;
   return true;
@@ -35,7 +35,7 @@ bool ReadFormat(ffi::Span<const int64_t> format, int64_t dim, PackedCache& c) {
 }
 
 bool ReadArrays(ffi::RemainingArgs arrays, int64_t heads, int64_t dim, PackedCache& c) {
-  bool fits = arrays.size() >= kArrays && Take<ffi::S32>(arrays, 0, {c.layers, 2}, c.rows) &&
+  bool fits = arrays.size() >= kCodecArrays && Take<ffi::S32>(arrays, 0, {c.layers, 2}, c.rows) &&
               Take<ffi::F32>(arrays, 1, {c.strides() + (c.span == 1) * c.page, dim}, c.turns);
   for (int side = 0; side < 2 && fits; ++side) {
     Coder& coder = c.coders[side];

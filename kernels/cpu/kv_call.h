@@ -6,6 +6,8 @@
 
 namespace harness {
 
+constexpr size_t kCodecArrays = 8;
+
 // `format` and the last of `arrays` are from `describe` in kv/cpu.py.
 const char* UsePackedCache(ffi::AnyBuffer old_words, ffi::AnyBuffer old_exact, ffi::AnyBuffer words,
                            ffi::AnyBuffer exact, ffi::RemainingArgs arrays, ffi::Span<const int64_t> format,

@@ -81,6 +81,20 @@ class Pass {
     }
   }
 
+  void AttendTo(int64_t number, const Workers& workers) const {
+    const Sequences& cache = l_.caches[number];
+    const int64_t queries = number * a_.heads * a_.head_dim, keys = number * a_.kv_heads * a_.head_dim;
+    harness::Attention own = cache.attention;
+    own.q = q_ + queries;
+    own.k = k_ + keys;
+    own.v = v_ + keys;
+    own.out = mixed_ + queries;
+    own.keys = static_cast<char*>(own.keys) + layer_ * cache.stride;
+    own.values = static_cast<char*>(own.values) + layer_ * cache.stride;
+    own.window = std::max(l_.windows[layer_], 0);
+    cache.packed ? AttendPacked(own, *cache.packed, layer_, own.t, workers) : Attend(own, workers);
+  }
+
   // It leaves the MLP's input in `normed_`.
   void Attention() {
     const int64_t hidden = l_.hidden;
@@ -96,15 +110,13 @@ class Pass {
       Position(k_, a_.kv_heads, l_.k_norm, token, 1);
     });
 
-    harness::Attention own = a_;
-    own.q = q_;
-    own.k = k_;
-    own.v = v_;
-    own.out = mixed_;
-    own.keys = static_cast<char*>(a_.keys) + layer_ * l_.cache_stride;
-    own.values = static_cast<char*>(a_.values) + layer_ * l_.cache_stride;
-    own.window = std::max(l_.windows[layer_], 0);
-    l_.packed ? AttendPacked(own, *l_.packed, layer_, a_.t, workers_) : Attend(own, workers_);
+    // The threads share out the caches or each one's heads, whichever keeps more of them at work.
+    const int64_t caches = l_.caches.size();
+    if (caches > 1 && caches >= std::min(workers_.threads(), a_.kv_heads)) {
+      ForEach(caches, kPage * a_.heads * a_.head_dim, [&](int64_t i) { AttendTo(i, workers_.Alone()); });
+    } else {
+      for (int64_t i = 0; i < caches; ++i) AttendTo(i, workers_);
+    }
 
     Plan(kO, 0, tokens_, mixed_, out_);
     MultiplyPlanned();

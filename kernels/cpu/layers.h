@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "kv.h"
@@ -19,6 +20,13 @@ struct Matrix {
   int64_t count;
 };
 
+// Some tokens of a call, and the cache that they go to.
+struct Sequences {
+  Attention attention;                // Their shapes and start, and the first layer's keys and values.
+  int64_t stride;                     // Bytes from one layer's keys or values to the next's.
+  std::optional<PackedCache> packed;  // If there is one, it is the cache.
+};
+
 struct Layers {
   float* stream;           // [batch, t, hidden]. The first `length` positions of each sequence are updated.
   const float *cos, *sin;  // [t, head_dim / 2]
@@ -27,9 +35,8 @@ struct Layers {
   const float *q_norm, *k_norm;            // [layers, head_dim], or null
   const float* router;                     // [layers, experts, hidden], or null
   const int32_t* windows;                  // [layers]
-  Attention attention;                     // The shapes, with `t` as `length`; and the first layer's cache.
-  int64_t cache_stride;                    // Bytes from one layer's keys or values to the next's.
-  const PackedCache* packed;               // If not null, it is the cache.
+  Attention attention;                     // The shapes, with `t` as `length`.
+  std::vector<Sequences> caches;           // One for all tokens, or one for each.
   int64_t layers, t, hidden, inner, active_experts;
   float epsilon, attention_scale, residual_scale;
   bool normalize_gates;

@@ -65,15 +65,53 @@ const char* ReadMatrices(ffi::RemainingArgs arrays, Numbers counts, Numbers numb
   return nullptr;
 }
 
+// Returns what is wrong, or null.
+const char* ReadCache(ffi::AnyBuffer old_keys, ffi::AnyBuffer old_values, ffi::AnyBuffer keys, ffi::AnyBuffer values,
+                      ffi::RemainingArgs arrays, Numbers format, int64_t layers, Sequences& cache) {
+  Attention& a = cache.attention;
+  if (a.start < 0) return "the start is negative";
+  const bool packed = keys.element_type() == ffi::U32;
+  const char* problem =
+      packed ? UsePackedCache(old_keys, old_values, keys, values, arrays, format, a, cache.packed.emplace())
+             : UseCache(old_keys, old_values, keys, values, a);
+  if (problem) return problem;
+  if ((packed ? cache.packed->layers : keys.dimensions()[0]) != layers) return "the cache has another number of layers";
+  cache.stride = packed ? 0 : keys.size_bytes() / layers;
+  return nullptr;
+}
+
+// The caches of the tokens after the first, each as its two arrays. They come before a packed cache's codec.
+const char* ReadFurtherCaches(ffi::RemainingArgs arrays, ffi::RemainingRets results, const int32_t* starts,
+                              Numbers format, Layers& l) {
+  const Sequences first = l.caches[0];
+  const size_t behind = results.size() + (first.packed ? kCodecArrays : 0);
+  if (arrays.size() < behind) return "a cache is missing";
+  for (int64_t token = 1; token < l.attention.t; ++token) {
+    const size_t result = 2 * (token - 1), array = arrays.size() - behind + result;
+    const auto old_keys = arrays.get<ffi::AnyBuffer>(array), old_values = arrays.get<ffi::AnyBuffer>(array + 1);
+    auto keys = results.get<ffi::AnyBuffer>(result), values = results.get<ffi::AnyBuffer>(result + 1);
+    if (!old_keys.has_value() || !old_values.has_value() || !keys.has_value() || !values.has_value() ||
+        ((*keys)->element_type() == ffi::U32) != first.packed.has_value()) {
+      return "the caches are not of one kind";
+    }
+    Sequences& cache = l.caches.emplace_back(first);
+    cache.attention.start = starts[token];
+    const char* problem = ReadCache(*old_keys, *old_values, **keys, **values, arrays, format, l.layers, cache);
+    if (problem) return problem;
+  }
+  return nullptr;
+}
+
 // A packed cache has its words as `keys`, its exact tokens as `values`, and the rest at the end of `arrays`.
+// If `start` is a vector, each token has a cache of its own.
 ffi::Error Run(ffi::ThreadPool pool, ffi::AnyBuffer old_keys, ffi::AnyBuffer old_values, ffi::BufferR3<ffi::F32> x,
-               ffi::BufferR2<ffi::F32> cos, ffi::BufferR2<ffi::F32> sin, ffi::BufferR0<ffi::S32> start,
+               ffi::BufferR2<ffi::F32> cos, ffi::BufferR2<ffi::F32> sin, ffi::Buffer<ffi::S32> start,
                ffi::BufferR0<ffi::S32> length, ffi::BufferR1<ffi::S32> windows, Vectors attention_norm,
                Vectors mlp_norm, Vectors q_norm, Vectors k_norm, Vectors router, ffi::RemainingArgs arrays,
                ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values, ffi::ResultBufferR3<ffi::F32> out,
-               Numbers counts, Numbers numbers, Numbers format, int32_t heads, int32_t kv_heads, int32_t inner,
-               int32_t experts, int32_t active_experts, float epsilon, float attention_scale, float residual_scale,
-               bool normalize_gates, int64_t lanes) {
+               ffi::RemainingRets further, Numbers counts, Numbers numbers, Numbers format, int32_t heads,
+               int32_t kv_heads, int32_t inner, int32_t experts, int32_t active_experts, float epsilon,
+               float attention_scale, float residual_scale, bool normalize_gates, int64_t lanes) {
   Layers l{};
   Attention& a = l.attention;
   a.batch = x.dimensions()[0];
@@ -83,7 +121,6 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::AnyBuffer old_keys, ffi::AnyBuffer old
   a.heads = heads;
   a.kv_heads = kv_heads;
   a.head_dim = 2 * cos.dimensions()[1];
-  a.start = *start.typed_data();
   l.layers = windows.dimensions()[0];
   l.inner = inner;
   l.active_experts = active_experts;
@@ -96,7 +133,10 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::AnyBuffer old_keys, ffi::AnyBuffer old
   l.windows = windows.typed_data();
   l.stream = out->typed_data();
 
-  const bool fits = kv_heads > 0 && heads % kv_heads == 0 && l.layers > 0 && a.start >= 0 &&
+  const bool apart = start.dimensions().size() > 0;
+  const bool fits = kv_heads > 0 && heads % kv_heads == 0 && l.layers > 0 &&
+                    static_cast<int64_t>(further.size()) == (apart ? 2 * (l.t - 1) : 0) &&
+                    (!apart || (HasShape(start, {l.t}) && a.batch == 1 && keys->element_count())) &&
                     HasShape(*out, {a.batch, l.t, l.hidden}) && HasShape(cos, {l.t, a.head_dim / 2}) &&
                     HasShape(sin, {l.t, a.head_dim / 2}) &&
                     Optional(attention_norm, {l.layers, l.hidden}, l.attention_norm) && l.attention_norm &&
@@ -105,27 +145,24 @@ ffi::Error Run(ffi::ThreadPool pool, ffi::AnyBuffer old_keys, ffi::AnyBuffer old
                     Optional(k_norm, {l.layers, a.head_dim}, l.k_norm) &&
                     Optional(router, {l.layers, experts, l.hidden}, l.router) &&
                     (l.router ? active_experts > 0 && active_experts <= experts : experts == 1);
-  if (!fits) return Invalid("the shapes of the arrays disagree, or the start is negative");
+  if (!fits) return Invalid("the shapes of the arrays disagree");
   if (const char* problem = ReadMatrices(arrays, counts, numbers, experts, WidestBuild(lanes), l)) {
     return Invalid(problem);
   }
 
   Scratch<float> scratch;
-  PackedCache packed{};
-  if (keys->element_type() == ffi::U32) {
-    const char* problem = UsePackedCache(old_keys, old_values, *keys, *values, arrays, format, a, packed);
-    if (!problem && packed.layers != l.layers) problem = "the cache has another number of layers";
-    for (int64_t layer = 0; layer < l.layers && !problem; ++layer) problem = CheckFields(packed, a, layer);
-    if (problem) return Invalid(problem);
-    l.packed = &packed;
-  } else if (!keys->element_count()) {
-    UseScratchCache(scratch, a);
-  } else if (const char* problem = UseCache(old_keys, old_values, *keys, *values, a)) {
-    return Invalid(problem);
-  } else if (keys->dimensions()[0] != l.layers) {
-    return Invalid("the cache has another number of layers");
+  Attention& first = l.caches.emplace_back(Sequences{a, 0, {}}).attention;
+  first.start = *start.typed_data();
+  first.t = apart ? 1 : a.t;
+  if (keys->element_type() != ffi::U32 && !keys->element_count()) {
+    UseScratchCache(scratch, first);
   } else {
-    l.cache_stride = keys->size_bytes() / l.layers;
+    const char* problem = ReadCache(old_keys, old_values, *keys, *values, arrays, format, l.layers, l.caches[0]);
+    for (int64_t layer = 0; l.caches[0].packed && layer < l.layers && !problem; ++layer) {
+      problem = CheckFields(*l.caches[0].packed, a, layer);
+    }
+    if (!problem && apart) problem = ReadFurtherCaches(arrays, further, start.typed_data(), format, l);
+    if (problem) return Invalid(problem);
   }
   std::copy_n(x.typed_data(), x.element_count(), l.stream);
   if (a.batch * a.t > 0) HARNESS_CHOOSE(RunLayers, lanes)(l, Workers(pool));
@@ -143,7 +180,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_layers, Run,
                                   .Arg<ffi::BufferR3<ffi::F32>>()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
-                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
                                   .Arg<ffi::BufferR0<ffi::S32>>()
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Arg<Vectors>()
@@ -155,6 +192,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_layers, Run,
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .RemainingRets()
                                   .Attr<Numbers>("counts")
                                   .Attr<Numbers>("numbers")
                                   .Attr<Numbers>("format")

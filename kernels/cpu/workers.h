@@ -30,6 +30,9 @@ class Workers {
 
   int64_t threads() const { return threads_; }
 
+  // The calling thread and no other, for loops inside the body of a loop.
+  Workers Alone() const { return Workers(pool_, 1); }
+
   // Calls `body(begin, end)` on ranges that cover 0 ... count, and returns when all are done.
   // `cycles` is a rough cost of one item. The ranges vary from run to run, so no result may depend on them.
   template <typename Body>
@@ -46,6 +49,8 @@ class Workers {
   using Task = std::function<void(int64_t, int64_t, int64_t)>;
 
  private:
+  Workers(xla::ffi::ThreadPool& pool, int64_t threads) : pool_(pool), threads_(threads) {}
+
   void Run(int64_t count, int64_t cycles, Task body) const;
   void Share(int64_t count, int64_t cycles, int64_t threads, Task body) const noexcept;
 

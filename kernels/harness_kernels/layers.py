@@ -24,6 +24,8 @@ from harness_kernels.product import cpu, variants
 _MATRICES = ("q", "k", "v", "o", "gate", "up", "down")
 _VECTORS = ("attention_norm", "mlp_norm", "q_norm", "k_norm", "router")
 
+AnyCache = Cache | PackedCache
+
 
 class Matrix(NamedTuple):
     """One matrix of every layer. An expert lies at `place` in `stacks[stack]`; `stack` is -1 if it is pruned."""
@@ -53,7 +55,7 @@ def can_run(formats: Iterable[Format]) -> bool:
 def run(
     x: jax.Array,
     rotary: tuple[jax.Array, jax.Array],
-    cache: Cache | PackedCache | None,
+    cache: AnyCache | list[AnyCache] | None,
     start: jax.Array,
     length: jax.Array,
     matrices: Mapping[str, Matrix],
@@ -62,14 +64,15 @@ def run(
     codec: Codec | None = None,
     *,
     lanes: int = 16,
-) -> tuple[jax.Array, Cache | PackedCache | None]:
+) -> tuple[jax.Array, AnyCache | list[AnyCache] | None]:
     """The last layer's output, and the cache with these tokens in it.
 
     Args:
         x: float32 [batch, t, hidden].
         rotary: cosines and sines, each with `t * head_dim / 2` values.
-        cache: as for `cached_attention` or `packed_attention`; None for whole sequences.
-        start: the position of the first token in the cache.
+        cache: as for `cached_attention` or `packed_attention`; None for whole sequences. Or, for a batch of one, a
+            list of like caches with one for each token: the tokens then belong to different sequences.
+        start: the position of the first token in the cache; with a list, that of each token in its own.
         length: how many of the `t` tokens are not padding. The others cost nothing, and come back unchanged.
         matrices: q, k, v, o, gate, up and down.
         vectors: each with a leading layer axis. `attention_norm` and `mlp_norm`; and, where the model has them,
@@ -89,21 +92,27 @@ def run(
             configs = (cpu.configured(1, m, one, variants.bound(one, "cpu", entries, m), lanes) for m in (1, usual))
             its_arrays, its_numbers = cpu.describe(one, *configs)
             arrays, numbers = arrays + its_arrays, numbers + its_numbers
-    if isinstance(cache, PackedCache):
+    caches = cache if isinstance(cache, list) else [cache] if cache else []
+    held = [array for one in caches for array in _written(one)] or [jnp.zeros(0), jnp.zeros(0)]
+    coders, format = list[jax.Array](), np.zeros(0, np.int64)
+    if caches and isinstance(caches[0], PackedCache):
         if codec is None:
             raise ValueError("a packed cache needs its codec")
-        held, (coders, format) = (cache.words, cache.exact), kv.describe(codec, cache)
-    else:
-        held, coders, format = cache or (jnp.zeros(0), jnp.zeros(0)), [], np.zeros(0, np.int64)
-    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (*held, x)]
-    first, second, y = native.kernel("harness_layers", results, aliases={0: 0, 1: 1} if cache else None)(
-        *held,
+        coders, format = kv.describe(codec, caches[0])
+    operands = [
+        *held[:2],
         x,
         *(part.reshape(t, -1) for part in rotary),
         *(jnp.asarray(integers, jnp.int32) for integers in (start, length, settings.windows)),
         *(vectors.get(name, nothing) for name in _VECTORS),
         *tables,
         *arrays,
+    ]
+    aliases = {0: 0, 1: 1} | {len(operands) + i: 3 + i for i in range(len(held) - 2)}
+    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (*held[:2], x, *held[2:])]
+    first, second, y, *further = native.kernel("harness_layers", results, aliases=aliases if caches else None)(
+        *operands,
+        *held[2:],
         *coders,
         counts=np.array([len(matrices[name].stacks) for name in _MATRICES], np.int64),
         numbers=np.array(numbers, np.int64),
@@ -119,6 +128,16 @@ def run(
         normalize_gates=settings.normalize_gates,
         lanes=np.int64(lanes),
     )
+    held = [first, second, *further]
+    filled = [_holding(one, *held[2 * i : 2 * i + 2]) for i, one in enumerate(caches)]
+    return y, filled if isinstance(cache, list) else filled[0] if caches else None
+
+
+def _written(cache: AnyCache) -> tuple[jax.Array, jax.Array]:
+    return (cache.words, cache.exact) if isinstance(cache, PackedCache) else cache
+
+
+def _holding(cache: AnyCache, first: jax.Array, second: jax.Array) -> AnyCache:
     if isinstance(cache, PackedCache):
-        return y, dataclasses.replace(cache, words=first, exact=second)
-    return y, cache and Cache(first, second)
+        return dataclasses.replace(cache, words=first, exact=second)
+    return Cache(first, second)

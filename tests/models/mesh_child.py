@@ -13,6 +13,7 @@ import numpy as np
 
 from harness.evaluate import quality
 from harness.models import artifact, loading
+from harness.models.batch import Batch
 from harness.models.generation import Generator
 from harness_kernels import CacheFormat
 from harness_kernels.kv import samples
@@ -27,6 +28,15 @@ def results(folder):
     generator = Generator(decoder, tokens.shape[1], len(tokens))
     logits = [generator.start(tokens[:, :PROMPT]), *map(generator.step, tokens.T[PROMPT:])]
     return model, decoder, tokens, np.stack(logits, 1)
+
+
+def in_slots(decoder, tokens):
+    """One step of two sequences, of which the second is two tokens further on."""
+    batch = Batch(decoder, 2, tokens.shape[1])
+    slots, lengths = [batch.claim(()), batch.claim(())], (PROMPT, PROMPT + 2)
+    for slot, row, length in zip(slots, tokens, lengths, strict=True):
+        batch.read(slot, row[:length].tolist())
+    return batch.step(slots, tokens[(0, 1), lengths].tolist())
 
 
 def through_packed_cache(decoder, tokens):
@@ -57,6 +67,7 @@ def main(folders):
         if number == 0:
             reference = np.zeros((*tokens.shape, model.arch.hidden), np.float32)
             found["loss"] = quality.score(decoder, model.bound_ends(), reference, tokens, "Scoring")["loss"]
+            found["slots"] = in_slots(decoder, tokens)
             found["packed"], found["word_bytes"] = through_packed_cache(decoder, tokens)
         np.savez(folder / "results.npz", **found)
 

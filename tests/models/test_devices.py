@@ -108,6 +108,7 @@ def check_case(folder, case):
     np.testing.assert_allclose(found["logits"], alone, atol=0.01)
     np.testing.assert_allclose(found["logits"], expected[:, mesh_child.PROMPT - 1 :], atol=0.04)
     if "loss" in found:
+        np.testing.assert_allclose(found["slots"], alone[(0, 1), (1, 3)], atol=0.01)
         losses = -np.take_along_axis(scipy.special.log_softmax(expected, -1)[:, :-1], tokens[:, 1:, None], -1)
         np.testing.assert_allclose(found["loss"], losses.mean((1, 2)), atol=1e-3)
     if "packed" in found:

@@ -1,0 +1,133 @@
+"""Sequences that start and end at different times, and decode together.
+
+Each has a slot, which is a cache of its own. A prompt is read alone, in chunks whose borders do not depend on the other
+slots. A step of decoding runs any of the slots through the matrices at once.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from harness.models.decoder import AnyCache, Decoder, Ends
+from harness.models.prefill import cache_capacity, prefill_chunk
+
+_LOGIT_ROWS = 16
+_head = jax.jit(Ends.logits)
+
+
+def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
+
+
+class Batch:
+    """It compiles one program for prompts, and one for each power of two of slots in a step."""
+
+    def __init__(self, decoder: Decoder, size: int, positions: int, *, reuse: bool = True) -> None:
+        """With `reuse`, what a free slot holds of a prompt is not read again, provided that this changes no bit."""
+        self.size, self.capacity = size, cache_capacity(positions)
+        self.chunk = prefill_chunk(self.capacity, decoder.is_fused)
+        self._decoder = decoder
+        # A packed cache cannot step back, and these scalings turn a key by the length that its sequence had.
+        exact = decoder.is_fused and not decoder.codec and decoder.arch.rope.rope_type not in ("dynamic", "longrope")
+        self.reuses = reuse and exact
+        self._weights, structure = jax.tree.flatten(decoder)  # Flattening at each step would cost more than it.
+
+        def read(
+            weights: list[jax.Array], cache: AnyCache, tokens: jax.Array, start: jax.Array, length: jax.Array
+        ) -> tuple[jax.Array, jax.Array, AnyCache]:
+            own = jax.tree.unflatten(structure, weights)
+            states, cache = own(tokens[None], cache, start, length)
+            return own.ends.logits(states[0, jnp.minimum(length - start, len(tokens)) - 1]), states[0], cache
+
+        def step(
+            weights: list[jax.Array], caches: list[AnyCache], inputs: jax.Array
+        ) -> tuple[jax.Array, list[AnyCache]]:
+            tokens, positions, real = inputs  # One transfer is quicker than three.
+            return jax.tree.unflatten(structure, weights).step_apart(tokens, caches, positions, real.sum())
+
+        self._read, self._step = jax.jit(read, donate_argnames="cache"), jax.jit(step, donate_argnames="caches")
+        self.reset()
+
+    def reset(self) -> None:
+        """Frees all slots and makes new caches. A call that fails takes its caches with it."""
+        self._caches: list[AnyCache] = []
+        self._caches.extend(self._decoder.empty_cache(1, self.capacity) for _ in range(self.size))
+        self._held: list[list[int]] = [[] for _ in range(self.size)]
+        self.free = list(range(self.size))  # The one that has been free for longest comes first.
+
+    def compile(self) -> None:
+        """Runs each program once, so that no sequence has to wait for the compiler. All slots must be free."""
+        slots = [self.claim(()) for _ in range(self.size)]
+        for slot in 2 * slots[:1] + slots[1:]:  # On a mesh, a new cache and a used one may not share a program.
+            self._held[slot].clear()
+            self.read(slot, [0])
+        for count in sorted({self._width(count) for count in range(1, self.size + 1)}):
+            self.step(slots[:count], [0] * count)
+        for slot in slots:
+            self.release(slot, forget=True)
+
+    def claim(self, prefix: Sequence[int]) -> int:
+        """A free slot, which keeps as much of `prefix` as it holds. `length` tells how much that is."""
+        shared = {slot: _shared(self._held[slot], prefix) if self.reuses else 0 for slot in self.free}
+        # A system prompt in common is no reason to overwrite a recent conversation.
+        slot = max(self.free, key=lambda slot: shared[slot] if 2 * shared[slot] >= len(self._held[slot]) else 0)
+        self.free.remove(slot)
+        del self._held[slot][shared[slot] :]
+        return slot
+
+    def release(self, slot: int, *, forget: bool = False) -> None:
+        if forget:
+            self._held[slot].clear()
+        self.free.append(slot)
+
+    def scrub(self, slot: int) -> None:
+        """Attention gives stale values a weight of 0, which does not cancel those that are not finite."""
+        self._held[slot].clear()
+        self._caches[slot] = self._decoder.empty_cache(1, self.capacity)
+
+    def length(self, slot: int) -> int:
+        return len(self._held[slot])
+
+    def read(self, slot: int, prompt: Sequence[int]) -> tuple[np.ndarray, jax.Array]:
+        """Goes on with a prompt for one chunk.
+
+        Returns:
+            The logits after the last token that was read, and the last layer's output [chunk, hidden].
+        """
+        start, tokens = self.length(slot), np.zeros(self.chunk, np.int32)
+        if not start < len(prompt) <= self.capacity:
+            raise ValueError(f"{len(prompt)} tokens do not continue {start} in a cache of {self.capacity}")
+        part = prompt[start : start + self.chunk]
+        tokens[: len(part)] = part
+        logits, states, self._caches[slot] = self._read(self._weights, self._caches[slot], tokens, start, len(prompt))
+        self._held[slot] += part
+        return np.asarray(logits), states
+
+    def logits(self, states: np.ndarray) -> Iterator[np.ndarray]:
+        """For each row of the last layer's output."""
+        for first in range(0, len(states), _LOGIT_ROWS):
+            part = states[first : first + _LOGIT_ROWS]
+            padded = np.pad(part, ((0, _LOGIT_ROWS - len(part)), (0, 0)))
+            yield from np.asarray(_head(self._decoder.ends, padded))[: len(part)]
+
+    def step(self, slots: Sequence[int], tokens: Sequence[int]) -> np.ndarray:
+        """Appends a token to each of some slots. Returns their next logits, [slots, vocabulary]."""
+        positions = [self.length(slot) for slot in slots]
+        if max(positions) >= self.capacity:
+            raise ValueError(f"a cache of {self.capacity} is full")
+        rows = [*slots, *(slot for slot in range(self.size) if slot not in slots)][: self._width(len(slots))]
+        inputs = np.zeros((3, len(rows)), np.int32)
+        inputs[:, : len(slots)] = tokens, positions, [1] * len(slots)
+        logits, caches = self._step(self._weights, [self._caches[slot] for slot in rows], inputs)
+        for slot, cache in zip(rows, caches, strict=True):
+            self._caches[slot] = cache
+        for slot, token in zip(slots, tokens, strict=True):
+            self._held[slot].append(token)
+        return np.asarray(logits)[: len(slots)]
+
+    def _width(self, count: int) -> int:
+        return min(1 << (count - 1).bit_length(), self.size)

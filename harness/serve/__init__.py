@@ -1,0 +1,1 @@
+"""Many requests on one packed model: continuous batching, and OpenAI's API over it."""

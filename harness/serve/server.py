@@ -1,0 +1,39 @@
+"""The socket, and uvicorn on it."""
+
+import socket
+
+import uvicorn
+from starlette.applications import Starlette
+
+from harness.errors import InputError
+
+_GRACE_SECONDS = 5  # For running requests, once the server is told to end.
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, or one could close just as they reuse it.
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Port 0 takes a free one. Connections wait until the server runs."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # Only if the protocol is named does asyncio turn off Nagle's algorithm, which would hold back tokens.
+        return socket.socket(family, kind, protocol, socket.create_server(address, family=family).detach())
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise InputError(f"Cannot listen on {host} port {port} ({error}). Choose another --host or --port.") from None
+
+
+def url(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+
+def server(app: Starlette) -> uvicorn.Server:
+    """Start it with `run([listener])`."""
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        lifespan="on",
+        log_level="warning",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    return uvicorn.Server(config)

@@ -1,0 +1,94 @@
+"""Slots that decode together, against each sequence alone."""
+
+import jax
+import numpy as np
+import pytest
+import tiny
+
+from harness.models import artifact
+from harness.models.batch import Batch
+from harness.models.generation import Generator
+from harness_kernels import CacheFormat, Format, layers
+from harness_kernels.kv import samples
+
+from .test_fused import model
+
+PROMPTS = [tiny.tokens(length, seed=length).tolist() for length in (40, 3, 29)]
+# Slots join and leave. In a batch of four, three of them make a step with padding.
+STEPS = [(0,), (0, 1, 2), (2, 0, 1), (1, 2, 0), (2,), (0, 1, 2)]
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX is not running on the CPU")
+
+
+def turned(packed):
+    """With a folded rotation, which is applied to the embedding and undone before the head."""
+    ends = packed._ends() | {"signs": np.random.default_rng(0).choice(np.float32([-1, 1]), packed.arch.hidden)}
+    return artifact.PackedModel(packed.arch, packed.formats, packed._block, lambda: ends)
+
+
+def with_packed_cache(decoder):
+    arch, format = decoder.arch, CacheFormat(page=16, sinks=2, span=64)
+    rows = 2 + np.arange(2 * arch.layers).reshape(-1, 2) % 2
+    return decoder.with_codec(samples.codec(format, rows, arch.kv_heads, arch.head_dim))
+
+
+def decoded(batch, steps):
+    """Each sequence's logits. A fourth slot is in the middle of its own work, and lends its cache to the padding."""
+    slots = [batch.claim(()) for _ in range(4)]
+    logits = [[batch.read(slot, prompt)[0]] for slot, prompt in zip(slots, [*PROMPTS, PROMPTS[0]], strict=True)]
+    for step in [*steps, (3,)]:
+        for i, row in zip(step, batch.step([slots[i] for i in step], [len(logits[i]) for i in step]), strict=True):
+            logits[i].append(row)
+    for slot in slots:
+        batch.release(slot, forget=True)
+    return [np.stack(rows) for rows in logits]
+
+
+def together_and_alone(decoder):
+    batch = Batch(decoder, 4, 128)
+    return zip(decoded(batch, STEPS), decoded(batch, [(i,) for step in STEPS for i in step]), strict=True)
+
+
+@on_cpu
+@pytest.mark.parametrize(("family", "packs"), [("qwen2", False), ("granitemoe", False), ("llama", True)])
+def test_fused_layers_give_a_sequence_the_same_bits_in_any_company(family, packs):
+    decoder = turned(model(family)).decoder()
+    decoder = with_packed_cache(decoder) if packs else decoder
+    found = list(together_and_alone(decoder))
+    for together, alone in found:
+        np.testing.assert_array_equal(together, alone)
+    generator = Generator(decoder, 128)
+    expected = [generator.start(np.array([PROMPTS[2]])), *(generator.step(np.array([i])) for i in range(1, 6))]
+    np.testing.assert_allclose(found[2][0], np.concatenate(expected), atol=1e-3 * found[2][0].std())
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_the_loop_agrees_with_each_sequence_alone(packs, monkeypatch):
+    monkeypatch.setattr(layers, "can_run", lambda _: False)
+    decoder = model("llama", (Format(4),)).decoder()
+    for together, alone in together_and_alone(with_packed_cache(decoder) if packs else decoder):
+        np.testing.assert_allclose(together, alone, atol=0.01 * alone.std())
+
+
+@on_cpu
+def test_a_prompt_that_a_slot_holds_is_not_read_again_and_gives_the_same_bits():
+    batch = Batch(turned(model("qwen2")).decoder(), 4, 128)
+    slot = batch.claim(())
+    batch.read(slot, PROMPTS[0])
+    for token in (5, 6, 7):
+        batch.step([slot], [token])
+    batch.release(slot)
+
+    stranger = batch.claim(PROMPTS[0][:4] + PROMPTS[2])
+    prompt = [*PROMPTS[0], 5, 6, 9, 9]
+    assert (batch.claim(prompt), batch.length(slot), batch.length(stranger)) == (slot, 42, 0)
+    np.testing.assert_array_equal(batch.read(slot, prompt)[0], batch.read(stranger, prompt)[0])
+
+
+@on_cpu
+def test_the_library_refuses_a_further_cache_of_another_shape():
+    decoder = model("llama").decoder()
+    cache = decoder.empty_cache(1, 16)
+    caches, zeros = [cache, jax.tree.map(lambda array: array[:1], cache)], np.zeros(2, np.int32)
+    with pytest.raises(Exception, match="another number of layers"):
+        jax.jit(type(decoder).step_apart)(decoder, zeros, caches, zeros, 2)[0].block_until_ready()

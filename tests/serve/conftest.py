@@ -1,0 +1,47 @@
+import contextlib
+import json
+import threading
+
+import pytest
+
+from harness.export import hf
+from harness.models import architecture, artifact, synthetic
+from harness.serve import app, server
+from harness_kernels import Format
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, llama):
+    """A run's folder with random codes and the tiny tokenizer, whose tokens are mostly single bytes."""
+    folder = tmp_path_factory.mktemp("served") / "tiny-run"
+    arch = architecture.from_config(json.loads((llama / "config.json").read_text()))
+    formats = artifact.Formats((dict.fromkeys(arch.matrices, (Format(4),)),) * arch.layers, Format(8, 32))
+    (folder / "artifact").mkdir(parents=True)
+    files = [path for path in llama.iterdir() if path.suffix != ".safetensors"]
+    synthetic.packed(arch, formats).save(folder / "artifact", files, {})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def exported(run):
+    """The same model for transformers."""
+    hf.export(run / "artifact", run.parent / "exported", "float32")
+    return run.parent / "exported"
+
+
+@pytest.fixture(scope="session")
+def serving():
+    @contextlib.contextmanager
+    def serving(model, key=None):
+        """Gives the URL of a server on a free loopback port."""
+        with server.bind("127.0.0.1", 0) as listener:
+            running = server.server(app.application(model, "tiny", key=key, local=True))
+            thread = threading.Thread(target=running.run, args=[[listener]])
+            thread.start()
+            try:
+                yield server.url(listener)
+            finally:
+                running.should_exit = True
+                thread.join()
+
+    return serving
