@@ -9,7 +9,7 @@ class InputError(Exception):
 
 
 class FaultError(Exception):
-    """This machine computes wrong results. The exit status is 1."""
+    """This machine computes wrong results, or a report does not replicate. The exit status is 1."""
 
 
 def choices(wrong: str, known: Iterable[str]) -> str:

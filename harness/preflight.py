@@ -54,10 +54,14 @@ def with_texts_at_hand(planned: Plan) -> Plan:
     return planned
 
 
-def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
-    spec, costs = planned.spec, planned.cost
+def check_folders(out: Path, workspace_root: Path) -> None:
     if out.resolve().is_relative_to(workspace_root.resolve()) or workspace_root.resolve().is_relative_to(out.resolve()):
         raise InputError("--out and --workspace must be separate folders, with neither inside the other.")
+
+
+def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
+    spec, costs = planned.spec, planned.cost
+    check_folders(out, workspace_root)
     texts.check(spec)
     knowledge_file.load(spec.search.knowledge)
     llm.connect(spec.llm)

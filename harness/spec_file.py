@@ -44,6 +44,12 @@ def load_any(path: Path, overrides: Sequence[str] = ()) -> spec.Spec | sweeps.St
     return sweeps.expand(path.stem, study, _overridden(overrides), lambda settings: spec.check(changed(settings)))
 
 
+def overriding(overrides: Sequence[str]) -> dict[str, Any]:
+    """The values that some overrides give, by key."""
+    _override(config := spec.defaults(), overrides)
+    return {key: functools.reduce(getattr, key.split("."), config) for key in _overridden(overrides)}
+
+
 def _execute(path: Path) -> config_dict.ConfigDict:
     if not path.is_file():
         raise InputError(f"There is no spec file at {path}. A spec is a Python file that defines get_config().")

@@ -70,14 +70,23 @@ class UnavailableError(InputError):
     """A file is neither on this machine nor to be had from its address."""
 
 
+class AlteredError(InputError):
+    """A file in the data folder has a pinned file's name, and other contents."""
+
+    def __init__(self, message: str, sha256: str) -> None:
+        super().__init__(message)
+        self.sha256 = sha256
+
+
 def fetch(name: str) -> Path:
     """The verified file of one of the catalogue's names."""
     pin = CATALOGUE[name]
     if (folder := os.environ.get(FOLDER_VARIABLE)) and (given := Path(os.path.expanduser(folder), pin.file)).is_file():
-        if file_digest(given) != pin.sha256:
-            raise InputError(
+        if (found := file_digest(given)) != pin.sha256:
+            raise AlteredError(
                 f"{given} is not the pinned file: its SHA-256 should be {pin.sha256}. "
-                f"Remove it, or replace it with {pin.address}."
+                f"Remove it, or replace it with {pin.address}.",
+                found,
             )
         return given
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from harness.data import pinned
@@ -51,6 +51,11 @@ def _lambada() -> Iterator[Item]:
 
 
 TASKS: dict[str, Callable[[], Iterator[Item]]] = {"arc_easy": _arc_easy, "piqa": _piqa, "lambada": _lambada}
+
+
+def pins(names: Iterable[str]) -> list[str]:
+    """The names, in the pinned catalogue, of some tasks' files."""
+    return [pin for name in names for pin in pinned.CATALOGUE if pin.partition("-")[0] == name]
 
 
 def load(task: str) -> list[Item]:

@@ -15,7 +15,7 @@ from pydantic import Field
 from harness.compress.cache.recipe import CacheRecipe
 from harness.compress.compressed import Compressed
 from harness.compress.recipe import Recipe
-from harness.data import pinned, texts
+from harness.data import pinned, tasks, texts
 from harness.plan import local
 from harness.plan.cost import Effort
 from harness.plan.devices import Device
@@ -143,7 +143,7 @@ def of_run(
     baselines: Mapping[str, Compressed],
 ) -> Record:
     files = named_files(spec)
-    used = [*files.values(), *(name for name in pinned.CATALOGUE if name.split("-")[0] in spec.evaluation.tasks)]
+    used = [*files.values(), *tasks.pins(spec.evaluation.tasks)]
     return Record(
         device=deployment.device,
         rates=deployment.rates,

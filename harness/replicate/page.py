@@ -1,0 +1,73 @@
+"""A replication's page and its summary, drawn from `replication.json` alone."""
+
+import json
+
+from harness.replicate.result import Stage, Value, printable
+from harness.report import Section, page
+
+_STAGES: dict[Stage, str] = {
+    "runs": "The study's runs",
+    "measured": "Measured again",
+    "transformers": "Scored in transformers",
+    "inputs": "The inputs",
+    "arithmetic": "The report against its own scores",
+    "plan": "Planned again",
+}
+_WORK = {"rebuild": "rebuilding its models", "replay": "replaying its search", "plan": "planning again"}
+_HEADLINES = ("quality.kl", "quality.perplexity", "size.bits_per_weight", "transformers: quality.kl")
+_MOST_LISTED = 12
+
+
+def _figure(value: Value, digits: int = 5) -> str:
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    return "none" if value is None else f"{value:,}" if type(value) is int else printable(value)
+
+
+def _figures(check: Section) -> list[str]:
+    """With as many digits as it takes to see a difference that matters."""
+    both = check["reported"], check["found"]
+    brief = [_figure(value) for value in both]
+    return [_figure(value, 15) for value in both] if check["agrees"] is False and brief[0] == brief[1] else brief
+
+
+def _differing(replication: Section) -> list[Section]:
+    return [check for check in replication["checks"] if check["agrees"] is False]
+
+
+def verdict(replication: Section) -> str:
+    count = len(_differing(replication))
+    return "agrees" if replication["agrees"] else f"differs in {count} check{'s' * (count != 1)}"
+
+
+def _sentence(replication: Section) -> str:
+    judged = sum(check["agrees"] is not None for check in replication["checks"])
+    if replication["agrees"]:
+        return f"The report replicates: after {_WORK[replication['mode']]}, all {judged} checks agree."
+    return f"The report does not replicate: it differs in {len(_differing(replication))} of {judged} checks."
+
+
+def summary(replication: Section) -> str:
+    """What differs; or if nothing does, the main figures."""
+
+    def line(check: Section) -> str:
+        allowed = f" (allowed: {check['tolerance']:.2g} apart)" if check["tolerance"] else ""
+        return "  {}: reported {}, found {}".format(printable(check["name"]), *_figures(check)) + allowed
+
+    listed = _differing(replication) or [check for check in replication["checks"] if check["name"] in _HEADLINES]
+    more = [f"  and {len(listed) - _MOST_LISTED} more"] * (len(listed) > _MOST_LISTED)
+    notes = map(printable, replication["notes"])
+    return "\n".join([_sentence(replication), *map(line, listed[:_MOST_LISTED]), *more, *notes])
+
+
+def render(replication: Section) -> str:
+    """`replication` is as `read` gives it."""
+    groups = {title: [one for one in replication["checks"] if one["stage"] == key] for key, title in _STAGES.items()}
+    template = page.environment().get_template("replication.html")
+    return template.render(
+        replication,
+        sentence=_sentence(replication),
+        groups={"What differs": _differing(replication)} | groups,
+        figures=_figures,
+        environment_text=json.dumps(replication["environment"], indent=2, ensure_ascii=False),
+    )

@@ -1,0 +1,86 @@
+"""`replication.json`: its form, and its reader."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from harness.errors import InputError
+from harness.report import Section, reading, record
+
+REPLICATION = "replication.json"
+FORMAT_VERSION = 1
+
+Mode = Literal["rebuild", "replay", "plan"]
+Stage = Literal["inputs", "arithmetic", "plan", "measured", "transformers", "runs"]
+Value = bool | int | float | str | None
+
+
+class Check(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, strict=True)
+
+    name: str  # The figure's place in the report.
+    reported: Value
+    found: Value
+    tolerance: float | None  # The largest difference that agrees.
+    agrees: bool | None  # None if it is only shown.
+    stage: Stage = "measured"
+
+
+class _Replication(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True)
+
+    format_version: int
+    report_sha256: record.Digest
+    subject: str = ""
+    agrees: bool
+    mode: Mode
+    environment: dict[str, Value]
+    checks: list[Check]
+    notes: list[str] = []
+
+    @pydantic.model_validator(mode="after")
+    def _follows_from_checks(self) -> "_Replication":
+        if self.agrees != _agree(self.checks):
+            raise ValueError("its verdict does not follow from its checks")
+        return self
+
+
+def _agree(checks: Iterable[Check]) -> bool:
+    return {check.agrees for check in checks} - {None} == {True}
+
+
+def made(report: Section, subject: str, mode: Mode, checks: list[Check], notes: list[str]) -> Section:
+    return _Replication(
+        format_version=FORMAT_VERSION,
+        report_sha256=reading.digest(report),
+        subject=subject,
+        agrees=_agree(checks),
+        mode=mode,
+        environment=record.environment(),
+        checks=checks,
+        notes=notes,
+    ).model_dump()
+
+
+def read(path: Path) -> Section:
+    """A `replication.json`, which may come from anyone, given its file or its folder."""
+    try:
+        return _Replication.model_validate(reading.document(path, REPLICATION, FORMAT_VERSION)).model_dump()
+    except pydantic.ValidationError as error:
+        raise InputError(
+            f"{path} is not a valid {REPLICATION} ({problem(error)}). Replicate the report again."
+        ) from None
+
+
+def problem(error: pydantic.ValidationError, *within: str) -> str:
+    """The first one, with its place."""
+    first = error.errors()[0]
+    return printable(": ".join(filter(None, [".".join(map(str, [*within, *first["loc"]])), first["msg"]])))
+
+
+def printable(text: object, most: int = 300) -> str:
+    """A stranger's text, made fit for a terminal."""
+    whole = "".join(letter if letter.isprintable() else "?" for letter in str(text)[: most + 1])
+    return whole if len(whole) <= most else whole[: most - 3] + "..."
