@@ -62,7 +62,9 @@ def _contender(entry: Entry, batch: int, context: int) -> Contender:
         role="winner" if entry.name == WINNER else "baseline",
         subject=subject.of_packed(entry.key, entry.model),
         bits_per_weight=arch.bits_per_weight(design.stored_bytes),
-        weight_bytes=int(design.stored_bytes + len(arch.tables) * sizes.table(arch, design.table_bits)),
+        weight_bytes=int(
+            design.stored_bytes + len(arch.tables) * sizes.table(arch, design.table_bits, design.recipe.target)
+        ),
         packed_cache=codec is not None,
         cache_bits=8 * cache_bytes / cache.values(arch, batch, context),
         cache_bytes=cache_bytes,

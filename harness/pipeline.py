@@ -25,6 +25,7 @@ from harness.evolve import cluster, knowledge_file
 from harness.evolve.finals import Finals
 from harness.evolve.search import Search
 from harness.evolve.trials import Trials
+from harness.export.gguf_tokenizer import Vocabulary
 from harness.measurement import measure
 from harness.models import source
 from harness.models.checkpoint import Checkpoint
@@ -79,6 +80,8 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
             progress.say(summary.of_rehearsal(rehearsal["rehearsal"], planned.section))
             preflight.check_disk(planned, out, workspace)
         checkpoint = Checkpoint(source.fetch(spec.model.source, spec.model.revision), spec.hardware.count)
+        if spec.target == "llama.cpp":
+            Vocabulary.of(checkpoint.folder)  # It refuses now what the export would refuse after the run.
         folder.write(out, report := mending(lambda: stages(planned, workspace, checkpoint, out)) | rehearsal)
         workspace.trim(spec.budget.cache)
     return report

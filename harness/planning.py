@@ -6,19 +6,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.compress import recipe, sizes
+from harness.compress import recipe, sizes, targets
 from harness.compress.cache import recipe as cache_recipe
 from harness.compress.cache.recipe import CacheRecipe
 from harness.compress.recipe import CLASSES, Recipe
+from harness.errors import InputError
 from harness.evolve import analyst, goal, llm
 from harness.models import architecture, source
 from harness.models.architecture import ATTENTION, MATRICES, Architecture
-from harness.plan import memory, rates, work
+from harness.plan import memory, rates, runtimes, work
 from harness.plan.cost import Cost, estimate
 from harness.plan.machine import Machine, here
 from harness.quantities import MIB, format_duration, format_size
 from harness.report import Section, testable
-from harness.spec import CONFIG_OWNER, Budget, Spec
+from harness.spec import CONFIG_OWNER, Spec
 from harness.workspace import store
 from harness_kernels import WIDTHS
 
@@ -49,6 +50,8 @@ class Plan:
 
     def baseline_cache(self, name: str) -> CacheRecipe | None:
         """Beside a winner whose cache is packed, one that has no recipe for its own gets KIVI's."""
+        if self.spec.target != runtimes.OWN:
+            return None
         return cache_recipe.shipped(name) or (cache_recipe.shipped("kivi") if self.deployment.packs_cache else None)
 
     @property
@@ -127,6 +130,7 @@ class Plan:
             "fits": deployment.fits,
             "parameters": deployment.arch.parameters,
             "device": deployment.device.name,
+            "runtimes": runtimes.readers(self.spec.target, deployment.arch),
             "capacity_bytes": deployment.capacity,
             "device_bytes": [sum(parts.values())] * deployment.count,
             "parts_bytes": parts,
@@ -165,8 +169,13 @@ def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
         spec = _changed(spec, "model", config=None)
     config = spec.model.config or source.config(name, spec.model.revision)
     arch = architecture.from_config(config, spec.hardware.count)
+    if spec.target != runtimes.OWN:
+        notes += _target_notes(spec, arch, {spec.search.start: start} | baselines)
+        start = targets.confined(start, arch, spec.target)
+        baselines = {name: targets.confined(one, arch, spec.target) for name, one in baselines.items()}
     if carried and architecture.from_config(carried).parameters != arch.parameters:
-        spec, notes = _for_another_model(spec, arch, start)
+        spec, changes = _for_another_model(spec, arch, start)
+        notes += changes
     if spec.search.early_artifact and (spec.search.swaps or spec.search.trials):
         spec = _changed(spec, "search", swaps=0, trials=0)
         notes.append("With c.search.early_artifact no drafts are packed, so there are no swaps and no trials.")
@@ -183,6 +192,30 @@ def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
     )
 
 
+def _target_notes(spec: Spec, arch: Architecture, recipes: Mapping[str, Recipe]) -> list[str]:
+    """What another runtime takes from the spec. It refuses what it cannot do without."""
+    target, runtime = spec.target, runtimes.RUNTIMES[spec.target]
+    runtimes.check(target, arch)
+    if (spec.budget.kv_bits or 16) < 16:
+        raise InputError(
+            f"{target} cannot load harness's packed KV cache. Remove c.budget.kv_bits, or set "
+            f'c.target = "{runtimes.OWN}".'
+        )
+    notes = [f"Sizes are those of the {runtime.export} export. Speeds are harness's own: {target} has not been timed."]
+    for name, one in recipes.items():
+        if lost := targets.losses(one, arch, target) + ["its packed cache"] * bool(cache_recipe.shipped(name)):
+            notes.append(f"For {target}, the recipe {name} does without {', '.join(lost)}.")
+    if (widest := max(_table_widths(spec, arch))) > spec.budget.embedding_bits:
+        notes.append(f"For {target}, the embedding and the head have {widest} bits.")
+    if runtime.model_wide(arch):
+        notes.append("All experts share one width and size of group, so that transformers can unpack them too.")
+    if min(arch.windows) < (spec.workload.context or 0) and target == "llama.cpp":
+        raise InputError(
+            f"llama.cpp ignores this model's sliding window. Set c.workload.context = {min(arch.windows)} or less."
+        )
+    return notes
+
+
 def _deployment(
     spec: Spec, arch: Architecture, start: Recipe, measured: rates.Rates | None = None
 ) -> memory.Deployment:
@@ -190,16 +223,21 @@ def _deployment(
     device = memory.device_of(spec.hardware)
     its_rates = measured or rates.assumed(device)
     ends_as = recipe.shipped("default") if spec.search.evaluations and not spec.wants_speed else None
-    footprint = sizes.footprint(arch, start, _table_widths(spec.budget), its_rates.decoding, ends_as)
+    ends_as = ends_as and targets.confined(ends_as, arch, spec.target)
+    footprint = sizes.footprint(arch, start, _table_widths(spec, arch), its_rates.decoding, ends_as)
     cache = _start_cache(spec)
     found = memory.deployment(spec, arch, footprint, device, its_rates, cache.shapes if cache else None)
-    return found if cache else dataclasses.replace(found, spare_packings=cache_recipe.usual().shapes)
+    if cache or spec.target != runtimes.OWN:
+        return found
+    return dataclasses.replace(found, spare_packings=cache_recipe.usual().shapes)
 
 
 def _start_cache(spec: Spec) -> CacheRecipe | None:
     """None if the cache is to keep its 16 bits."""
     own, asked = cache_recipe.shipped(spec.search.start), spec.budget.kv_bits or spec.wants_long_context
-    return None if spec.budget.kv_bits == 16 else own or (cache_recipe.usual() if asked else None)
+    if spec.budget.kv_bits == 16 or spec.target != runtimes.OWN:
+        return None
+    return own or (cache_recipe.usual() if asked else None)
 
 
 def _changed(spec: Spec, section: str, **values: object) -> Spec:
@@ -215,7 +253,7 @@ def _for_another_model(spec: Spec, arch: Architecture, start: Recipe) -> tuple[S
     if spec.evaluation.window > limit:
         spec = _changed(spec, "evaluation", window=limit)
         notes.append(f"c.evaluation.window was cut to this model's limit of {limit} tokens.")
-    least, next_least = map(arch.bits_per_weight, sizes.totals(arch, start)[:2])
+    least, next_least = map(arch.bits_per_weight, sorted(set(sizes.totals(arch, start)))[:2])
     if (spec.budget.bits_per_weight or math.inf) < least:
         spec = _changed(spec, "budget", bits_per_weight=(bits := round((least + next_least) / 2, 2)))
         notes.append(
@@ -238,6 +276,9 @@ def _bits_by_class(deployment: memory.Deployment, start: Recipe) -> dict[str, fl
     own = stored[attends].sum(0).tolist()
     spare = deployment.block_bytes - deployment.footprint.least
     attention = max(min((overall + lead * rest / arch.block_weights) * weights / 8, own[-1], own[0] + spare), own[0])
+    if deployment.footprint.gaps:  # The experts then take the largest size that they can, and attention the rest.
+        sizes_left = deployment.block_bytes - sizes.by_kind(arch, start)[1]
+        attention = float(sizes_left[sizes_left >= own[0]].min(initial=own[0] + spare))
     return {
         "attention": 8 * attention / weights,
         "experts" if arch.experts else "mlp": 8 * (deployment.block_bytes - attention) / rest,
@@ -245,11 +286,14 @@ def _bits_by_class(deployment: memory.Deployment, start: Recipe) -> dict[str, fl
     }
 
 
-def _table_widths(budget: Budget) -> list[int]:
+def _table_widths(spec: Spec, arch: Architecture) -> list[int]:
     """Bits per weight does not count the embedding and the head. Every other budget does, so they must compete."""
-    if budget.bits_per_weight or budget.embedding_bits == 16:
-        return [budget.embedding_bits]
-    return [bits for bits in WIDTHS if bits <= budget.embedding_bits]
+    most = spec.budget.embedding_bits
+    if most == 16 or (spec.target != runtimes.OWN and not runtimes.RUNTIMES[spec.target].packs_tables):
+        return [16]
+    offered = sorted(set(sizes.table_steps(arch, spec.target).widths()))
+    widths = [bits for bits in offered if bits <= most] or offered[:1]
+    return widths[-1:] if spec.budget.bits_per_weight else widths
 
 
 def method(recipe: Recipe) -> work.Method:

@@ -3,20 +3,37 @@
 import argparse
 
 from harness import commands
+from harness.errors import InputError
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     commands.take_run(parser)
-    parser.add_argument("destination", type=commands.path, metavar="DEST", help="a new or empty folder")
-    parser.add_argument("--format", choices=["hf"], default="hf", help="hf: a dequantized transformers folder")
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default: %(default)s"
+        "destination", type=commands.path, metavar="DEST", help="a new or empty folder; for gguf, or a new .gguf file"
     )
+    parser.add_argument(
+        "--format",
+        choices=["hf", "compressed-tensors", "gguf"],
+        default="hf",
+        help="hf, the default: a dequantized transformers folder, of any run. compressed-tensors: of a run with "
+        'c.target = "vllm". gguf: of one with c.target = "llama.cpp"',
+    )
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="for hf; default: float32")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from harness.export import hf
+    from harness.export import compressed_tensors, gguf_file, hf
     from harness.models import artifact
+    from harness.report import REPORT, reading
 
-    hf.export(artifact.find(arguments.run), arguments.destination, arguments.dtype)
+    if arguments.dtype and arguments.format != "hf":
+        raise InputError(f"--dtype is for --format hf. Leave it out: {arguments.format} keeps the weights packed.")
+    folder = artifact.find(arguments.run)
+    beside = folder.resolve().parent / REPORT
+    report = reading.read(beside) if folder.resolve().name == "artifact" and beside.is_file() else None
+    if arguments.format == "hf":
+        hf.export(folder, arguments.destination, arguments.dtype or "float32", report)
+    else:
+        writer = gguf_file if arguments.format == "gguf" else compressed_tensors
+        writer.export(folder, arguments.destination, report)
     print(f"Wrote {arguments.destination}")

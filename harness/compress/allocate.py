@@ -52,6 +52,22 @@ def smallest(
     return best
 
 
+def tied(solver: Solver, leaders: np.ndarray) -> Solver:
+    """A solver in which each unit takes the same option as the one that `leaders` [units] names."""
+    group = np.unique(leaders, return_inverse=True)[1]
+
+    def summed(table: np.ndarray) -> np.ndarray:
+        totals = np.zeros((*table.shape[:-2], group.max() + 1, table.shape[-1]), table.dtype)
+        np.add.at(totals, (..., group, slice(None)), table)
+        return totals
+
+    def solve(losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray) -> tuple[np.ndarray, float]:
+        choice, gap = solver(summed(losses), summed(costs), budgets)
+        return choice[group], gap
+
+    return solve
+
+
 def chosen(table: np.ndarray, choice: np.ndarray) -> np.ndarray:
     return table[..., np.arange(len(choice)), choice]
 

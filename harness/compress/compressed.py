@@ -18,6 +18,7 @@ from harness.data import windows
 from harness.evaluate import quality, subject
 from harness.models import artifact, stream
 from harness.models.mixed import Mixed
+from harness.plan.runtimes import OWN
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
@@ -90,7 +91,9 @@ class Compressed:
 
     @property
     def ends(self) -> store.Key:
-        return store.key("ends", _VERSION, self.profile.key, self.design.table_bits)
+        recipe = self.design.recipe
+        native = () if recipe.target == OWN else (self.design.table_steps, recipe.fold)
+        return store.key("ends", _VERSION, self.profile.key, self.design.table_bits, *native)
 
     @property
     def key(self) -> store.Key:
@@ -105,10 +108,13 @@ class Compressed:
             return {name: array for name, array in stored.items() if name not in (_NOTES, _COVERAGE)}
 
         def ends() -> Arrays:
+            # Another runtime cannot turn the stream, so its tables are turned instead.
+            signs = fold.signs if fold and self.design.recipe.target != OWN else None
+            steps, samples = self.design.table_steps, self.profile.samples
             stored = job.workspace.arrays(
-                self.ends, lambda: tables.pack_ends(job.checkpoint, bits, self.profile.samples)
+                self.ends, lambda: tables.pack_ends(job.checkpoint, bits, samples, steps, signs)
             )
-            return stored | {"signs": fold.signs} if fold else stored
+            return stored | {"signs": fold.signs} if fold and signs is None else stored
 
         codec = self.cache.codec(fold) if self.cache else None
         return artifact.PackedModel(job.arch, self.design.formats, block, ends, codec)

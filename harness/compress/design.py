@@ -53,6 +53,10 @@ class Design:
         pairs = ((matrix, variant) for matrix in MATRICES for variant in self.recipe.variants)
         return {pair: importance.as_packed(self.recipe.fitted(self.arch, *pair)) for pair in pairs}
 
+    @property
+    def table_steps(self) -> Steps:
+        return sizes.table_steps(self.arch, self.recipe.target)
+
     def treatments(self, layer: int) -> list[Treatment]:
         """A pruned expert has none."""
         options = zip(self.arch.slots, self.variants[layer].tolist(), self.bits[layer].tolist(), strict=True)
@@ -68,7 +72,7 @@ class Design:
             for (matrix, _), kind, bits in zip(self.arch.slots, kinds, widths, strict=True):
                 block[matrix].append(format_of(matrix, kind, bits) if bits else None)
             blocks.append({matrix: tuple(experts) for matrix, experts in block.items()})
-        return Formats(tuple(blocks), sizes.table_format(self.table_bits))
+        return Formats(tuple(blocks), sizes.table_format(self.table_bits, self.table_steps))
 
     def draft(self) -> "Design":
         return dataclasses.replace(self, recipe=self.recipe.draft())
@@ -105,7 +109,8 @@ def fits(arch: Architecture, recipe: Recipe, limits: Limits) -> bool:
     stored, _, step = (
         arch.layers * cost[..., 0].sum(0) for cost in _costs(arch, recipe, limits.batch, limits.decoding)
     )
-    allowed = np.inf if limits.step_bytes is None else limits.step_bytes - sizes.table(arch, limits.table_bits)
+    head = sizes.table(arch, limits.table_bits, recipe.target)
+    allowed = np.inf if limits.step_bytes is None else limits.step_bytes - head
     return bool(((stored <= limits.block_bytes) & (step <= allowed)).any())
 
 
@@ -139,12 +144,13 @@ def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | 
     So do the recipe's prior and its protection. The embedding and the head are one more unit, with an option for each
     allowed width.
     """
-    arch, its, table_losses = proxy.profile.arch, units.of(proxy.profile, recipe), proxy.table_losses()
+    arch, its, table_losses = proxy.profile.arch, units.of(proxy.profile, recipe), proxy.table_losses(recipe.target)
+    table_size = functools.cache(lambda bits: sizes.table(arch, bits, recipe.target))
     table = _by_unit(options(proxy, recipe, limits.batch, limits.decoding), its)
     count, shape = table.kl.shape[-1], its.loss.shape
     widths = limits.table_widths if recipe.allocation == "profile" else (limits.table_bits,)
     widths = tuple(np.resize(widths, count).tolist())
-    table_bytes = np.array([sizes.table(arch, bits) for bits in widths])
+    table_bytes = np.array([table_size(bits) for bits in widths])
 
     def listed(blocks: np.ndarray, tables: np.ndarray | list[float]) -> np.ndarray:
         return np.vstack([blocks.reshape(-1, count), tables])
@@ -152,14 +158,16 @@ def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | 
     emphasis = (emphasis * _protection(proxy, recipe))[:, its.matrix]
     losses = listed(table.kl * emphasis[..., None], [table_losses[bits] for bits in widths])
     costs = [listed(table.stored_bytes, len(arch.tables) * table_bytes)]
-    budgets = [limits.block_bytes + len(arch.tables) * sizes.table(arch, limits.table_bits)]
+    budgets = [limits.block_bytes + len(arch.tables) * table_size(limits.table_bits)]
     if limits.step_bytes is not None:
         costs, budgets = [*costs, listed(table.step_bytes, table_bytes)], [*budgets, limits.step_bytes]
-    solver = (
+    solver: allocate.Solver = (
         allocate.uniform
         if recipe.allocation == "uniform"
         else functools.partial(allocate.knapsack, bundles=its.bundles)
     )
+    if (leaders := units.leaders(arch, recipe)) is not None:
+        solver = allocate.tied(solver, np.r_[leaders, len(leaders)])
     problem = (losses, np.array(costs), np.array(budgets))
 
     def solve(weighed: np.ndarray) -> tuple[np.ndarray, float]:
@@ -185,18 +193,19 @@ def design(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | 
     kl, stored, _, step = (allocate.chosen(a.reshape(-1, count), choice[:-1]).reshape(shape) for a in table)
     slots = np.array([arch.matrices[MATRICES[i]][0] for i in its.matrix]) // its.parts
     variants, bits = np.divmod(np.repeat(choice[:-1].reshape(shape), slots, axis=1), len(WIDTHS))
+    real = np.array([recipe.fitted(arch, matrix).widths() for matrix in MATRICES])[np.repeat(its.matrix, slots)]
     read = np.array([arch.active_share(matrix) for matrix in MATRICES])[its.matrix] * its.parts * its.reads
     return Design(
         arch=arch,
         recipe=recipe,
-        bits=np.where(variants < len(recipe.variants), np.array(WIDTHS)[bits], 0),
+        bits=np.where(variants < len(recipe.variants), real[np.arange(len(real)), bits], 0),
         variants=np.array([*recipe.variants, "pruned"])[variants],
         table_bits=table_bits,
         losses=kl @ np.eye(len(MATRICES))[its.matrix],
         table_loss=table_losses[table_bits],
         stored_bytes=int(stored.sum()),
         bytes_per_token=int((stored * read).sum()),
-        total_bytes=int(stored.sum()) + len(arch.tables) * sizes.table(arch, table_bits),
-        step_bytes=int(step.sum()) + sizes.table(arch, table_bits),
+        total_bytes=int(stored.sum()) + len(arch.tables) * table_size(table_bits),
+        step_bytes=int(step.sum()) + table_size(table_bits),
         gap=gap,
     )

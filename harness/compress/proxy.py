@@ -15,6 +15,8 @@ from harness.compress.operators import Correct, Gptq, RowHadamard
 from harness.compress.profile import Profile
 from harness.compress.recipe import Recipe, Steps, Variant
 from harness.models.architecture import MATRICES, Architecture
+from harness.plan.runtimes import OWN
+from harness.spec import Target
 from harness.workspace import store
 from harness_kernels import WIDTHS
 
@@ -50,12 +52,12 @@ class Proxy:
             by_matrix.append(np.outer(sensitivity * row_gains, curve))
         return np.stack(by_matrix, axis=1)
 
-    def table_losses(self) -> dict[int, float]:
+    def table_losses(self, target: Target = OWN) -> dict[int, float]:
         """Predicted KL of the embedding and the head together, by width."""
         tables, whole = self.profile.arch.tables, self
         if self.meter.sampling != Sampling():  # Their widths are far from the blocks'.
             whole = self.sampled(Sampling())
-        curves = whole._fetch((table, False, sizes.TABLE_STEPS) for table in tables)
+        curves = whole._fetch((table, False, sizes.table_steps(self.profile.arch, target)) for table in tables)
         losses = np.array([self.profile.samples[table][0].sensitivity[1] for table in tables]) @ np.array(curves)
         return dict(zip(WIDTHS, losses.tolist(), strict=True)) | {16: 0.0}
 
@@ -79,13 +81,13 @@ class Proxy:
             keys = (self._key((batch.matrix, batch.folded, steps)) for steps in batch.steps)
             self._workspace.remember(dict(zip(keys, curves, strict=True)))
         for wanted in new:
-            self._curves[wanted] = self._at_all_widths(self._workspace.recall(self._key(wanted)))
+            self._curves[wanted] = self._at_all_widths(wanted[2], self._workspace.recall(self._key(wanted)))
         return [self._curves[wanted] for wanted in all_wanted]
 
-    def _at_all_widths(self, logs: list[float]) -> np.ndarray:
+    def _at_all_widths(self, steps: Steps, logs: list[float]) -> np.ndarray:
         """Beyond the widths that were tried, each bit divides the cost by four."""
-        tried = self.meter.sampling.widths
-        return np.exp(np.interp(WIDTHS, tried, logs)) * 4.0 ** (np.clip(WIDTHS, tried[0], tried[-1]) - WIDTHS)
+        tried, widths = steps.widths(self.meter.sampling.widths), steps.widths()
+        return np.exp(np.interp(widths, tried, logs)) * 4.0 ** (np.clip(widths, tried[0], tried[-1]) - widths)
 
 
 def _as_sampled(arch: Architecture, matrix: str, steps: Steps) -> Steps:

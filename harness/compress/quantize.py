@@ -1,6 +1,5 @@
 """Applies a list of operators to one matrix."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -161,7 +160,7 @@ def _error(
 
 def pack(steps: Steps, solution: Solution) -> kernels.Packed:
     problem, (codes, values) = solution.problem, solution.rounded
-    format, (rows, columns) = dataclasses.replace(problem.format, bits=solution.bits), problem.shape
+    format, (rows, columns) = steps.format(solution.bits), problem.shape
     arrays = solution.alphabet.stored() | dict(problem.residuals)
     arrays |= {"multipliers": problem.multipliers, "row_multipliers": problem.row_multipliers}
     for repair in steps.repairs:

@@ -9,12 +9,24 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from harness.compress import alignment
-from harness.compress.operators import OPERATORS, AnyOperator, Clip, Correct, Grid, Hadamard, RowHadamard, Sparse
+from harness.compress.operators import (
+    OPERATORS,
+    AnyOperator,
+    Clip,
+    Correct,
+    Grid,
+    Hadamard,
+    Native,
+    RowHadamard,
+    Sparse,
+)
 from harness.compress.operators.base import Codebook, Operator, Repair, Rounding, Transform
 from harness.compress.prior import PRIOR
 from harness.errors import InputError, choices
 from harness.models.architecture import Architecture
 from harness.models.partition import partition
+from harness.plan.runtimes import OWN, RUNTIMES
+from harness.spec import Target
 from harness_kernels import WIDTHS, Format
 
 # The matrices of a class share their input. In a mixture of experts, the last two are the experts'.
@@ -28,7 +40,8 @@ CLASS_OF = {matrix: name for name, matrices in CLASSES.items() for matrix in mat
 
 EXCLUSIVE = frozenset({"sparse", "trellis"})
 
-Alternative = Literal["grid", "table", "trellis", "sparse"]
+Alternative = Literal["grid", "table", "trellis", "sparse", "g64", "g32"]
+GROUPINGS = {"g64": 64, "g32": 32}  # The alternatives that keep the codebook, and narrow its groups.
 Variant = Literal["own"] | Alternative
 
 _SHIPPED = importlib.resources.files(__package__) / "recipes"
@@ -80,9 +93,18 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
         """The same steps with another codebook, or made 2:4 sparse. A rule for clipping goes with its codebook."""
         if name == "own":
             return self
+        if name in GROUPINGS:
+            return Steps.of([*self.without(Codebook), self.codebook.model_copy(update={"group": GROUPINGS[name]})])
         if name == "sparse":  # A rotation would spread out the small weights that pruning lives on.
             return Steps.of([*self.without(Codebook, Clip, Sparse, Hadamard, RowHadamard), Sparse(), Grid(group=128)])
         return Steps.of([*self.without(Codebook, Clip, Sparse), OPERATORS[name]()])
+
+    def native(self, target: Target, arch: Architecture, matrix: str) -> "Steps":
+        """With the schemes that another runtime has for a matrix or a table, in place of the grid."""
+        grid = self.codebook
+        assert isinstance(grid, Grid)
+        schemes = RUNTIMES[target].schemes(arch, matrix, grid.group)
+        return Steps.of([*self.without(Codebook), Native(schemes=schemes, clip=grid.clip, widen=grid.widen)])
 
     def has(self, kind: type[Operator]) -> bool:
         return any(isinstance(step, kind) for step in self.root)
@@ -93,6 +115,10 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
 
     def format(self, bits: int) -> Format:
         return functools.reduce(lambda format, step: step.shape_format(format), self.root, Format(bits))
+
+    def widths(self, wanted: Iterable[int] = WIDTHS) -> list[int]:
+        """What asking for each of some widths gives. Other runtimes lack some, which then get the next wider."""
+        return [self.codebook.shape_format(Format(bits)).bits for bits in wanted]
 
     def __str__(self) -> str:
         def call(step: AnyOperator) -> str:
@@ -132,6 +158,12 @@ class Recipe(pydantic.BaseModel):
     expert_protection: bool = False  # The few experts with huge outputs get more bits, and are never pruned.
     expert_pruning: bool = False  # Dropping an expert is one of the allocator's options.
     router_alignment: bool = False  # Routers are refitted to give the original's scores on the packed model's inputs.
+    target: Target = OWN  # The runtime that it is confined to: see `targets`.
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_own_target(self, plain: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Recipes are part of workspace keys, which name a target only if it is another runtime."""
+        return {name: value for name, value in plain(self).items() if (name, value) != ("target", OWN)}
 
     @pydantic.field_validator("prior")
     @classmethod
@@ -151,6 +183,8 @@ class Recipe(pydantic.BaseModel):
     def fitted(self, arch: Architecture, matrix: str, variant: Variant = "own") -> Steps:
         """The operators that one of a model's matrices gets: aligned to its shards, if it has several."""
         steps = self.steps(matrix).variant(variant)
+        if self.target != OWN:
+            return steps.native(self.target, arch, matrix)
         if arch.shards == 1:
             return steps
         aligned = partition(arch, arch.shards).cuts[matrix].aligned(steps.format(WIDTHS[0]))

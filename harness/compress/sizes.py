@@ -4,24 +4,36 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from harness.compress.operators import Gptq, Grid, Hadamard, Nearest, Scale, Shrink
+from harness.compress.operators import Gptq, Grid, Hadamard, Native, Nearest, Scale, Shrink
 from harness.compress.recipe import Recipe, Steps, Variant
-from harness.models.architecture import MATRICES, Architecture
+from harness.models.architecture import ATTENTION, MATRICES, Architecture
 from harness.plan.memory import Footprint
 from harness.plan.rates import ASSUMED_DECODING, Decoding
+from harness.plan.runtimes import OWN, RUNTIMES
+from harness.spec import Target
 from harness_kernels import WIDTHS, Format
 
 # A token's row must be read by itself, which rules out a trellis and a rotation of the rows.
 TABLE_STEPS = Steps.of([Shrink(strength=2), Scale(), Hadamard(block=128), Grid(group=128), Gptq(block=4)])
 QUICK_STEPS = Steps.of([Hadamard(block=128), Grid(group=128, clip="none"), Nearest()])  # The same format, with no text.
+_NATIVE_TABLE_STEPS = Steps.of([Shrink(strength=2), Grid(group=32), Gptq(block=4)])
+
+
+def _nbytes(arch: Architecture, target: Target, matrix: str, steps: Steps, bits: int) -> int:
+    """Under a target, what that runtime stores: a norm absorbs any multipliers."""
+    if isinstance(codebook := steps.codebook, Native):
+        count, rows, columns = RUNTIMES[target].shape(arch, matrix)
+        return codebook.scheme(bits).nbytes(count * rows, columns)
+    count, rows, columns = arch.matrices.get(matrix, (1, arch.vocabulary, arch.hidden))
+    return steps.format(bits).nbytes(rows, columns, count)
 
 
 def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
     """Bytes for one layer, [matrices, widths]."""
     return np.array(
         [
-            [steps.format(bits).nbytes(rows, columns, count) for bits in WIDTHS]
-            for matrix, (count, rows, columns) in arch.matrices.items()
+            [_nbytes(arch, recipe.target, matrix, steps, bits) for bits in WIDTHS]
+            for matrix in MATRICES
             for steps in [recipe.fitted(arch, matrix, variant)]
         ],
         np.int64,
@@ -30,6 +42,8 @@ def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.nd
 
 def arithmetic(arch: Architecture, recipe: Recipe, decoding: Decoding, variant: Variant = "own") -> np.ndarray:
     """For one layer, [matrices, widths]: the bytes that could be read in the time that it takes to decode them."""
+    if recipe.target != OWN:  # Nothing is known of another runtime's kernels, so they are taken to keep up.
+        return np.zeros((len(MATRICES), len(WIDTHS)))
     formats = (recipe.fitted(arch, matrix, variant).format(WIDTHS[0]) for matrix in arch.matrices)
     return np.prod(list(arch.matrices.values()), axis=1)[:, None] * np.array(list(map(decoding.of, formats)))
 
@@ -39,14 +53,34 @@ def totals(arch: Architecture, recipe: Recipe) -> list[int]:
     return (arch.layers * layer(arch, recipe).sum(0)).tolist()
 
 
-def table_format(bits: int) -> Format | None:
-    """For the embedding and the head. At 16 bits they stay as floats."""
-    return None if bits == 16 else TABLE_STEPS.format(bits)
+def table_steps(arch: Architecture, target: Target = OWN) -> Steps:
+    """For the embedding and the head."""
+    return TABLE_STEPS if target == OWN else _NATIVE_TABLE_STEPS.native(target, arch, "embedding")
 
 
-def table(arch: Architecture, bits: int) -> int:
-    format = table_format(bits)
-    return format.nbytes(arch.vocabulary, arch.hidden) if format else 2 * arch.vocabulary * arch.hidden
+def table_format(bits: int, steps: Steps = TABLE_STEPS) -> Format | None:
+    """At 16 bits they stay as floats."""
+    return None if bits == 16 else steps.format(bits)
+
+
+def table(arch: Architecture, bits: int, target: Target = OWN) -> int:
+    if bits == 16:
+        return 2 * arch.vocabulary * arch.hidden
+    return _nbytes(arch, target, "embedding", table_steps(arch, target), bits)
+
+
+def by_kind(arch: Architecture, recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes that all of attention can have with one option, from the fewest; and likewise all MLPs."""
+    stored = arch.layers * np.hstack([layer(arch, recipe, variant) for variant in recipe.variants])
+    return np.unique(stored[: len(ATTENTION)].sum(0)), np.unique(stored[len(ATTENTION) :].sum(0))
+
+
+def _gaps(arch: Architecture, recipe: Recipe) -> list[tuple[int, int]]:
+    """Where all experts share one scheme, attention alone cannot fill the room from one to the next."""
+    if recipe.target == OWN or not RUNTIMES[recipe.target].model_wide(arch):
+        return []
+    rest, experts = by_kind(arch, recipe)
+    return list(zip((experts[:-1] + rest.max()).tolist(), (experts[1:] + rest.min()).tolist(), strict=True))
 
 
 def footprint(
@@ -62,11 +96,17 @@ def footprint(
         stored = layer(arch, recipe, variant)
         return arch.layers * np.maximum(stored, arithmetic(arch, recipe, decoding, variant)).sum(0)
 
+    def formats(matrix: str) -> list[Format]:
+        if recipe.target != OWN:  # It divides among devices as a plain grid does.
+            return [Format(WIDTHS[0], recipe.fitted(arch, matrix).format(WIDTHS[0]).group)]
+        return [recipe.steps(matrix).variant(v).format(WIDTHS[0]) for v in variants]
+
     variants = recipe.variants
     return Footprint(
         stored=totals(arch, recipe),
         times=times(ends_as or recipe).tolist(),
         least_time=max(min(float(times(recipe, variant)[0]) for variant in variants), totals(arch, recipe)[0]),
-        tables={bits: table(arch, bits) for bits in table_widths},
-        formats={name: [recipe.steps(name).variant(v).format(WIDTHS[0]) for v in variants] for name in MATRICES},
+        tables={bits: table(arch, bits, recipe.target) for bits in table_widths},
+        formats={name: formats(name) for name in MATRICES},
+        gaps=_gaps(arch, recipe),
     )

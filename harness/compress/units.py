@@ -7,7 +7,8 @@ import numpy as np
 from harness.compress.profile import Profile
 from harness.compress.recipe import Recipe
 from harness.compress.saliency import Experts
-from harness.models.architecture import MATRICES, MLP
+from harness.models.architecture import MATRICES, MLP, Architecture
+from harness.plan.runtimes import OWN, RUNTIMES
 from harness_kernels import WIDTHS
 
 _PROTECTION = 16.0  # On a protected expert's loss. It buys two more bits, and gives way where the budget has none.
@@ -64,6 +65,18 @@ def of(profile: Profile, recipe: Recipe) -> Units:
         pruning_loss=with_attention(experts.pruning_loss / len(MLP)),
         bundles=bundles,
     )
+
+
+def leaders(arch: Architecture, recipe: Recipe) -> np.ndarray | None:
+    """[layers * matrices]: the first of the units with which the target makes each share its option."""
+    if recipe.target == OWN:
+        return None
+    runtime, first = RUNTIMES[recipe.target], np.arange(arch.layers * len(MATRICES)).reshape(arch.layers, -1)
+    for names in runtime.fused(arch):
+        first[:, np.isin(MATRICES, names)] = first[:, [MATRICES.index(names[0])]]
+    if names := runtime.model_wide(arch):
+        first[:, np.isin(MATRICES, names)] = first[0, MATRICES.index(names[0])]
+    return first.reshape(-1)
 
 
 def manual_losses(profile: Profile, units: Units) -> np.ndarray:

@@ -42,4 +42,4 @@ def drawn(parent: Recipe, classes: Sequence[str], choose: Choose, mixture: bool 
 
 def propose(view: View, slot: Slot, rng: np.random.Generator) -> Candidate:
     recipe = drawn(view.history.members[slot.parent].recipe, slot.classes, uniformly(rng), view.history.brief.mixture)
-    return slot.candidate(recipe=recipe, reason="Drawn at random.")
+    return slot.candidate(recipe=view.reviewer.confined(recipe), reason="Drawn at random.")

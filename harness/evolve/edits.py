@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from harness.compress.operators import OPERATORS, SEARCHED, WRITTEN
 from harness.compress.operators.base import Codebook, Operator, Rounding
 from harness.compress.recipe import CLASSES, EXCLUSIVE, Recipe, Steps
+from harness.plan.runtimes import OWN
 
 ALLOCATION = "allocation"
 SLOTS: Mapping[str, type[Operator]] = {"codebook": Codebook, "rounding": Rounding}  # Each has exactly one operator.
@@ -125,6 +126,15 @@ def possible(steps: Steps, formulas: Mapping[str, Sequence[str]]) -> Iterator[Mo
                 yield from ((Edit(f"{name}.{field}", value, other),) for other in _neighbours(value, values))
 
 
+def within(confine: Callable[[Steps], Steps], steps: Steps, moves: Iterable[Move]) -> Iterator[Move]:
+    """The moves whose first edit survives `confine`, each with whatever that adds to it."""
+    for move in moves:
+        if (child := confine(wanted := apply(steps, move))) == wanted:
+            yield move
+        elif (made := between(steps, child))[:1] == [move[0]]:
+            yield tuple(made)
+
+
 def edited(operators: Iterable[Operator], edit: Edit) -> list[Operator]:
     """In no order, and not yet checked."""
     name, _, field = edit.node.partition(".")
@@ -150,7 +160,7 @@ def between(parent: Steps, child: Steps) -> list[Edit]:
 
 def freer_allocation(recipe: Recipe, mixture: bool) -> list[Edit]:
     """The edits that would give the allocator more to choose from, in the order in which they can be made."""
-    wanted = {ALLOCATION: "profile"} | dict.fromkeys(EXPERT_OPTIONS * mixture, True)
+    wanted = {ALLOCATION: "profile"} | dict.fromkeys(EXPERT_OPTIONS * (mixture and recipe.target == OWN), True)
     return of_fields(recipe, recipe.model_copy(update=wanted))
 
 

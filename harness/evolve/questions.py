@@ -99,7 +99,8 @@ class _Case:
         ]
 
     def _moves(self, recipe: Recipe, tensors: str) -> dict[str, Move]:
-        return {str(move[0]): move for move in edits.possible(recipe.steps(tensors), {}) if len(move) == 1}
+        moves = self.view.reviewer.moves(recipe, tensors, recipe.steps(tensors), {})
+        return {str(move[0]): move for move in moves if len(move) == 1}
 
     def edits(self) -> Question:
         recipe = self.parent.recipe
@@ -139,7 +140,8 @@ class _Case:
             links = view.reasoner.chain(self.tensors, self.parent.number, steps.root, move, faults)
             return sum(link.predicted + link.doubt * rng.normal() for link in links)
 
-        name = max(WRITTEN, key=promise)
+        allowed = {move[0].operator for move in view.reviewer.moves(recipe, self.tensors, steps, {})}
+        name = max((name for name in WRITTEN if name in allowed), key=promise)
 
         def with_formula(formula: str) -> Recipe:
             old = {tensors: recipe.steps(tensors) for tensors in self.slot.classes}

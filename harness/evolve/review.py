@@ -1,14 +1,17 @@
 """The reviewer's checks, which cost no compute. A recipe's types are checked whenever one is read."""
 
+import functools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
-from harness.compress import design, importance
+from harness.compress import design, importance, targets
 from harness.compress.operators import Gptq, Grid, Hadamard, RowHadamard
 from harness.compress.recipe import CLASSES, Recipe, Steps
+from harness.evolve import edits
 from harness.evolve.candidate import ProposalError
 from harness.models.architecture import MLP, Architecture
 from harness.plan.memory import Limits
+from harness.plan.runtimes import OWN
 from harness_kernels import CHUNK, TILE, round_up
 
 _BY_SALIENCY = ("expert_allocation", "expert_protection", "expert_pruning")
@@ -64,7 +67,21 @@ class Reviewer:
     def fits(self, recipe: Recipe) -> bool:
         return design.fits(self._arch, recipe, self._limits)
 
+    def confined(self, recipe: Recipe) -> Recipe:
+        return targets.confined(recipe, self._arch, recipe.target)
+
+    def moves(
+        self, recipe: Recipe, tensors: str, steps: Steps, formulas: Mapping[str, Sequence[str]]
+    ) -> Iterator[edits.Move]:
+        """Those of `edits.possible` that the recipe's target allows in one class."""
+        moves = edits.possible(steps, formulas)
+        if recipe.target == OWN:
+            return moves
+        return edits.within(functools.partial(targets.confined_steps, recipe, self._arch, tensors), steps, moves)
+
     def objection(self, recipe: Recipe) -> str | None:
+        if self.confined(recipe) != recipe:
+            return f"{recipe.target} cannot load it"
         if self._whole(recipe) in self._seen:
             return "it repeats an earlier recipe"
         return None if self.fits(recipe) else "it does not fit the budget even at 2 bits"

@@ -110,7 +110,7 @@ class _Walk:
         faults, formulas = doctor.faults(base, tensors), {op: list(known) for op, known in reasoner.formulas.items()}
         for_speed = {name for fault in doctor.of_speed(base, tensors) for name in reasoner.remedies(fault)}
         found = []
-        for move in edits.possible(steps, formulas):
+        for move in self.view.reviewer.moves(self.parent.recipe, tensors, steps, formulas):
             move = (*reasoner.lacking(steps, move[0]), *move)
             links = reasoner.chain(tensors, base.number, steps.root, move, faults)
             if any(link.fault or link.trials or link.operator in for_speed for link in links):

@@ -49,20 +49,20 @@ class Rope(pydantic.BaseModel):
         return self
 
     @property
-    def _stretch(self) -> float:
+    def stretch(self) -> float:
         return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
 
     @property
     def context(self) -> int:
         """The longest sequence that the model was made for. Some configs leave their stretch out of the limit."""
-        stretched = self.original_max_position_embeddings * self._stretch if self.rope_type != "default" else 0
+        stretched = self.original_max_position_embeddings * self.stretch if self.rope_type != "default" else 0
         return max(self.max_position_embeddings, int(stretched))
 
     def rotary(self, head_dim: int, positions: jax.Array, length: jax.Array | int) -> Rotary:
         """`length` is that of the whole sequence so far, on which two of the scalings depend."""
         frequencies = jnp.asarray(self._frequencies(head_dim, length), jnp.float32)
         angles = positions[:, None, None].astype(jnp.float32) * frequencies
-        return jnp.cos(angles) * self._gain(), jnp.sin(angles) * self._gain()
+        return jnp.cos(angles) * self.gain(), jnp.sin(angles) * self.gain()
 
     def usual_frequencies(self, head_dim: int) -> np.ndarray:
         """Those at the longest context."""
@@ -70,7 +70,7 @@ class Rope(pydantic.BaseModel):
 
     def _frequencies(self, head_dim: int, length: jax.Array | int) -> np.ndarray | jax.Array:
         exponents = np.arange(0, head_dim, 2) / head_dim
-        plain, stretch = self.rope_theta**-exponents, self._stretch
+        plain, stretch = self.rope_theta**-exponents, self.stretch
         match self.rope_type:
             case "default":
                 return plain
@@ -100,12 +100,12 @@ class Rope(pydantic.BaseModel):
         first, last = max(first, 0), min(last, head_dim - 1)
         return (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
 
-    def _gain(self) -> float:
+    def gain(self) -> float:
         if self.rope_type not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor is not None:
             return self.attention_factor
-        log_stretch = math.log(max(self._stretch, 1))
+        log_stretch = math.log(max(self.stretch, 1))
         if self.rope_type == "longrope":
             return math.sqrt(1 + log_stretch / math.log(self.original_max_position_embeddings))
         if self.mscale and self.mscale_all_dim:

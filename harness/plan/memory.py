@@ -39,6 +39,7 @@ class Footprint:
     formats: Mapping[str, Sequence[Format]] = dataclasses.field(
         default_factory=lambda: dict.fromkeys(MATRICES, (_TRELLIS,))
     )
+    gaps: Sequence[tuple[int, int]] = ()  # No design has a size that lies strictly between such a pair.
 
     @property
     def least(self) -> int:
@@ -222,6 +223,7 @@ class Deployment:
     def block_bytes(self) -> int:
         """The budget for the blocks' matrices: the tightest of the limits. If nothing fits, the least they need."""
         allowed = min(self._memory_allows, self._bits_allow, self._speed_allows, self.footprint.most)
+        allowed = next((low for low, high in self.footprint.gaps if low < allowed < high), allowed)
         return max(allowed, self.footprint.least)
 
     @property

@@ -137,7 +137,7 @@ def profile(proxy: Proxy, chosen: Mapping[str, Design], limits: Limits) -> Secti
             budgets = np.linspace(budgets[0], budgets[-1], _CURVE_POINTS).astype(np.int64).tolist()
         points = [designs.design(proxy, one.recipe, limits.of_size(budget, one.table_bits)) for budget in budgets]
         curves[name] = [{"bits_per_weight": arch.bits_per_weight(d.stored_bytes), "kl": d.predicted_kl} for d in points]
-    table, table_losses = designs.options(proxy, recipe), proxy.table_losses()
+    table, table_losses = designs.options(proxy, recipe), proxy.table_losses(recipe.target)
     options = {
         matrix: {
             variant: {

@@ -61,6 +61,7 @@ def of_plan(plan: Section) -> str:
             f"{len(plan['device_bytes'])} x {plan['device']}, context {plan['context']}, batch {plan['batch']}",
         ),
         ("Fits", f"yes, at up to {plan['bits_per_weight']:.2f} bits per weight" if plan["fits"] else "no"),
+        *([("Loads in", ", ".join(plan["runtimes"]))] if "runtimes" in plan else []),
         ("Bits", ", ".join(f"{name} {bits:.2f}" for name, bits in plan["bits_by_class"].items())),
         ("Weights", f"{plan['memory_cut']:.1%} smaller than the original's"),
         *([("Cache", f"packed, at {plan['kv_bits']:.2f} bits per value")] if plan["kv_bits"] < 16 else []),

@@ -4,6 +4,7 @@ import typing
 
 from harness.compress.operators.base import Operator
 from harness.compress.operators.grid import Grid
+from harness.compress.operators.native import Native
 from harness.compress.operators.residuals import LowRank, Outliers
 from harness.compress.operators.rounding import Gptq, Nearest
 from harness.compress.operators.sparsity import Sparse
@@ -16,7 +17,7 @@ from harness.compress.operators.written import Clip, Levels, Saliency, Written
 # In the order in which they apply.
 AnyOperator = (
     Pool | Shrink | Correct | Sinks | Outliers | Scale | Saliency | Hadamard | RowHadamard | Sparse | Clip
-    | Grid | Table | Levels | Trellis
+    | Grid | Table | Levels | Trellis | Native
     | Nearest | Gptq
     | LowRank
 )  # fmt: skip

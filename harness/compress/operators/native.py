@@ -1,0 +1,96 @@
+"""Another runtime's own number formats. Under a target they take the place of a recipe's grid."""
+
+import dataclasses
+import functools
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from harness.compress.operators import common
+from harness.compress.operators.base import Alphabet, Codebook, Problem, as_stored
+from harness.compress.operators.grid import Ladder
+from harness.compress.operators.table import Entries
+from harness.plan import runtimes
+from harness_kernels import Format
+
+_CLIP_RATIOS = np.r_[1, np.linspace(1.1, 0.6, 15)].astype(np.float32)
+_LOW_BITS = np.uint32(2**21 - 1)  # Of a float32, beyond its first three significant ones.
+_LARGEST_SCALE = 57344.0  # A float16 of three significant bits.
+
+
+class Native(Codebook):
+    """Fixed levels, and scales that both the artifact's bfloat16 and the runtime's own encoding hold exactly."""
+
+    op: Literal["native"] = "native"
+    searched: ClassVar[bool] = False
+    schemes: tuple[str, ...]  # A width that none of them has gets the next wider one.
+    clip: Literal["none", "weights", "outputs"] = "weights"
+    widen: float = 1.0
+
+    def scheme(self, bits: int) -> runtimes.Scheme:
+        return runtimes.at_least(self.schemes, bits)
+
+    def shape_format(self, format: Format) -> Format:
+        return dataclasses.replace(self.scheme(format.bits).format, scaled=format.scaled)
+
+    @property
+    def calibrated(self) -> bool:
+        return self.clip == "outputs"
+
+    def fit(self, problem: Problem, bits: int) -> Alphabet:
+        scheme, columns = self.scheme(bits), problem.weight.shape[1]
+        levels, group_of = np.array(scheme.levels, np.float32), np.arange(columns) // scheme.group
+        counts, tries = common.error_weights(problem, self.calibrated), 1 if self.clip == "none" else len(_CLIP_RATIOS)
+        ends = levels[[0, -1]] if scheme.is_even else levels
+        scales = _scales(problem.weight, counts, ends, tries, self.widen, scheme.group)
+        factors = problem.clipping(scheme.bits).T if problem.clipping else np.ones((1, 1), np.float32)
+        scales = _storable(scales, factors, scheme.finest, scheme.multiples, scheme.block // scheme.group)
+        if not scheme.is_even:
+            return Entries(scales, jnp.asarray(levels), jnp.asarray(group_of))
+        top = jnp.asarray(levels[-1] - levels[0])
+        return Ladder(scales, jnp.full_like(scales, -levels[0]), top, jnp.asarray(group_of))
+
+
+def _nearest(steps: jax.Array, levels: jax.Array) -> jax.Array:
+    """Two levels stand for all from the one to the other, in steps of 1."""
+    if len(levels) == 2:
+        return jnp.clip(jnp.round(steps - levels[0]) + levels[0], *levels)
+    nearest = jnp.full_like(steps, levels[0])
+    for i in range(1, len(levels)):
+        nearest = jnp.where(steps > (levels[i - 1] + levels[i]) / 2, levels[i], nearest)
+    return nearest
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _scales(weight: jax.Array, counts: jax.Array, levels: jax.Array, tries: int, widen: float, size: int) -> jax.Array:
+    """[rows, groups]. The levels reach further below zero, so the sign turns a group's peak to that side."""
+    groups, counts = common.grouped(weight, size), common.grouped(counts, size)
+    low, high = groups.min(-1), groups.max(-1)
+    full = jnp.maximum(jnp.maximum(high, -low) / -levels[0], common.SMALLEST_SCALE) * jnp.where(high > -low, -1, 1)
+    steps = groups / full[..., None]
+
+    def try_ratio(i: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        ratio = jnp.asarray(_CLIP_RATIOS)[i]
+        error = (counts * (_nearest(steps * (1 / ratio), levels) * ratio - steps) ** 2).sum(-1)
+        return jnp.where(error < best[1], ratio, best[0]), jnp.minimum(error, best[1])
+
+    ratios, _ = jax.lax.fori_loop(0, tries, try_ratio, (jnp.ones_like(full), jnp.full_like(full, jnp.inf)))
+    return full * jnp.minimum(ratios * widen, jnp.maximum(ratios, 1))
+
+
+@functools.partial(jax.jit, static_argnames=("multiples", "sharing"))
+def _storable(
+    scales: jax.Array, factors: jax.Array, finest: float, multiples: tuple[int, int] | None, sharing: int
+) -> jax.Array:
+    """The nearest scales that a scheme has, as [groups, rows]. None is zero."""
+    signs, sizes = jnp.sign(scales), jnp.minimum(jnp.abs(scales) * factors, _LARGEST_SCALE) / finest
+    if multiples is None:
+        return (signs * as_stored(jnp.maximum(jnp.round(sizes), 1)) * finest).T
+    # A unit has three significant bits and a multiple five, so that their product is a bfloat16.
+    sizes = sizes.reshape(len(sizes), -1, sharing)
+    least = jnp.maximum(jnp.ceil(sizes.max(-1, keepdims=True) / multiples[1]), 1).view(jnp.uint32)
+    unit = ((least + _LOW_BITS) & ~_LOW_BITS).view(jnp.float32)
+    sizes = (jnp.clip(jnp.round(sizes / unit), 1, multiples[1]) * unit).reshape(scales.shape)
+    return ((signs if multiples[0] else 1) * sizes * finest).T

@@ -1,0 +1,60 @@
+"""Confines a recipe to what its target runtime can load.
+
+What is left costs that runtime nothing: statistics, clipping, feedback, allocation, channel scales that a norm can
+absorb, and rotations that fold into the weights.
+"""
+
+from harness.compress.operators import Clip, Correct, Grid, Pool, Scale, Shrink, Sinks
+from harness.compress.operators.base import Operator, Rounding
+from harness.compress.recipe import CLASSES, GROUPINGS, Recipe, Steps
+from harness.models.architecture import Architecture
+from harness.plan.runtimes import OWN, RUNTIMES
+from harness.spec import Target
+
+_FREE = (Pool, Shrink, Correct, Sinks, Clip, Rounding)
+_USUAL_GRID = Grid(clip="weights", widen=1.05)  # In place of a codebook that no other runtime has.
+# Experts of one matrix have one scheme, and tuning would give scales that the schemes lack.
+_FIXED = {"block_tuning": None, "distillation": None} | dict.fromkeys(
+    ("expert_allocation", "expert_protection", "expert_pruning"), False
+)
+
+
+def _follows_a_norm(arch: Architecture, tensors: str) -> bool:
+    """Whether the class is all that reads a norm's output. Experts would each want other scales."""
+    return tensors == "qkv" or (tensors == "gate_up" and not arch.experts)
+
+
+def confined_steps(recipe: Recipe, arch: Architecture, tensors: str, steps: Steps) -> Steps:
+    """The nearest steps that one class of a confined recipe could have. All classes have one size of group."""
+    if recipe.target == OWN:
+        return steps
+    kept: list[Operator] = [step for step in steps.root if isinstance(step, _FREE)]
+    if _follows_a_norm(arch, tensors):  # Matrices that share a norm must get the same scales, whatever their weights.
+        kept += [step.model_copy(update={"weight": 0.0}) for step in steps.root if isinstance(step, Scale)]
+    groups, wanted = RUNTIMES[recipe.target].groups, dict(recipe.gate_up.codebook).get("group")
+    grid = steps.codebook if isinstance(steps.codebook, Grid) else _USUAL_GRID
+    settings = {"group": wanted if wanted in groups else groups[0], "symmetric": True, "robust": False}
+    return Steps.of([*kept, grid.model_copy(update=settings)])
+
+
+def confined(recipe: Recipe, arch: Architecture, target: Target) -> Recipe:
+    """The nearest recipe whose result the target loads. It changes nothing a second time."""
+    if target == OWN:
+        return recipe
+    recipe = recipe.model_copy(update={"target": target})
+    steps = {tensors: confined_steps(recipe, arch, tensors, recipe.steps(tensors)) for tensors in CLASSES}
+    own = dict(steps["gate_up"].codebook)["group"]
+    fields = {
+        "alternatives": tuple(name for name, group in GROUPINGS.items() if group < own),
+        "allocation": "uniform" if recipe.allocation == "frequency" else recipe.allocation,
+        "fold": recipe.fold and not arch.tied,  # The final norm would go into the head, and untie it.
+    }
+    return recipe.model_copy(update=steps | fields | _FIXED)
+
+
+def losses(recipe: Recipe, arch: Architecture, target: Target) -> list[str]:
+    """The names of the operators and fields that confining takes from a recipe, in all classes."""
+    kept = confined(recipe, arch, target)
+    before, after = (dict.fromkeys(s.op for t in CLASSES for s in one.steps(t).root) for one in (recipe, kept))
+    fields = (name for name in ("fold", *_FIXED) if getattr(recipe, name) and not getattr(kept, name))
+    return [*(name for name in before if name not in after), *fields]

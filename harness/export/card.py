@@ -1,0 +1,80 @@
+"""The model card that goes with every export."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from harness.errors import InputError
+
+NAME = "README.md"
+IN_TRANSFORMERS = (
+    "python",
+    'from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM.from_pretrained(".")',
+)
+
+Report = Mapping[str, Any]
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
+
+
+def _plain(text: object) -> str:
+    """On one line, and with nothing that Markdown or HTML would obey."""
+    return re.sub(r"[\\`*_\[\]<>|&#!~$:@]", lambda found: f"&#{ord(found[0])};", " ".join(str(text).split()))
+
+
+def source_of(report: Report | None) -> str | None:
+    """The original's hub id, or its folder's name."""
+    model = report["spec"].get("model") if report else None
+    return str(model["source"]) if isinstance(model, dict) and "source" in model else None
+
+
+def _measured(report: Report) -> list[str]:
+    quality, text, method = report["quality"], report["data"]["evaluation"], report["method"]
+    low, high = quality["kl_interval"]
+    rows = {
+        "Bits per weight, in the blocks' matrices": f"{report['size']['bits_per_weight']:.3f}",
+        "KL to the original, nats a token (95% interval)": f"{quality['kl']:.4f} ({low:.4f} to {high:.4f})",
+        "Perplexity": f"{quality['perplexity']:.2f}",
+        "The original's perplexity": f"{quality['original_perplexity']:.2f}",
+        "KL on text of another kind": f"{quality['other']['kl']:.4f}",
+        "The artifact's SHA-256": _plain(report["size"]["artifact_sha256"]),
+    }
+    if revision := report["model"]["revision"]:
+        rows["The original's revision"] = _plain(revision)
+    return [
+        "## Measured",
+        f"harness scored these weights in float32, on {text['windows']:d} windows of {text['window']:d} tokens of "
+        f"{_plain(text['name'])}. A runtime that rounds its activations adds a little to the loss.",
+        "\n".join(["| Figure | Value |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]),
+        "## Method",
+        f"Calibrated on {_plain(report['data']['calibration']['name'])}. Expect a larger loss on unlike text.",
+        "\n".join(f"- {_plain(tensors)}: {_plain(steps)}" for tensors, steps in method["steps"].items()),
+    ]
+
+
+def text(
+    report: Report | None,
+    library: str,
+    about: Sequence[str],
+    use: tuple[str, str],
+    schemes: Mapping[str, int] | None = None,
+) -> str:
+    """`use` is a language, and code in it that loads the model. `schemes` counts the weights that have each."""
+    source = source_of(report)
+    header: dict[str, object] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["harness"]}
+    if source and _HUB_ID.fullmatch(source):
+        header |= {"base_model": source, "base_model_relation": "quantized"}
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
+        f"# {_plain(source or 'A model')}, compressed by harness",
+        " ".join([*about, "The original's licence and terms of use apply."]),
+        f"```{use[0]}\n{use[1]}\n```",
+    ]
+    if schemes:
+        shares = (f"| {name} | {count / sum(schemes.values()):.1%} |" for name, count in sorted(schemes.items()))
+        parts.append("\n".join(["| Type | Share of the blocks' weights |", "|---|---|", *shares]))
+    try:
+        parts += _measured(report) if report else ["The artifact had no report beside it, so there are no figures."]
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"The run's report is damaged ({error!r}). Run its spec again, or remove it.") from None
+    return "\n\n".join(parts) + "\n"

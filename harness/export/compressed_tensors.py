@@ -1,0 +1,94 @@
+"""A `pack-quantized` compressed-tensors folder, for vLLM and transformers."""
+
+import collections
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from harness.export import card, pretrained
+from harness.export.native import Coded, NativeModel
+from harness.models import tensors
+from harness.models.architecture import MLP, Architecture
+from harness.models.families import FAMILIES, MlpLayout
+from harness.plan.runtimes import RUNTIMES, Scheme
+from harness.workspace.arrays import Arrays
+
+_FORMAT = "pack-quantized"
+_EXPERTS = r"re:.*\.experts\.\d+\.\w+$"  # transformers looks for a pattern with this word in it.
+_ROUTERS = r"re:.*\.(gate|router|router\.layer)$"
+
+
+def _layout(arch: Architecture) -> MlpLayout:
+    """Each expert's matrices must be tensors of their own. Granite's are not, so they get vLLM's usual names."""
+    published = FAMILIES[arch.family].layouts[0]
+    if not arch.experts or any("{e}" in name for name in published):
+        return published
+    router = next(name for name, holds in published.items() if holds == ("router",))
+    module = router.partition(".")[0]
+    return {router: ("router",)} | {f"{module}.experts.{{e}}.{name}_proj.weight": (name,) for name in MLP}
+
+
+def _packed(name: str, matrix: Coded) -> Arrays:
+    """A row is a string of bits, lowest first, in which each code is its level plus half the range."""
+    scheme = matrix.scheme
+    codes = matrix.codes + np.uint8(scheme.levels[0] + 2 ** (scheme.bits - 1))
+    if scheme.bits == 4:
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    return {
+        f"{name}_packed": np.ascontiguousarray(codes).view("<i4"),
+        f"{name}_scale": matrix.scales.astype(jnp.bfloat16),
+        f"{name}_shape": np.array(matrix.codes.shape, np.int64),
+    }
+
+
+def _config(model: NativeModel) -> dict[str, Any]:
+    """One group for each scheme. No module matches two of them."""
+    arch, targets = model.arch, collections.defaultdict[tuple[Scheme, bool], dict[str, None]](dict)
+    for layer, schemes in enumerate(model.schemes):
+        for name, tensor in tensors.block(arch, _layout(arch), layer).items():
+            if (matrix := tensor.holds[0]) in schemes:
+                is_expert = bool(arch.experts) and matrix in MLP
+                targets[schemes[matrix], is_expert][_EXPERTS if is_expert else name.removesuffix(".weight")] = None
+
+    def group(scheme: Scheme, names: list[str]) -> dict[str, Any]:
+        grid = {"num_bits": scheme.bits, "type": "int", "symmetric": True, "dynamic": False}
+        weights = grid | {"strategy": "group", "group_size": scheme.group}
+        return {"targets": names, "weights": weights, "input_activations": None, "format": _FORMAT}
+
+    groups = (group(scheme, list(names)) for (scheme, _), names in targets.items())
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{i}": one for i, one in enumerate(groups)},
+        "ignore": ["lm_head", *[_ROUTERS] * bool(arch.experts)],
+        "kv_cache_scheme": None,
+    }
+
+
+def export(folder: Path, destination: Path, report: card.Report | None = None) -> None:
+    model = NativeModel(folder, RUNTIMES["vllm"])
+    arch = model.arch
+
+    def shard(layer: int) -> Arrays:
+        if layer == arch.layers:
+            tables, norm = model.ends()
+            weights: dict[str, Any] = {**tables, "norm": norm}
+            return {name: weights[tensor.holds[0]] for name, tensor in tensors.ends(arch).items()}
+        (matrices, vectors), values = model.block(layer), {}
+        for name, tensor in tensors.block(arch, _layout(arch), layer).items():
+            (ours,) = tensor.holds
+            values |= _packed(name, next(matrices[ours])) if ours in matrices else {name: vectors[ours]}
+        return values
+
+    about = ["The blocks' matrices are compressed-tensors integers. The embedding and the head have 16 bits."]
+    if "transformers" in model.runtime.readers(arch):
+        about.append("It loads in vLLM, and in transformers with the `compressed-tensors` package.")
+    else:
+        about.append("It is for vLLM. transformers cannot read this family's packed experts, and would leave them out.")
+    use = "sh", "vllm serve ." + f" --tensor-parallel-size {arch.shards}" * (arch.shards > 1)
+    its_card = card.text(report, "transformers", about, use, model.weights_by_scheme)
+    settings = {FAMILIES[arch.family].mlp_key: arch.mlp, "quantization_config": _config(model)}
+    pretrained.write(folder, destination, shard, arch.layers + 1, model.nbytes, settings, its_card)

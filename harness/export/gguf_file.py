@@ -1,0 +1,166 @@
+"""A GGUF file, for llama.cpp."""
+
+import contextlib
+import math
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from harness import progress
+from harness.export import card, destination, ggml_blocks
+from harness.export.gguf_tokenizer import Vocabulary
+from harness.export.native import Coded, NativeModel
+from harness.models.architecture import MLP, Architecture
+from harness.plan.runtimes import RUNTIMES, Scheme
+
+_FILE = "model.gguf"
+_TYPES = gguf.GGMLQuantizationType
+_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}  # The rest have their own names.
+_NAMES = {
+    **{"embedding": "token_embd", "head": "output", "norm": "output_norm"},
+    **{name: f"attn_{name}" for name in ("q", "k", "v", "q_norm", "k_norm")},
+    **{name: f"ffn_{name}" for name in MLP},
+    **{"o": "attn_output", "attention_norm": "attn_norm", "mlp_norm": "ffn_norm", "router": "ffn_gate_inp"},
+}
+_FILE_TYPES = {"Q3_K": "Q3_K_S"}
+
+
+def _name(arch: Architecture, ours: str, layer: int | None = None) -> str:
+    matrix = ours.removesuffix("_bias")
+    name = _NAMES[matrix] + "_exps" * (bool(arch.experts) and matrix in MLP)
+    return f"{'' if layer is None else f'blk.{layer}.'}{name}.{'weight' if matrix == ours else 'bias'}"
+
+
+def _paired(arch: Architecture, ours: str, rows: np.ndarray) -> np.ndarray:
+    """Outside Qwen, llama.cpp's RoPE turns neighbouring channels of a head, where ours turns its halves."""
+    if arch.family.startswith("qwen") or ours.removesuffix("_bias") not in ("q", "k"):
+        return rows
+    return rows.reshape(-1, 2, arch.head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def _context(arch: Architecture) -> int:
+    """As far as llama.cpp computes what the model does: it has neither the sliding window nor dynamic RoPE."""
+    rope = arch.rope
+    return min(rope.max_position_embeddings if rope.rope_type == "dynamic" else rope.context, *arch.windows)
+
+
+def _add_shape(writer: gguf.GGUFWriter, arch: Architecture) -> None:
+    writer.add_block_count(arch.layers)
+    writer.add_context_length(_context(arch))
+    writer.add_vocab_size(arch.vocabulary)
+    writer.add_embedding_length(arch.hidden)
+    writer.add_feed_forward_length(arch.mlp)
+    writer.add_head_count(arch.heads)
+    writer.add_head_count_kv(arch.kv_heads)
+    writer.add_key_length(arch.head_dim)
+    writer.add_value_length(arch.head_dim)
+    writer.add_layer_norm_rms_eps(arch.norm_epsilon)
+    if arch.experts:
+        writer.add_expert_count(arch.experts)
+        writer.add_expert_used_count(arch.active_experts)
+        writer.add_expert_feed_forward_length(arch.mlp)
+    if arch.family == "granitemoe":
+        writer.add_attention_scale(arch.attention_scale)
+        writer.add_embedding_scale(arch.embedding_scale)
+        writer.add_residual_scale(arch.residual_scale)
+        writer.add_logit_scale(arch.logit_divisor)
+
+
+def _add_rope(writer: gguf.GGUFWriter, arch: Architecture) -> dict[str, np.ndarray]:
+    """Returns the tensors that go with it."""
+    rope = arch.rope
+    writer.add_rope_dimension_count(arch.head_dim)
+    writer.add_rope_freq_base(rope.rope_theta)
+    if rope.rope_type in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope.rope_type))
+        writer.add_rope_scaling_factor(rope.stretch)
+    if rope.rope_type == "yarn":  # llama.cpp applies the usual gain by itself.
+        writer.add_rope_scaling_orig_ctx_len(rope.original_max_position_embeddings)
+        writer.add_rope_scaling_attn_factors(rope.gain() / (1 + 0.1 * math.log(max(rope.stretch, 1))))
+    if rope.rope_type != "llama3":
+        return {}
+    plain = rope.model_copy(update={"rope_type": "default"}).usual_frequencies(arch.head_dim)
+    return {"rope_freqs.weight": plain / rope.usual_frequencies(arch.head_dim)}
+
+
+def _declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: Scheme | None = None) -> None:
+    """Without a scheme it is float32."""
+    nbytes = kind.nbytes(math.prod(shape[:-1]), shape[-1]) if kind else 4 * math.prod(shape)
+    writer.add_tensor_info(name, shape, np.dtype(np.float32), nbytes, kind and _TYPES[kind.name])
+
+
+def _declare_blocks(writer: gguf.GGUFWriter, model: NativeModel) -> None:
+    """In the order of `_block_data`."""
+    arch = model.arch
+    for layer, schemes in enumerate(model.schemes):
+        for ours, shape in arch.matrices.items():
+            is_stack = arch.experts and ours in MLP
+            _declare(writer, _name(arch, ours, layer), shape if is_stack else shape[1:], schemes[ours])
+        for ours, size in arch.vectors.items():
+            _declare(writer, _name(arch, ours, layer), size)
+
+
+def _block_data(model: NativeModel, layer: int) -> Iterator[np.ndarray]:
+    arch, (matrices, vectors) = model.arch, model.block(layer)
+    for ours in arch.matrices:
+        yield _paired(arch, ours, np.concatenate([ggml_blocks.encode(expert) for expert in matrices[ours]]))
+    for ours in arch.vectors:
+        yield _paired(arch, ours, vectors[ours].astype(np.float32))
+
+
+def _add_ends(writer: gguf.GGUFWriter, model: NativeModel, others: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """Declares them, and returns their data."""
+    (tables, norm), arch, data = model.ends(), model.arch, []
+    for ours, table in tables.items():
+        if isinstance(table, Coded):
+            _declare(writer, _name(arch, ours), table.codes.shape, table.scheme)
+        else:
+            kind = _TYPES.F16 if table.dtype == np.float16 else _TYPES.BF16
+            writer.add_tensor_info(_name(arch, ours), table.shape, table.dtype, table.nbytes, kind)
+        data.append(ggml_blocks.encode(table) if isinstance(table, Coded) else table.view(np.uint8))
+    for name, vector in ({_name(arch, "norm"): norm} | others).items():
+        _declare(writer, name, vector.shape)
+        data.append(vector.astype(np.float32))
+    return data
+
+
+def _write(path: Path, model: NativeModel, vocabulary: Vocabulary, title: str) -> None:
+    arch, counts = model.arch, model.weights_by_scheme
+    commonest = max(counts, key=counts.__getitem__)
+    with contextlib.closing(gguf.GGUFWriter(path, _ARCHITECTURES.get(arch.family, arch.family))) as writer:
+        writer.add_name(title)
+        writer.add_quantized_by("harness")
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(commonest, commonest)}"])
+        _add_shape(writer, arch)
+        vocabulary.add_to(writer, arch.vocabulary)
+        ends = _add_ends(writer, model, _add_rope(writer, arch))
+        _declare_blocks(writer, model)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        while ends:
+            writer.write_tensor_data(ends.pop(0))
+        for layer in progress.track(range(arch.layers), "Exporting"):
+            for data in _block_data(model, layer):
+                writer.write_tensor_data(data)
+
+
+def export(folder: Path, target: Path, report: card.Report | None = None) -> None:
+    """`target` is a folder for the file and its card; or the file, if it ends in `.gguf`, with the card beside it."""
+    model, vocabulary = NativeModel(folder, RUNTIMES["llama.cpp"]), Vocabulary.of(folder)
+    name, place = _FILE, destination.folder(target, model.nbytes, last=_FILE)
+    if target.suffix == ".gguf" and not target.is_dir():
+        name, names = target.name, {_FILE: target.name, card.NAME: f"{target.stem}.md"}
+        place = destination.renamed(target.parent, names, model.nbytes, last=_FILE)
+    about = ["A GGUF file with llama.cpp's own types, the tokenizer and any chat template."]
+    if (context := _context(model.arch)) < model.arch.rope.context:
+        about.append(f"Beyond {context} tokens, llama.cpp does not compute what the original does.")
+    use = "sh", f"llama-server --model {shlex.quote(' '.join(name.split()))}"
+    its_card = card.text(report, "gguf", about, use, model.weights_by_scheme)
+    with place as partial:
+        _write(partial / _FILE, model, vocabulary, card.source_of(report) or "model")
+        (partial / card.NAME).write_text(its_card, encoding="utf-8")

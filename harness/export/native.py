@@ -1,0 +1,115 @@
+"""Reads an artifact that was made for another runtime as that runtime's own codes and scales."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import harness_kernels as kernels
+from harness.compress.original import NORM_OF
+from harness.errors import InputError
+from harness.models import artifact, source
+from harness.models.mixed import ExpertFormats, Mixed
+from harness.plan.runtimes import OWN, RUNTIMES, SCHEMES, Runtime, Scheme
+from harness.workspace.arrays import Arrays, DamagedError
+from harness_kernels import layout
+
+_TILES = 512  # Unpacked at a time.
+
+
+class Coded(NamedTuple):
+    """One matrix: `scales[n, k // scheme.group] * scheme.levels[codes[n, k]]`."""
+
+    scheme: Scheme
+    codes: np.ndarray  # uint8
+    scales: np.ndarray  # float32
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def _codes(words: jax.Array, bits: int) -> jax.Array:
+    return layout.from_planes(layout.from_tiles(words), bits).astype(jnp.uint8)
+
+
+def _filled(array: np.ndarray, *shape: int) -> np.ndarray:
+    return np.pad(array, [(0, wanted - has) for wanted, has in zip(shape, array.shape, strict=True)])
+
+
+def unpacked(scheme: Scheme, packed: kernels.Packed, rows: int, columns: int) -> Coded:
+    """Filled up to a shape. A row of padding has scales of zero, and a column of padding gets zeros as its input."""
+    words, scales = np.asarray(packed.words[0]), np.asarray(packed.scales[0], np.float32)
+    codes = np.concatenate([_codes(words[i : i + _TILES], scheme.bits) for i in range(0, len(words), _TILES)])
+    codes, scales = codes[: packed.rows], scales.swapaxes(1, 2).reshape(len(codes), -1)[: packed.rows]
+    return Coded(scheme, _filled(codes, rows, columns), _filled(scales, rows, columns // scheme.group))
+
+
+class NativeModel:
+    """Opening one refuses, from the manifest alone, an artifact that the runtime cannot load."""
+
+    def __init__(self, folder: Path, runtime: Runtime) -> None:
+        self._model, self.runtime = artifact.load(folder), runtime
+        self.arch, formats = runtime.padded(self._model.arch), self._model.formats
+        recipe = source.read_json(folder / artifact.MANIFEST).get("recipe")
+        if (target := recipe.get("target", OWN) if isinstance(recipe, dict) else OWN) != runtime.name:
+            also = f" or --format {RUNTIMES[target].export}" if target in list(RUNTIMES) else ""
+            raise InputError(
+                f"This run was made for {target}, and the {runtime.export} format cannot hold its weights. Run the "
+                f'spec again with c.target = "{runtime.name}", or export this run with --format hf{also}.'
+            )
+        self.schemes = [{name: self._scheme(name, its) for name, its in block.items()} for block in formats.blocks]
+        self.table_scheme = formats.tables and self._scheme("embedding", (formats.tables,))
+
+    def _scheme(self, matrix: str, formats: ExpertFormats) -> Scheme:
+        if len(set(formats)) == 1 and (format := formats[0]):
+            for name in self.runtime.schemes(self.arch, matrix, format.group):
+                if vars(SCHEMES[name].format) | {"scaled": format.scaled} == vars(format):
+                    return SCHEMES[name]
+        raise DamagedError(f"The manifest gives {matrix!r} a format that {self.runtime.name} does not have")
+
+    @property
+    def weights_by_scheme(self) -> dict[str, int]:
+        counts = collections.Counter[str]()
+        for name, scheme in (pair for block in self.schemes for pair in block.items()):
+            counts[scheme.name] += math.prod(self.arch.matrices[name])
+        return counts
+
+    @property
+    def nbytes(self) -> int:
+        """At most."""
+        arch, table = self.arch, (self.arch.vocabulary, self.arch.hidden)
+        blocks = sum(SCHEMES[name].nbytes(1, count) for name, count in self.weights_by_scheme.items())
+        tables = self.table_scheme.nbytes(*table) if self.table_scheme else 2 * math.prod(table)
+        return blocks + len(arch.tables) * tables + 4 * arch.vector_parameters
+
+    def block(self, layer: int) -> tuple[dict[str, Iterator[Coded]], Arrays]:
+        """Each matrix's experts in turn, and the vectors. The norms have absorbed the matrices' multipliers."""
+        matrices, vectors = self._model.block(layer)
+
+        def experts(name: str, matrix: Mixed) -> Iterator[Coded]:
+            for packed in filter(None, map(matrix.expert, range(len(matrix.formats)))):
+                yield unpacked(self.schemes[layer][name], packed, *self.arch.matrices[name][1:])
+
+        for reader in ("q", "gate"):
+            (stack,) = matrices[reader].stacks.values()
+            if stack.multipliers is not None:
+                norm = NORM_OF[reader]
+                vectors[norm] = vectors[norm].astype(np.float32) * np.asarray(stack.multipliers[0], np.float32)
+        vectors = {name: _filled(vectors[name], *shape) for name, shape in self.arch.vectors.items()}
+        return {name: experts(name, matrix) for name, matrix in matrices.items()}, vectors
+
+    def ends(self) -> tuple[dict[str, Coded | np.ndarray], np.ndarray]:
+        """The tables, as floats [rows, columns] if they have 16 bits; and the final norm."""
+        tables, norm, _ = self._model.ends()
+
+        def table(stored: kernels.Packed | np.ndarray) -> Coded | np.ndarray:
+            if isinstance(stored, np.ndarray):
+                return stored[0]
+            assert self.table_scheme
+            return unpacked(self.table_scheme, stored, stored.rows, stored.columns)
+
+        return {name: table(stored) for name, stored in tables.items()}, norm

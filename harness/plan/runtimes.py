@@ -1,0 +1,195 @@
+"""What the runtimes that a spec can target will load: their number formats, shapes and fused matrices.
+
+vLLM's rules are those of its Marlin kernels, which every card from Turing on runs. llama.cpp's are those of the GGUF
+block types whose values are a fixed set of levels times a scale.
+"""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+from harness.errors import InputError
+from harness.models.architecture import MLP, Architecture
+from harness.spec import Target
+from harness_kernels import CHUNK, Format, round_up
+
+OWN: Target = "harness"
+GROUPS = (128, 64, 32)  # Of Marlin.
+HALF_STEP = 2.0**-24  # Every float16 is a multiple of this.
+_SUPER_BLOCK = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    """A runtime's number format. A weight is one of `levels` times its group's scale, which may be negative."""
+
+    name: str
+    levels: tuple[float, ...]
+    block: int  # So many columns
+    block_bytes: int  # take so many bytes there.
+    group: int = 32
+    multiples: tuple[int, int] | None = None  # The range of a group's scale, in units that its block shares.
+    finest: float = HALF_STEP  # Every scale is a multiple of this.
+
+    @property
+    def bits(self) -> int:
+        return math.ceil(math.log2(len(self.levels)))
+
+    @property
+    def is_even(self) -> bool:
+        return self.levels[-1] - self.levels[0] == len(self.levels) - 1
+
+    @property
+    def format(self) -> Format:
+        """What holds the same values in an artifact."""
+        if not self.is_even:
+            return Format(self.bits, self.group, code="table")
+        return Format(self.bits, self.group, symmetric=-self.levels[0] == Format(self.bits).middle)
+
+    def nbytes(self, rows: int, columns: int) -> int:
+        return rows * -(-columns // self.block) * self.block_bytes
+
+
+def _signed(bits: int) -> tuple[int, ...]:
+    """At 8 bits without -128, which dot products that negate a byte cannot take."""
+    return tuple(range(max(-(2 ** (bits - 1)), -127), 2 ** (bits - 1)))
+
+
+def _integers(bits: int, group: int) -> Scheme:
+    return Scheme(f"int{bits}-g{group}", _signed(bits), group, group * bits // 8 + 2, group)
+
+
+_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+SCHEMES: Mapping[str, Scheme] = {
+    scheme.name: scheme
+    for scheme in (
+        *(_integers(bits, group) for bits in (4, 8) for group in GROUPS),
+        Scheme("Q2_K", (-1.5, -0.5, 0.5, 1.5), _SUPER_BLOCK, 84, multiples=(0, 15), finest=2 * HALF_STEP),
+        Scheme("Q3_K", _signed(3), _SUPER_BLOCK, 110, multiples=(-32, 31)),
+        Scheme("IQ4_XS", _NONLINEAR, _SUPER_BLOCK, 136, multiples=(-32, 31)),
+        Scheme("IQ4_NL", _NONLINEAR, 32, 18),
+        Scheme("Q5_0", _signed(5), 32, 22),
+        Scheme("Q6_K", _signed(6), _SUPER_BLOCK, 210, multiples=(-32, 31)),
+        Scheme("Q8_0", _signed(8), 32, 34),
+    )
+}
+
+
+def at_least(schemes: tuple[str, ...], bits: int) -> Scheme:
+    """The narrowest of some schemes that has so many bits."""
+    return next(SCHEMES[name] for name in schemes if SCHEMES[name].bits >= bits)
+
+
+class Runtime(abc.ABC):
+    """Where a method takes a matrix's name, a table's will do too."""
+
+    name: ClassVar[Target]
+    export: ClassVar[str]  # The `--format` that writes its files.
+    packs_tables: ClassVar[bool]
+    groups: ClassVar[tuple[int, ...]]  # From the widest.
+
+    @abc.abstractmethod
+    def schemes(self, arch: Architecture, matrix: str, group: int = GROUPS[0]) -> tuple[str, ...]:
+        """What a matrix may have, from the narrowest. No group is wider than `group`."""
+
+    @abc.abstractmethod
+    def objection(self, arch: Architecture) -> str | None:
+        """Why it cannot run this model, at any width."""
+
+    def padded(self, arch: Architecture) -> Architecture:
+        """The model as it is exported. Rows and columns of zeros fill the MLP up to whole groups."""
+        return dataclasses.replace(arch, mlp=round_up(arch.mlp, CHUNK))
+
+    def fused(self, arch: Architecture) -> tuple[tuple[str, ...], ...]:
+        """The matrices of a layer that must share one scheme. A matrix's experts always do."""
+        return ()
+
+    def model_wide(self, arch: Architecture) -> tuple[str, ...]:
+        """The matrices that must share one scheme in all layers."""
+        return ()
+
+    def readers(self, arch: Architecture) -> tuple[str, ...]:
+        """The programs that load its files."""
+        return (self.name,)
+
+    def shape(self, arch: Architecture, matrix: str) -> tuple[int, int, int]:
+        """As it is exported."""
+        return self.padded(arch).matrices.get(matrix, (1, arch.vocabulary, arch.hidden))
+
+
+def _ragged(widths: Mapping[str, int]) -> str | None:
+    return next((f"{what} is {n}, which is no multiple of {CHUNK}" for what, n in widths.items() if n % CHUNK), None)
+
+
+class _Vllm(Runtime):
+    name, export, packs_tables, groups = "vllm", "compressed-tensors", False, GROUPS
+
+    def schemes(self, arch: Architecture, matrix: str, group: int = GROUPS[0]) -> tuple[str, ...]:
+        """A group may not reach from one device's columns into the next's."""
+        sharing = next((names for names in self.fused(arch) if matrix in names), (matrix,))
+        held = (self.shape(arch, name)[2] // (arch.shards if name in ("o", "down") else 1) for name in sharing)
+        group = math.gcd(group, *held)
+        return f"int4-g{group}", f"int8-g{group}"
+
+    def objection(self, arch: Architecture) -> str | None:
+        devices = arch.shards
+        if arch.heads % devices or (arch.kv_heads % devices and devices % arch.kv_heads):
+            return (
+                f"its {arch.heads} heads and {arch.kv_heads} KV heads do not divide among {devices} devices "
+                "(c.hardware.count)"
+            )
+        queries = arch.heads * arch.head_dim // devices
+        return _ragged({"its hidden size": arch.hidden, "the width of each device's heads": queries})
+
+    def padded(self, arch: Architecture) -> Architecture:
+        return dataclasses.replace(arch, mlp=round_up(arch.mlp, CHUNK * arch.shards))
+
+    def fused(self, arch: Architecture) -> tuple[tuple[str, ...], ...]:
+        return ("q", "k", "v"), MLP if arch.experts else ("gate", "up")
+
+    def model_wide(self, arch: Architecture) -> tuple[str, ...]:
+        """vLLM would take a scheme for each layer, but transformers unpacks all experts by the first that it finds."""
+        return MLP if arch.experts else ()
+
+    def readers(self, arch: Architecture) -> tuple[str, ...]:
+        """transformers reads Granite's experts only as one tensor of floats."""
+        return (self.name,) if arch.family == "granitemoe" else (self.name, "transformers")
+
+
+class _LlamaCpp(Runtime):
+    name, export, packs_tables, groups = "llama.cpp", "gguf", True, (32,)
+
+    def schemes(self, arch: Architecture, matrix: str, group: int = GROUPS[0]) -> tuple[str, ...]:
+        if self.shape(arch, matrix)[2] % _SUPER_BLOCK:
+            return "IQ4_NL", "Q5_0", "Q8_0"
+        return "Q2_K", "Q3_K", "IQ4_XS", "Q5_0", "Q6_K", "Q8_0"
+
+    def objection(self, arch: Architecture) -> str | None:
+        rope, queries, is_qwen = arch.rope, arch.heads * arch.head_dim, arch.family.startswith("qwen")
+        usual_yarn = (rope.beta_fast, rope.beta_slow, rope.truncate) == (32, 1, True)
+        unsupported = {
+            "norm_topk_prob = false": arch.experts and not arch.normalize_gates,
+            "attention_bias": is_qwen and "o" in arch.biased,
+            "a head_dim of its own": arch.family == "qwen2" and queries != arch.hidden,
+            f"the {rope.rope_type} scaling of RoPE": rope.rope_type == "longrope"
+            or (rope.rope_type == "llama3" and is_qwen)
+            or (rope.rope_type == "yarn" and not usual_yarn),
+        }
+        if found := next((what for what, holds in unsupported.items() if holds), None):
+            return f"its config has {found}, for which a GGUF of the family {arch.family} has no setting"
+        return _ragged({"its hidden size": arch.hidden, "the width of its heads together": queries})
+
+
+RUNTIMES: Mapping[str, Runtime] = {runtime.name: runtime for runtime in (_Vllm(), _LlamaCpp())}
+
+
+def check(target: Target, arch: Architecture) -> None:
+    if target != OWN and (objection := RUNTIMES[target].objection(arch)):
+        raise InputError(f'{target} cannot run this model packed: {objection}. Set c.target = "{OWN}".')
+
+
+def readers(target: Target, arch: Architecture) -> list[str]:
+    """The programs that load a result without unpacking it first."""
+    return [OWN, *(() if target == OWN else RUNTIMES[target].readers(arch))]

@@ -1,0 +1,217 @@
+"""Each family's exports against gguf's reader, the real llama.cpp, transformers and compressed-tensors."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+
+import harness_kernels as kernels
+from harness import cli
+from harness.compress import quantize, recipe, sizes, tables, targets
+from harness.compress.operators import Native, Nearest
+from harness.errors import InputError
+from harness.export import card, ggml_blocks, gguf_tokenizer, native
+from harness.models import artifact
+from harness.models.checkpoint import Checkpoint
+from harness.models.families import FAMILIES
+from harness.models.mixed import Mixed
+from harness.plan.runtimes import SCHEMES
+
+LLAMA_CPP = shutil.which("llama-results", path=f"{Path(sys.prefix, 'llm/llama.cpp/bin')}:{os.environ['PATH']}")
+needs_llama_cpp = pytest.mark.skipif(not LLAMA_CPP, reason="no llama.cpp: run scripts/llm-server --install")
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.3}
+SHORT = {"original_max_position_embeddings": 64, "rope_theta": 1e3}
+CHANGES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | SHORT},
+    "mistral": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e3}},
+    "qwen2": {"tie_word_embeddings": True, "rope_parameters": YARN | SHORT},
+    "qwen3_moe": {"norm_topk_prob": True, "head_dim": 24, "moe_intermediate_size": 200},
+    "granitemoe": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
+    | {"attention_multiplier": 0.1, "logits_scaling": 2.0},
+}
+TEXT = tiny.text(40, seed=3) + " Ünï, 2024!\n\nit's"
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    """An artifact with channel scales and mixed widths, and the folder of its dequantized export."""
+
+    @functools.cache
+    def make(family, target):
+        root = tmp_path_factory.mktemp(family)
+        checkpoint = Checkpoint(tiny.save(root / "original", family, **CHANGES.get(family, {})))
+        arch, blocks, formats = checkpoint.arch, [], []
+        its = targets.confined(recipe.shipped("awq"), arch, target)
+        for layer in range(arch.layers):
+            weights = checkpoint.block_arrays(layer)
+            for name, (_, _, columns) in arch.matrices.items():
+                moment = quantize.Moment(np.diag(np.geomspace(0.3, 3, columns, dtype=np.float32)), columns)
+                bits = {"o": 5, "q": 4 + 4 * layer, "k": 4 + 4 * layer, "v": 4 + 4 * layer}.get(name, 4)
+                steps = its.fitted(arch, name)
+                weights[name] = Mixed.of([quantize.quantize(steps, w, moment, bits, 0)[0] for w in weights[name]])
+            blocks.append(artifact.flatten(weights))
+            formats.append({name: weights[name].formats for name in arch.matrices})
+        bits, steps = 16 if target == "vllm" or family == "mistral" else 8, sizes.table_steps(arch, target)
+        ends = functools.partial(tables.pack_ends, checkpoint, bits, None, steps)
+        model = artifact.PackedModel(
+            arch, artifact.Formats(tuple(formats), sizes.table_format(bits, steps)), blocks.__getitem__, ends
+        )
+        (root / "artifact").mkdir()
+        model.save(root / "artifact", checkpoint.support_files, {"recipe": its.model_dump(mode="json")})
+        assert cli.main(["export", str(root), str(root / "hf")]) == 0
+        return root
+
+    return make
+
+
+def exported(run, destination, format):
+    assert cli.main(["export", str(run), str(destination), "--format", format]) == 0
+    return destination
+
+
+def usual_error(logits, expected):
+    """The upper quartile of the tokens' relative errors. Any rounding sends a few tokens to other experts."""
+    return np.quantile(np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1), 0.75)
+
+
+def in_llama_cpp(path, text):
+    """Its tokens and logits."""
+    path.with_suffix(".txt").write_bytes(text.encode())
+    files = ["--model", path, "--binary-file", path.with_suffix(".txt"), "--output", path.with_suffix(".out")]
+    done = subprocess.run([LLAMA_CPP, *files, "--threads", "1", "--ctx-size", "256"], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    found = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path.with_suffix(".out")).tensors}
+    return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1)
+
+
+@pytest.mark.parametrize("name", [name for name in SCHEMES if not name.startswith("int")])
+def test_ggml_blocks_hold_exactly_what_the_artifact_does(name):
+    scheme, rng = SCHEMES[name], np.random.default_rng(0)
+    weight = rng.normal(size=(16, 512)) * np.repeat(rng.lognormal(0, 0.5, (16, 16)), 32, 1)
+    weight[:5] *= np.array([0, 1e-30, 1e-8, 1e-4, 1e3])[:, None]
+    stored, _ = quantize.quantize(recipe.Steps.of([Native(schemes=(name,)), Nearest()]), weight, None, 2, 0)
+    blocks = ggml_blocks.encode(native.unpacked(scheme, stored, 16, 512))
+    values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
+    np.testing.assert_array_equal(values, kernels.dequantize(stored))
+    assert blocks.nbytes == scheme.nbytes(16, 512)
+    errors = np.linalg.norm(values - weight, axis=1)[4:] / np.linalg.norm(weight, axis=1)[4:]
+    assert errors.max() < 1.7 * 2.0**-scheme.bits
+    x = rng.normal(size=(1, 3, 512)).astype(np.float32)  # The kernels must take negative scales too.
+    products, expected = kernels.matmul(x, stored, np.zeros(1, np.int32))[0, :, 5:], x[0] @ values[5:].T
+    assert np.linalg.norm(products - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_gives_the_same_tokens_and_logits(family, packed, tmp_path):
+    import transformers
+
+    run = packed(family, "llama.cpp")
+    tokens, logits = in_llama_cpp(exported(run, tmp_path / "tiny.gguf", "gguf"), TEXT)
+    assert tokens == transformers.AutoTokenizer.from_pretrained(run / "hf")(TEXT).input_ids
+    assert usual_error(logits, tiny.logits(run / "hf", [tokens])[0]) < 0.04  # It rounds activations to 8 bits.
+
+
+def test_a_gguf_has_the_weights_the_template_and_a_card(packed, tmp_path):
+    run = packed("mixtral", "llama.cpp")
+    reader = gguf.GGUFReader(exported(run, tmp_path / "out", "gguf") / "model.gguf")
+    theirs = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    ours = Checkpoint(run / "hf").block_arrays(1)
+    np.testing.assert_array_equal(theirs["blk.1.ffn_down_exps.weight"][..., :200], ours["down"])
+    np.testing.assert_array_equal(theirs["blk.1.ffn_up_exps.weight"], np.pad(ours["up"], ((0, 0), (0, 24), (0, 0))))
+    absorbed = theirs["blk.1.attn_v.weight"] * theirs["blk.1.attn_norm.weight"]
+    np.testing.assert_allclose(absorbed, ours["v"][0] * ours["attention_norm"], rtol=1e-6)
+    assert reader.fields["tokenizer.chat_template"].contents() == (run / "hf/chat_template.jinja").read_text()
+    assert reader.fields["tokenizer.ggml.token_type"].contents(0) == gguf.TokenType.CONTROL
+    assert "| IQ4_NL |" in (tmp_path / "out" / card.NAME).read_text()
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "granitemoe"])
+def test_transformers_loads_compressed_tensors(family, packed, tmp_path):
+    run, tokens = packed(family, "vllm"), tiny.tokens(2, 48)
+    out = exported(run, tmp_path / "out", "compressed-tensors")
+    groups = json.loads((out / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    assert {group["weights"]["num_bits"] for group in groups} == {4, 8}
+    allowed = 0.01 if FAMILIES[family].experts else 1e-4  # It unpacks experts in bfloat16.
+    assert usual_error(tiny.logits(out, tokens), tiny.logits(run / "hf", tokens)) < allowed
+
+
+def test_compressed_tensors_unpacks_granites_experts(packed, tmp_path):
+    import torch
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+    from compressed_tensors.utils.match import match_name
+    from safetensors.torch import load_file
+
+    run = packed("granitemoe", "vllm")
+    out, module = exported(run, tmp_path / "out", "compressed-tensors"), "model.layers.0.block_sparse_moe.experts.3"
+    config = QuantizationConfig.model_validate(json.loads((out / "config.json").read_text())["quantization_config"])
+    stored, ours = load_file(out / "model-00001-of-00003.safetensors"), Checkpoint(run / "hf").block_arrays(0)
+    for matrix in ("gate", "up", "down"):
+        name, expected = f"{module}.{matrix}_proj", ours[matrix][3]
+        (scheme,) = (s for s in config.config_groups.values() if any(match_name(name, t) for t in s.targets))
+        own = {key.removeprefix(f"{name}."): value for key, value in stored.items() if key.startswith(name)}
+        own["weight_scale"] = own["weight_scale"].to(torch.float32)
+        weight = BaseCompressor.get_value_from_registry(scheme.format).decompress(own, scheme)["weight"].numpy()
+        np.testing.assert_array_equal(weight[: len(expected), : expected.shape[1]], expected)
+    assert "transformers cannot read" in (out / card.NAME).read_text()
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "needed"), [("vllm", "gguf", "llama.cpp"), ("llama.cpp", "compressed-tensors", "vllm")]
+)
+def test_a_run_for_another_runtime_is_refused_before_writing(target, format, needed, packed, tmp_path, capsys):
+    assert cli.main(["export", str(packed("mixtral", target)), str(tmp_path / "out"), "--format", format]) == 2
+    assert f'c.target = "{needed}"' in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("taken", ["tiny.gguf", "tiny.md"])
+def test_no_file_is_overwritten(taken, packed, tmp_path):
+    (tmp_path / taken).write_text("mine")
+    for destination in (tmp_path, tmp_path / "tiny.gguf"):
+        assert cli.main(["export", str(packed("mixtral", "llama.cpp")), str(destination), "--format", "gguf"]) == 2
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {taken: "mine"}
+
+
+def with_tokenizer(run, folder, backend, **special):
+    import transformers
+
+    shutil.copytree(run / "artifact", folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)
+    return folder
+
+
+@needs_llama_cpp
+def test_llama_cpp_follows_a_sentencepiece_tokenizer(packed, tmp_path):
+    import tokenizers
+
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    trained.train_from_iterator([tiny.text(500)], tokenizers.trainers.BpeTrainer(vocab_size=40, show_progress=False))
+    model = json.loads(trained.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
+    vocabulary, merges = {piece: i for i, piece in enumerate(pieces)}, list(map(tuple, model["merges"]))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [("<s>", 1)])
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    folder = with_tokenizer(packed("mixtral", "llama.cpp"), tmp_path / "artifact", backend, **special)
+    assert in_llama_cpp(exported(folder, tmp_path / "tiny.gguf", "gguf"), TEXT)[0] == backend.encode(TEXT).ids
+
+
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(packed, tmp_path):
+    folder = shutil.copytree(packed("mixtral", "llama.cpp") / "artifact", tmp_path / "artifact")
+    tiny.edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
+    with pytest.raises(InputError, match=r"pre_tokenizer.*c\.target"):
+        gguf_tokenizer.Vocabulary.of(folder)

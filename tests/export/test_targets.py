@@ -1,0 +1,181 @@
+"""A target confines the plan, the recipes, the search and the allocator, so that an export loses nothing."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import safetensors
+import scipy.special
+import tiny
+
+from harness import cli, planning, spec_file
+from harness.compress import allocate, recipe, targets, units
+from harness.errors import InputError
+from harness.evolve import edits
+from harness.evolve.review import Reviewer
+from harness.export import card
+from harness.models import architecture
+from harness.plan import runtimes
+from harness.plan.memory import Limits
+from harness.report import summary
+from harness.workspace import store
+
+ROOT = Path(__file__).parents[2]
+LARGE = ROOT / "specs/qwen235b_dualA100_vllm.py"
+SHIPPED = [path.stem for path in (ROOT / "harness/compress/recipes").iterdir()]
+
+
+def arch_of(family, shards=1, **changes):
+    config = tiny.SHAPES | tiny.EXTRAS.get(family, {}) | changes
+    return architecture.from_config({"model_type": family, **config}, shards)
+
+
+def flags(**overrides):
+    return [f"--config.{key.replace('__', '.')}={value}" for key, value in overrides.items()]
+
+
+def planned(path, **overrides):
+    return planning.plan(spec_file.load(Path(path), flags(**overrides)))
+
+
+def run_and_export(spec_path, folder, format, **overrides):
+    places = ["--out", str(folder / "run"), "--workspace", str(folder / "workspace")]
+    assert cli.main(["run", spec_path, *places, *flags(**overrides)]) == 0
+    assert cli.main(["export", str(folder / "run"), str(folder / "out"), "--format", format]) == 0
+    return json.loads((folder / "run/report.json").read_text())
+
+
+def kl_in_transformers(original, export, spec_path):
+    import transformers
+
+    text = Path(spec_path).with_name("evaluation.txt").read_text()
+    ids = transformers.AutoTokenizer.from_pretrained(original)(text, add_special_tokens=False).input_ids
+    windows = np.reshape(ids[: len(ids) // 64 * 64], (-1, 64))
+    batch = windows[np.arange(4) * len(windows) // 4]
+    p, q = (scipy.special.log_softmax(tiny.logits(model, batch)[:, :-1], axis=-1) for model in (original, export))
+    return (np.exp(p) * (p - q)).sum(-1).mean()
+
+
+def test_a_folded_run_for_vllm_has_its_reported_kl_and_size_in_transformers(spec_path, llama, tmp_path):
+    settings = {"target": "vllm", "budget__bits_per_weight": 6.5, "search__start": "quarot"}
+    report = run_and_export(spec_path, tmp_path, "compressed-tensors", **settings)
+    assert report["method"]["recipe"]["fold"]
+    assert kl_in_transformers(llama, tmp_path / "out", spec_path) == pytest.approx(report["quality"]["kl"], rel=0.005)
+    assert report["quality"]["kl"] < 0.1  # A rotation that the tables lacked would ruin both alike.
+    shards = (safetensors.deserialize(path.read_bytes()) for path in (tmp_path / "out").glob("*.safetensors"))
+    stored = sum(len(t["data"]) for shard in shards for name, t in shard if name.endswith(("_packed", "_scale")))
+    assert arch_of("llama").bits_per_weight(stored) == report["size"]["bits_per_weight"]
+    assert f"{report['quality']['kl']:.4f}" in (tmp_path / "out" / card.NAME).read_text()
+
+
+def test_a_search_for_llama_cpp_keeps_to_its_types_and_counts_its_bytes(spec_path, tmp_path):
+    search = {"search__evaluations": 4, "search__proposers": "graph,random", "search__finalists": 1}
+    settings = {"target": "llama.cpp", "budget__bits_per_weight": 5.4, "evaluation__baselines": "rtn"}
+    report = run_and_export(spec_path, tmp_path, "gguf", **settings, **search)
+    assert report["search"]["evaluations"] == 4
+    assert report["plan"]["runtimes"] == ["harness", "llama.cpp"]
+    tensors = gguf.GGUFReader(tmp_path / "out/model.gguf").tensors
+    matrices = [tensor for tensor in tensors if tensor.name.startswith("blk.") and len(tensor.shape) > 1]
+    assert len({tensor.tensor_type for tensor in matrices}) > 1
+    bits = arch_of("llama").bits_per_weight(sum(int(tensor.n_bytes) for tensor in matrices))
+    assert 5.3 < bits == report["size"]["bits_per_weight"] <= 5.4
+    assert report["quality"]["kl"] < report["baselines"][0]["kl"]
+
+
+@pytest.mark.parametrize("target", runtimes.RUNTIMES)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_every_shipped_recipe_and_every_edit_stays_within_the_target(target, family):
+    arch = arch_of(family, tie_word_embeddings=True)
+    reviewer = Reviewer(arch, Limits(block_bytes=10**9, table_bits=16, table_widths=(16,)))
+    for name in SHIPPED:
+        own = targets.confined(recipe.shipped(name), arch, target)
+        assert reviewer.objection(own) is None
+        assert not (own.fold or own.expert_allocation or own.distillation)
+        for matrix in arch.matrices:
+            format = own.fitted(arch, matrix).format(4)
+            assert (format.hadamard, format.row_hadamard, format.outliers, format.rank) == (1, 1, 0, 0)
+            assert not format.scaled or matrix in ("q", "k", "v") or (matrix in ("gate", "up") and not arch.experts)
+    plain = targets.confined(recipe.shipped("rtn"), arch, target)
+    children = [edits.apply(plain.qkv, move) for move in reviewer.moves(plain, "qkv", plain.qkv, {})]
+    assert {step.op for steps in children for step in steps.root} >= {"scale", "gptq", "sinks", "clip"}
+    assert not any(reviewer.objection(plain.model_copy(update={"qkv": steps})) for steps in children)
+    assert "cannot load" in reviewer.objection(plain.model_copy(update={"o": recipe.shipped("fast").o}))
+
+
+def test_a_recipe_for_harness_has_the_key_that_it_had_without_a_target():
+    own = recipe.shipped("default")
+    fields = {name: value for name, value in own if name != "target"}
+    assert store.key("recipe", 1, own) == store.key("recipe", 1, fields)
+    confined = targets.confined(own, arch_of("llama"), "vllm")
+    assert recipe.Recipe.model_validate_json(confined.model_dump_json()) == confined
+
+
+def test_fused_matrices_share_the_option_that_is_best_for_them_together():
+    arch = arch_of("mixtral")
+    leaders = units.leaders(arch, targets.confined(recipe.shipped("default"), arch, "vllm"))
+    losses = np.random.default_rng(0).lognormal(size=(14, 1)) * [16, 4, 1]
+    costs = np.tile([1, 2, 3], (1, 14, 1))
+    choice, _ = allocate.tied(allocate.knapsack, leaders)(losses, costs, np.array([29]))
+    by_layer = choice.reshape(2, 7)
+    assert (by_layer[:, :3] == by_layer[:, :1]).all()
+    assert len(np.unique(by_layer[:, 4:])) == 1
+    assert len(np.unique(choice)) > 1
+    assert allocate.chosen(costs, choice).sum() <= 29
+
+
+@pytest.mark.parametrize(("devices", "group"), [(2, 128), (8, 64), (16, 32)])
+def test_no_group_reaches_across_vllms_shards(devices, group):
+    plan = planned(LARGE, hardware__count=devices)
+    for matrix in ("gate", "up", "down"):  # An expert has 1,536 inner columns.
+        assert plan.start.fitted(plan.deployment.arch, matrix).format(4).group == group
+
+
+def test_the_large_spec_fills_the_share_of_the_cards_that_vllm_takes():
+    section = planned(LARGE).section
+    assert section["fits"]
+    assert 0.8 * 80 * 2**30 < section["device_bytes"][0] <= 0.9 * 80 * 2**30
+    assert section["bits_by_class"]["experts"] == pytest.approx(4.5)
+    assert section["embedding_bits"] == section["kv_bits"] == 16
+    assert "harness, vllm, transformers" in summary.of_plan(section)
+
+
+def test_a_budget_below_the_runtimes_narrowest_type_names_the_nearest():
+    assert planned(LARGE, budget__bits_per_weight=3.9).section["nearest"] == ["c.budget.bits_per_weight = 4.13"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ({"budget__kv_bits": 4}, "c.budget.kv_bits"),
+        ({"hardware__count": 3}, "c.hardware.count"),
+    ],
+)
+def test_what_the_runtime_cannot_do_is_refused_while_planning(overrides, named):
+    with pytest.raises(InputError, match=named):
+        planned(LARGE, **overrides)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("qwen3_moe", {}, "norm_topk_prob"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"hidden_size": 80}, "hidden size"),
+    ],
+)
+def test_a_model_that_llama_cpp_would_compute_otherwise_is_refused(family, changes, named):
+    with pytest.raises(InputError, match=f"{named}.*c.target"):
+        runtimes.check("llama.cpp", arch_of(family, **changes))
+
+
+def test_markup_in_a_name_stays_text_in_the_card():
+    import huggingface_hub
+
+    report = json.loads((ROOT / "reports/quickstart/report.json").read_text())
+    assert huggingface_hub.ModelCard(card.text(report, "gguf", [], ("sh", ""))).data.base_model.endswith("135M")
+    report["spec"]["model"]["source"] = report["data"]["evaluation"]["name"] = "<img src=x>\n---\n[a](b)|"
+    text = card.text(report, "gguf", [], ("sh", ""))
+    assert not any(markup in text for markup in ("<img", "[a]", "base_model"))
+    assert text.splitlines().count("---") == 2
