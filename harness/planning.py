@@ -170,9 +170,9 @@ def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
     config = spec.model.config or source.config(name, spec.model.revision)
     arch = architecture.from_config(config, spec.hardware.count)
     if spec.target != runtimes.OWN:
-        notes += _target_notes(spec, arch, {spec.search.start: start} | baselines)
-        start = targets.confined(start, arch, spec.target)
-        baselines = {name: targets.confined(one, arch, spec.target) for name, one in baselines.items()}
+        notes += _target_notes(spec, arch)
+        start = targets.named(spec.search.start, arch, spec.target)
+        baselines = {name: targets.named(name, arch, spec.target) for name in baselines}
     if carried and architecture.from_config(carried).parameters != arch.parameters:
         spec, changes = _for_another_model(spec, arch, start)
         notes += changes
@@ -192,7 +192,7 @@ def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
     )
 
 
-def _target_notes(spec: Spec, arch: Architecture, recipes: Mapping[str, Recipe]) -> list[str]:
+def _target_notes(spec: Spec, arch: Architecture) -> list[str]:
     """What another runtime takes from the spec. It refuses what it cannot do without."""
     target, runtime = spec.target, runtimes.RUNTIMES[spec.target]
     runtimes.check(target, arch)
@@ -202,8 +202,8 @@ def _target_notes(spec: Spec, arch: Architecture, recipes: Mapping[str, Recipe])
             f'c.target = "{runtimes.OWN}".'
         )
     notes = [f"Sizes are those of the {runtime.export} export. Speeds are harness's own: {target} has not been timed."]
-    for name, one in recipes.items():
-        if lost := targets.losses(one, arch, target) + ["its packed cache"] * bool(cache_recipe.shipped(name)):
+    for name in dict.fromkeys((spec.search.start, *spec.evaluation.baselines)):
+        if lost := targets.losses(name, arch, target) + ["its packed cache"] * bool(cache_recipe.shipped(name)):
             notes.append(f"For {target}, the recipe {name} does without {', '.join(lost)}.")
     if (widest := max(_table_widths(spec, arch))) > spec.budget.embedding_bits:
         notes.append(f"For {target}, the embedding and the head have {widest} bits.")
@@ -222,8 +222,7 @@ def _deployment(
     """A search that cares nothing for speed ends with the code that loses least, which is the default recipe's."""
     device = memory.device_of(spec.hardware)
     its_rates = measured or rates.assumed(device)
-    ends_as = recipe.shipped("default") if spec.search.evaluations and not spec.wants_speed else None
-    ends_as = ends_as and targets.confined(ends_as, arch, spec.target)
+    ends_as = targets.named("default", arch, spec.target) if spec.search.evaluations and not spec.wants_speed else None
     footprint = sizes.footprint(arch, start, _table_widths(spec, arch), its_rates.decoding, ends_as)
     cache = _start_cache(spec)
     found = memory.deployment(spec, arch, footprint, device, its_rates, cache.shapes if cache else None)

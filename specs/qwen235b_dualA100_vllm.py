@@ -20,5 +20,5 @@ def get_config() -> ConfigDict:
     c.budget.bits_per_weight = None  # As many as memory allows.
     c.budget.memory = "72 GiB"  # Nine tenths of a card: vLLM leaves the rest free.
     c.budget.embedding_bits = 16
-    c.search.start = "moe-start"
+    c.search.start = "portable-moe"
     return c

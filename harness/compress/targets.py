@@ -6,13 +6,13 @@ absorb, and rotations that fold into the weights.
 
 from harness.compress.operators import Clip, Correct, Grid, Pool, Scale, Shrink, Sinks
 from harness.compress.operators.base import Operator, Rounding
-from harness.compress.recipe import CLASSES, GROUPINGS, Recipe, Steps
+from harness.compress.recipe import CLASSES, GROUPINGS, Recipe, Steps, shipped
 from harness.models.architecture import Architecture
 from harness.plan.runtimes import OWN, RUNTIMES
 from harness.spec import Target
 
 _FREE = (Pool, Shrink, Correct, Sinks, Clip, Rounding)
-_USUAL_GRID = Grid(clip="weights", widen=1.05)  # In place of a codebook that no other runtime has.
+_USUAL_GRID = Grid(clip="outputs")  # In place of a codebook that no other runtime has.
 # Experts of one matrix have one scheme, and tuning would give scales that the schemes lack.
 _FIXED = {"block_tuning": None, "distillation": None} | dict.fromkeys(
     ("expert_allocation", "expert_protection", "expert_pruning"), False
@@ -52,9 +52,21 @@ def confined(recipe: Recipe, arch: Architecture, target: Target) -> Recipe:
     return recipe.model_copy(update=steps | fields | _FIXED)
 
 
-def losses(recipe: Recipe, arch: Architecture, target: Target) -> list[str]:
-    """The names of the operators and fields that confining takes from a recipe, in all classes."""
-    kept = confined(recipe, arch, target)
+def _meant(name: str, arch: Architecture, target: Target) -> Recipe:
+    """The default recipe lives on rotations and a trellis, so another runtime has a default of its own."""
+    if name == "default" and target != OWN:
+        return shipped("portable-moe" if arch.experts else "portable")
+    return shipped(name)
+
+
+def named(name: str, arch: Architecture, target: Target) -> Recipe:
+    """A shipped recipe, confined."""
+    return confined(_meant(name, arch, target), arch, target)
+
+
+def losses(name: str, arch: Architecture, target: Target) -> list[str]:
+    """The names of the operators and fields that confining takes from a shipped recipe, in all classes."""
+    recipe, kept = _meant(name, arch, target), named(name, arch, target)
     before, after = (dict.fromkeys(s.op for t in CLASSES for s in one.steps(t).root) for one in (recipe, kept))
-    fields = (name for name in ("fold", *_FIXED) if getattr(recipe, name) and not getattr(kept, name))
-    return [*(name for name in before if name not in after), *fields]
+    fields = (field for field in ("fold", *_FIXED) if getattr(recipe, field) and not getattr(kept, field))
+    return [*(op for op in before if op not in after), *fields]
