@@ -201,6 +201,11 @@ def _target_notes(spec: Spec, arch: Architecture) -> list[str]:
             f"{target} cannot load harness's packed KV cache. Remove c.budget.kv_bits, or set "
             f'c.target = "{runtimes.OWN}".'
         )
+    if (limit := runtime.longest_context(arch)) and limit < max(spec.workload.context or 0, spec.evaluation.window):
+        raise InputError(
+            f"{target} computes what this model does only up to {limit} tokens. Keep c.workload.context and "
+            f'c.evaluation.window within that, or set c.target = "{runtimes.OWN}".'
+        )
     notes = [f"Sizes are those of the {runtime.export} export. Speeds are harness's own: {target} has not been timed."]
     for name in dict.fromkeys((spec.search.start, *spec.evaluation.baselines)):
         if lost := targets.losses(name, arch, target) + ["its packed cache"] * bool(cache_recipe.shipped(name)):
@@ -209,10 +214,6 @@ def _target_notes(spec: Spec, arch: Architecture) -> list[str]:
         notes.append(f"For {target}, the embedding and the head have {widest} bits.")
     if runtime.model_wide(arch):
         notes.append("All experts share one width and size of group, so that transformers can unpack them too.")
-    if min(arch.windows) < (spec.workload.context or 0) and target == "llama.cpp":
-        raise InputError(
-            f"llama.cpp ignores this model's sliding window. Set c.workload.context = {min(arch.windows)} or less."
-        )
     return notes
 
 

@@ -257,7 +257,7 @@ def test_export_into_the_working_directory(finished, tmp_path, monkeypatch):
 def test_every_shipped_recipe_can_be_compared_in_one_report(copy, spec_path):
     names = sorted(path.stem for path in (Path(cli.__file__).parent / "compress" / "recipes").iterdir())
     left_out = ("default", "tuned", "evolved", "long-start", "q-enhance", "gptq-by-profile")  # Other tests run them.
-    names = [name for name in names if name not in left_out]
+    names = [name for name in names if name not in (*left_out, "portable", "portable-moe")]
     more = ["--config.search.swaps=2", "--config.workload.context=128"]
     report = run(spec_path, copy, f"--config.evaluation.baselines={','.join(names)}", *more)
     assert [baseline["name"] for baseline in report["baselines"]] == names

@@ -16,6 +16,7 @@ from harness_kernels import WIDTHS, Format
 # A token's row must be read by itself, which rules out a trellis and a rotation of the rows.
 TABLE_STEPS = Steps.of([Shrink(strength=2), Scale(), Hadamard(block=128), Grid(group=128), Gptq(block=4)])
 QUICK_STEPS = Steps.of([Hadamard(block=128), Grid(group=128, clip="none"), Nearest()])  # The same format, with no text.
+_EXCESS = 1.06  # An artifact gives each group a whole scale and zero: up to a quarter of a bit more, at four bits.
 _NATIVE_TABLE_STEPS = Steps.of([Shrink(strength=2), Grid(group=32), Gptq(block=4)])
 
 
@@ -109,4 +110,5 @@ def footprint(
         tables={bits: table(arch, bits, recipe.target) for bits in table_widths},
         formats={name: formats(name) for name in MATRICES},
         gaps=_gaps(arch, recipe),
+        excess=1.0 if recipe.target == OWN else _EXCESS,
     )

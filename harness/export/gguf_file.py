@@ -16,6 +16,7 @@ from harness.export.native import Coded, NativeModel
 from harness.models.architecture import MLP, Architecture
 from harness.plan.runtimes import RUNTIMES, Scheme
 
+_RUNTIME = RUNTIMES["llama.cpp"]
 _FILE = "model.gguf"
 _TYPES = gguf.GGMLQuantizationType
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}  # The rest have their own names.
@@ -41,15 +42,9 @@ def _paired(arch: Architecture, ours: str, rows: np.ndarray) -> np.ndarray:
     return rows.reshape(-1, 2, arch.head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
-def _context(arch: Architecture) -> int:
-    """As far as llama.cpp computes what the model does: it has neither the sliding window nor dynamic RoPE."""
-    rope = arch.rope
-    return min(rope.max_position_embeddings if rope.rope_type == "dynamic" else rope.context, *arch.windows)
-
-
 def _add_shape(writer: gguf.GGUFWriter, arch: Architecture) -> None:
     writer.add_block_count(arch.layers)
-    writer.add_context_length(_context(arch))
+    writer.add_context_length(_RUNTIME.longest_context(arch) or arch.rope.context)
     writer.add_vocab_size(arch.vocabulary)
     writer.add_embedding_length(arch.hidden)
     writer.add_feed_forward_length(arch.mlp)
@@ -151,13 +146,13 @@ def _write(path: Path, model: NativeModel, vocabulary: Vocabulary, title: str) -
 
 def export(folder: Path, target: Path, report: card.Report | None = None) -> None:
     """`target` is a folder for the file and its card; or the file, if it ends in `.gguf`, with the card beside it."""
-    model, vocabulary = NativeModel(folder, RUNTIMES["llama.cpp"]), Vocabulary.of(folder)
+    model, vocabulary = NativeModel(folder, _RUNTIME), Vocabulary.of(folder)
     name, place = _FILE, destination.folder(target, model.nbytes, last=_FILE)
     if target.suffix == ".gguf" and not target.is_dir():
         name, names = target.name, {_FILE: target.name, card.NAME: f"{target.stem}.md"}
         place = destination.renamed(target.parent, names, model.nbytes, last=_FILE)
     about = ["A GGUF file with llama.cpp's own types, the tokenizer and any chat template."]
-    if (context := _context(model.arch)) < model.arch.rope.context:
+    if context := _RUNTIME.longest_context(model.arch):
         about.append(f"Beyond {context} tokens, llama.cpp does not compute what the original does.")
     use = "sh", f"llama-server --model {shlex.quote(' '.join(name.split()))}"
     its_card = card.text(report, "gguf", about, use, model.weights_by_scheme)

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,11 @@ def _codes(words: jax.Array, bits: int) -> jax.Array:
 
 def _filled(array: np.ndarray, *shape: int) -> np.ndarray:
     return np.pad(array, [(0, wanted - has) for wanted, has in zip(shape, array.shape, strict=True)])
+
+
+def _multipliers(matrix: Mixed) -> Any:
+    (stack,) = matrix.stacks.values()
+    return stack.multipliers
 
 
 def unpacked(scheme: Scheme, packed: kernels.Packed, rows: int, columns: int) -> Coded:
@@ -94,11 +99,12 @@ class NativeModel:
             for packed in filter(None, map(matrix.expert, range(len(matrix.formats)))):
                 yield unpacked(self.schemes[layer][name], packed, *self.arch.matrices[name][1:])
 
-        for reader in ("q", "gate"):
-            (stack,) = matrices[reader].stacks.values()
-            if stack.multipliers is not None:
-                norm = NORM_OF[reader]
-                vectors[norm] = vectors[norm].astype(np.float32) * np.asarray(stack.multipliers[0], np.float32)
+        for norm in dict.fromkeys(NORM_OF.values()):
+            first, *others = (_multipliers(matrix) for name, matrix in matrices.items() if NORM_OF.get(name) == norm)
+            if any(not np.array_equal(first, other) for other in others):
+                raise DamagedError(f"The matrices after layer {layer}'s {norm} have different multipliers")
+            if first is not None:
+                vectors[norm] = vectors[norm].astype(np.float32) * first[0].astype(np.float32)
         vectors = {name: _filled(vectors[name], *shape) for name, shape in self.arch.vectors.items()}
         return {name: experts(name, matrix) for name, matrix in matrices.items()}, vectors
 

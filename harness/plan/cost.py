@@ -115,7 +115,8 @@ def estimate(
     reach = min(deployment.context, arch.rope.context)
     long_tokens = reach * (LONG_WINDOWS if profiles_cache else bool(spec.long_windows or spec.retrieval_contexts))
 
-    host, card = _memory(deployment, machine, artifact, max(tokens, long_tokens))
+    held = round(artifact * deployment.footprint.excess)
+    host, card = _memory(deployment, machine, held, max(tokens, long_tokens))
     missing = []
     if machine.host_memory and host > machine.host_memory:
         missing.append(f"{format_size(host)} of host memory; this machine has {format_size(machine.host_memory)}")
@@ -140,7 +141,7 @@ def estimate(
         machine=machine,
         artifact_bytes=artifact,
         checkpoint_bytes=checkpoint,
-        workspace_bytes=_models(spec, methods, effort) * artifact + spilled + 12 * _hessian_bytes(deployment),
+        workspace_bytes=_models(spec, methods, effort) * held + spilled + 12 * _hessian_bytes(deployment),
         table_bytes=tables,
         host_bytes=host,
         card_bytes=card,

@@ -40,6 +40,7 @@ class Footprint:
         default_factory=lambda: dict.fromkeys(MATRICES, (_TRELLIS,))
     )
     gaps: Sequence[tuple[int, int]] = ()  # No design has a size that lies strictly between such a pair.
+    excess: float = 1.0  # Under a target those are its runtime's bytes. The artifact has about this many for each.
 
     @property
     def least(self) -> int:

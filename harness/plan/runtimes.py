@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from harness.errors import InputError
-from harness.models.architecture import MLP, Architecture
+from harness.models.architecture import MLP, UNLIMITED, Architecture
 from harness.spec import Target
 from harness_kernels import CHUNK, Format, round_up
 
@@ -114,6 +114,10 @@ class Runtime(abc.ABC):
         """The programs that load its files."""
         return (self.name,)
 
+    def longest_context(self, arch: Architecture) -> int | None:
+        """Beyond this it does not compute what the model does. None if it always does."""
+        return None
+
     def shape(self, arch: Architecture, matrix: str) -> tuple[int, int, int]:
         """As it is exported."""
         return self.padded(arch).matrices.get(matrix, (1, arch.vocabulary, arch.hidden))
@@ -165,6 +169,11 @@ class _LlamaCpp(Runtime):
         if self.shape(arch, matrix)[2] % _SUPER_BLOCK:
             return "IQ4_NL", "Q5_0", "Q8_0"
         return "Q2_K", "Q3_K", "IQ4_XS", "Q5_0", "Q6_K", "Q8_0"
+
+    def longest_context(self, arch: Architecture) -> int | None:
+        """For these families it has neither a sliding window nor dynamic RoPE."""
+        plain = arch.rope.max_position_embeddings if arch.rope.rope_type == "dynamic" else UNLIMITED
+        return limit if (limit := min(plain, *arch.windows)) < arch.rope.context else None
 
     def objection(self, arch: Architecture) -> str | None:
         rope, queries, is_qwen = arch.rope, arch.heads * arch.head_dim, arch.family.startswith("qwen")

@@ -170,6 +170,14 @@ def test_a_model_that_llama_cpp_would_compute_otherwise_is_refused(family, chang
         runtimes.check("llama.cpp", arch_of(family, **changes))
 
 
+def test_llama_cpp_is_not_planned_beyond_a_sliding_window(spec_path, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.SHAPES | {"model_type": "mistral", "sliding_window": 100}))
+    settings = {"model__source": tmp_path, "target": "llama.cpp"}
+    assert planned(spec_path, workload__context=100, **settings).section["context"] == 100
+    with pytest.raises(InputError, match="up to 100 tokens"):
+        planned(spec_path, workload__context=101, **settings)
+
+
 def test_markup_in_a_name_stays_text_in_the_card():
     import huggingface_hub
 
