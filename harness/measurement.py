@@ -9,13 +9,13 @@ from harness import compiling, long_context, progress
 from harness.compress.compressed import Compressed
 from harness.data import pinned, tasks
 from harness.data.texts import LongTexts, Texts
-from harness.evaluate import peers, subject
+from harness.evaluate import peers, speed, subject
 from harness.evaluate.exam import Exam
 from harness.evaluate.judge import Judge, can_time_float32
 from harness.models import artifact, sharding, variants
 from harness.models.architecture import Architecture
-from harness.plan import rates
-from harness.report import Section, claims, experts, sections, testable
+from harness.plan import memory, rates
+from harness.report import Section, claims, comparisons, experts, sections, testable
 from harness.report.tasks import ORIGINAL, WINNER, Entrant
 from harness.report.tasks import section as tasks_section
 from harness.spec import Spec
@@ -58,7 +58,8 @@ def measure(
     arch, bits = shipped.arch, size["bits_per_weight"]
     scores = judge.score(key, shipped, windows, "Scoring the winner")
     other = judge.score(key, shipped, texts.other.windows, "Scoring on other text")
-    measured: Section = {"quality": sections.quality(scores) | {"other": sections.quality(other)}}
+    quality = sections.quality(scores, other)
+    measured: Section = {"quality": quality | comparisons.with_original(quality)}
     measured |= {"baselines": [], "peers": [], "speed": _speed(spec, judge, key, shipped)}
     both = windows, texts.other.windows
     entrants = [Entrant(WINNER, "winner", bits, subject.of_packed(key, shipped))]
@@ -66,7 +67,7 @@ def measure(
     for name, one in baselines.items():
         model, its_bits = one.model(), arch.bits_per_weight(one.design.stored_bytes)
         main, its_other = (judge.score(one.key, model, text, f"Scoring {name}") for text in both)
-        measured["baselines"].append(sections.baseline(name, its_bits, main, its_other, scores))
+        measured["baselines"].append(sections.baseline(name, its_bits, main, its_other, quality))
         manual = claims.is_manual(name, one.design.recipe)
         entrants.append(Entrant(name, "baseline", its_bits, subject.of_packed(one.key, model), manual))
         entries.append(long_context.Entry(name, one.key, one, model))
@@ -74,10 +75,10 @@ def measure(
         digests = peer.checkpoint.digests(judge.workspace)
         name, its_bits, its_key = peer.name, peer.bits_per_weight, store.key("peer", 1, digests)
         main, its_other = (judge.score_peer(its_key, peer.checkpoint, text, f"Scoring {name}") for text in both)
-        measured["peers"].append(sections.baseline(name, its_bits, main, its_other, scores) | {"sha256": digests})
+        measured["peers"].append(sections.baseline(name, its_bits, main, its_other, quality) | {"sha256": digests})
         entrants.append(Entrant(name, "peer", its_bits, subject.of_checkpoint(its_key, peer.checkpoint), manual=True))
     if arch.experts:
-        measured["experts"] = experts.section(winner, judge.routing_agreement(key, shipped, windows))
+        measured["experts"] = experts.section(winner, judge.routing_by_window(key, shipped, windows))
     items, notes = _items(spec)
     if items:
         measured["tasks"] = _examine(judge, items, entrants)
@@ -98,14 +99,20 @@ def _speed(spec: Spec, judge: Judge, key: store.Key, shipped: artifact.PackedMod
     problems = variants.problems(arch, formats, devices, spec.workload.batch)
     entries = compiling.searched(workspace, problems, spec.kernel_evaluations, spec.search.knowledge)
     tuned = store.key("tuned", 1, key, [(entry["problem"], entry["winner"]) for entry in entries])
-    measured = judge.speed(tuned, lambda: compiling.bound(shipped.decoder(), entries))
+    read = rates.read_per_token(arch, formats.blocks, formats.tables)
+    read = round(read + speed.MEAN_CONTEXT * rates.kv_bytes_per_token(arch))
+    measured = judge.speed(tuned, lambda: compiling.bound(shipped.decoder(), entries), devices, read)
+    measured |= {"bytes_per_token": read, "devices": devices}
+    peak = memory.device_of(spec.hardware).bandwidth * spec.hardware.count
     here = rates.recall(workspace)
     predicted = here and here.tokens_per_second(arch, formats.blocks, formats.tables, devices)
-    return measured | {"predicted_tokens_per_second": predicted, "variants": entries}
+    predictions = {"predicted_tokens_per_second": predicted, "predicted_limit_tokens_per_second": peak / read}
+    return comparisons.of_speed(measured) | measured | predictions | {"variants": entries}
 
 
 def _examine(judge: Judge, items: Mapping[str, Sequence[tasks.Item]], entrants: Sequence[Entrant]) -> Section:
     exam, checkpoint = Exam(judge, items), judge.checkpoint
     original = Entrant(ORIGINAL, "original", 8 * checkpoint.nbytes / checkpoint.arch.parameters, exam.original)
     everyone = [original, *entrants]
-    return tasks_section(everyone, {one.name: exam.marks(one.subject, one.name) for one in everyone})
+    section = tasks_section(everyone, {one.name: exam.marks(one.subject, one.name) for one in everyone})
+    return section | {"item_numbers": {task: [item.number for item in its] for task, its in items.items()}}

@@ -33,7 +33,7 @@ from harness.models.tokenizer import Tokenizer
 from harness.plan.cost import Effort
 from harness.plan.memory import Limits
 from harness.planning import Plan, plan
-from harness.report import Section, folder, record, sections, summary
+from harness.report import Section, folder, privacy, record, sections, summary
 from harness.report.record import Record
 from harness.report.search import section as search_section
 from harness.spec import SELF, Spec
@@ -82,7 +82,8 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
         checkpoint = Checkpoint(source.fetch(spec.model.source, spec.model.revision), spec.hardware.count)
         if spec.target == "llama.cpp":
             Vocabulary.of(checkpoint.folder)  # It refuses now what the export would refuse after the run.
-        folder.write(out, report := mending(lambda: stages(planned, workspace, checkpoint, out)) | rehearsal)
+        report = mending(lambda: stages(planned, workspace, checkpoint, out)) | rehearsal
+        folder.write(out, report := privacy.scrubbed(report, spec, (out, workspace_root)))
         workspace.trim(spec.budget.cache)
     return report
 
@@ -92,7 +93,7 @@ def _stop(planned: Plan, out: Path, rehearsal: Section) -> Section:
     folder.check(out, planned=True)
     report = sections.planned(planned.spec, planned.section, planned.cost) | planned.goal_section | rehearsal
     report["record"] = record.Planning.of_plan(planned.deployment).section()
-    folder.write(out, report)
+    folder.write(out, report := privacy.scrubbed(report, planned.spec, (out,)))
     return report
 
 

@@ -10,11 +10,15 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from harness import measurement, pipeline, spec_file
+import reports
+from harness import measurement, pipeline, planning, spec_file
+from harness.data import tasks as task_data
+from harness.errors import InputError
 from harness.evaluate import statistics
 from harness.evaluate.exam import Marks
 from harness.models.checkpoint import Checkpoint
-from harness.report import claims, summary, tasks
+from harness.report import claims, own_claims, summary, tasks, testable
+from harness.spec import Claim
 
 
 def test_intervals_cover_a_known_effect():
@@ -80,6 +84,106 @@ def test_the_verdict_on_deployment(llama, accuracy, artifact_bytes, verdict):
     assert [claim["verdict"] for claim in found.values()] == ["not tested", "not tested", verdict]
 
 
+@pytest.fixture(scope="module")
+def measured():
+    """A winner with half the KL of `rival`, and 3 points less accuracy than the original."""
+    rng = np.random.default_rng(0)
+    kl, loss = rng.lognormal(-2, 0.3, 16), rng.normal(3, 0.5, 16)
+
+    def model(share):
+        own = share * kl * rng.lognormal(0, 0.05, 16)
+        windows = {"kl": own.tolist(), "loss": (loss + own).tolist(), "original_loss": loss.tolist()}
+        return {"windows": windows, "other": {"windows": {"kl": (3 * own[:2]).tolist()}}}
+
+    entrants = [tasks.Entrant(name, name, 4, None) for name in ("original", "winner")]
+    marks = {
+        name: {"t": Marks(np.arange(2000) < right, None, np.zeros(2000), np.zeros(2000))}
+        for name, right in (("original", 1000), ("winner", 940))
+    }
+    report = {
+        "quality": model(0.5),
+        "baselines": [model(1) | {"name": "rival", "bits_per_weight": 5}],
+        "peers": [],
+        "size": {"bits_per_weight": 4, "artifact_bytes": 30, "original_bytes": 100},
+        "speed": {"rounds": {"packed": [28, 30, 33, 29, 31], "float32": [10] * 5}},
+        "tasks": tasks.section(entrants, marks),
+    }
+    return reports.with_long_contexts(report | {"method": {}, "search": {}}, "rival")
+
+
+@pytest.mark.parametrize(
+    ("metric", "against", "bounds", "verdict"),
+    [
+        ("kl", "rival", {"at_most": 0.6}, "reproduced"),
+        ("kl", "rival", {"at_most": 0.505}, "inconclusive"),
+        ("kl", "rival", {"at_most": 0.4}, "not reproduced"),
+        ("kl", "rival", {"at_least": 0.4, "at_most": 0.6}, "reproduced"),
+        ("kl", "rival", {"at_least": 0.6}, "not reproduced"),
+        ("kl", "original", {"at_most": 0.1}, "reproduced"),
+        ("kl", "left out", {"at_most": 9}, "not tested"),
+        ("other_kl", "original", {"at_most": 99}, "inconclusive"),  # Two windows.
+        ("long_kl", "rival", {"at_most": 99}, "inconclusive"),
+        ("perplexity", "original", {"at_most": 1.1}, "reproduced"),
+        ("perplexity", "original", {"at_most": 1.03}, "not reproduced"),
+        ("perplexity", "rival", {"at_most": 1}, "reproduced"),
+        ("accuracy", "original", {"at_least": -4}, "reproduced"),
+        ("accuracy", "original", {"at_least": -3.1}, "inconclusive"),
+        ("relative_accuracy", "original", {"at_least": -4}, "not reproduced"),
+        ("retrieval", "rival", {"at_least": 20}, "reproduced"),
+        ("retrieval", "original", {"at_least": 20}, "not reproduced"),
+        ("size", "original", {"at_most": 0.3}, "reproduced"),
+        ("size", "rival", {"at_most": 0.79}, "not reproduced"),
+        ("speed", "original", {"at_least": 2.5}, "reproduced"),
+        ("speed", "original", {"at_least": 2.9}, "inconclusive"),
+    ],
+)
+def test_the_verdict_on_a_users_own_claim(measured, metric, against, bounds, verdict):
+    claim = own_claims.judged(Claim(name="mine", metric=metric, against=against, **bounds), measured)
+    assert claim["verdict"] == verdict
+    assert bool(claim["reason"]) == (verdict in ("inconclusive", "not tested"))
+    assert json.loads(json.dumps(claim, allow_nan=False)) == claim
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("Q-Enhanc", "Did you mean 'Q-Enhance'"),
+        ({"name": "a", "metric": "kl", "at_most": 1}, "needs a comma"),
+        ([{"metric": "kll"}], "'kl', 'other_kl'"),
+        ([{"at_most": None}], "needs a bound"),
+        ([{"at_most": "5%"}], "at_most: Input should be a valid number"),
+        ([{"at_least": 2}], "cannot hold"),
+        ([{"bound": 2}], "bound: Extra inputs"),
+        ([{}, {}], "'a' is taken"),
+        ([{"name": "Deployment"}], "'Deployment' is taken"),
+        ([{"against": "gptq"}], "'gptq', which is not run"),
+        ([{"metric": "accuracy"}], "Set c.evaluation.tasks"),
+        ([{"metric": "long_kl"}], "Set c.evaluation.long_windows"),
+        ([{"metric": "retrieval"}], "Set c.evaluation.retrieval_contexts"),
+        ([{"metric": "speed", "against": "rtn"}], "Only the winner and the original are timed"),
+    ],
+)
+def test_a_bad_claim_is_refused_when_planning(spec_path, given, message):
+    if isinstance(given, list):
+        given = tuple({"name": "a", "metric": "kl", "at_most": 1} | changes for changes in given)
+    with pytest.raises(InputError, match=message):
+        planning.plan(
+            spec_file.load(Path(spec_path), [f"--config.claims={given}", "--config.evaluation.baselines=rtn"])
+        )
+
+
+def test_a_claim_on_a_peer_or_on_speed_is_checked_once_the_models_are_known(spec_path):
+    claim = {"name": "a", "metric": "kl", "against": "theirs", "at_most": 1}
+    flags = [f"--config.claims={(claim, {'name': 'b', 'metric': 'speed', 'at_least': 1})}"]
+    spec = spec_file.load(Path(spec_path), [*flags, "--config.evaluation.peers=('folder',)"])
+    testable.check(spec)
+    testable.check(spec, ["theirs"])
+    with pytest.raises(InputError, match="Did you mean 'their'"):
+        testable.check(spec, ["their"])
+    with pytest.raises(InputError, match="too large to be timed"):
+        testable.check(spec, ["theirs"], times_original=False)
+
+
 def test_only_the_true_model_on_the_true_cards_is_as_published(moe):
     small, card = Checkpoint(moe).arch, "NVIDIA A100-SXM4-80GB"
     large = dataclasses.replace(small, layers=94, hidden=4096, heads=64, head_dim=128, mlp=1536, experts=128)
@@ -105,11 +209,17 @@ def test_a_run_with_tasks_and_a_peer_and_then_without_their_data(spec_path, llam
     (baseline,) = report["baselines"]
     assert report["peers"][0]["other"]["kl"] < 1e-5 < baseline["other"]["kl"] != baseline["kl"]
     assert len(report["tasks"]["pairs"]) == 5
+    for task, numbers in report["tasks"]["item_numbers"].items():
+        assert numbers == [item.number for item in task_data.load(task)[:4]]
+        for score in ("acc", "kl"):
+            assert np.mean(winner["by_item"][task][score]) == pytest.approx(winner["by_task"][task][score], rel=1e-5)
+        assert task_data.load(task)[0].context.split("\n")[0] not in json.dumps(report)
     assert [(claim["scope"], claim["verdict"]) for claim in report["claims"]][2] == ("stand-in", "not tested")
     assert "on 12 items" in report["claims"][2]["measured"]  # But the model is far smaller than the claim's.
     assert f"original {original['mean']:.2%}" in summary.of_report(report)
     assert "Deployment (stand-in): not tested" in summary.of_report(report)
-    assert str(tmp_path) not in (tmp_path / "run" / "report.json").read_text()
+    del report["record"]["public"]  # The made-up data's addresses are paths.
+    assert str(tmp_path) not in json.dumps(report)
     page = (tmp_path / "run" / "index.html").read_text()
     assert "Accuracy on tasks" in page and "&lt;b&gt;twin" in page and "<b>" not in page
 

@@ -182,7 +182,7 @@ def test_every_score_reads_the_packed_cache(judge, writer, spec_path, monkeypatc
     assert abs(cached - original) > 3 * abs(near - original)
     assert (found["cache"]["bytes"], found["cache"]["allocated"]) == (planned, True)
     assert found["cache"]["decoding"]["ratio"] == 1.5
-    monkeypatch.setattr(cache, "_room", lambda: 0)
+    monkeypatch.setattr(cache, "room", lambda: 0)
     assert cache.memory(models["winner"].decoder(), 3, 4096) == {"bytes": planned, "allocated": False}
 
 

@@ -1,15 +1,15 @@
-import base64
+import csv
 import json
-import xml.etree.ElementTree as ET
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.stats
+import stand_in
 
 from harness import pipeline, spec_file
 from harness.compress.recipe import CLASSES, Recipe, shipped
-from harness.data import retrieval
+from harness.evaluate import judge, timing
 from harness.evaluate.statistics import rank_correlation
 from harness.evolve import edits
 from harness.evolve.brief import Context
@@ -17,22 +17,107 @@ from harness.evolve.candidate import Candidate
 from harness.evolve.edits import Edit
 from harness.evolve.knowledge import Knowledge
 from harness.evolve.reasoning import Reasoner, judged
-from harness.report import long_context, page, plots, sections, story, summary
+from harness.report import privacy, sections, story, summary
 
-MARKUP = "<script>alert(1)</script>"
+KEY = "Zq7planted0key9Xw2Lm4Pv8"
+CLAIMS = (
+    {"name": "=Near", "metric": "kl", "at_most": 100},
+    {"name": "Exact", "metric": "kl", "against": "rtn", "at_most": 1e-6},
+    {"name": "Quick", "metric": "speed", "at_least": 1e-6},
+    "Q-Enhance",
+)
 
 
 @pytest.fixture(scope="module")
-def stored(spec_path, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("report")
-    spec = spec_file.load(Path(spec_path), ["--config.search.evaluations=8", "--config.search.start=rtn"])
-    pipeline.run(spec, folder / "run", folder / "workspace")
-    return (folder / "run" / "report.json").read_text()
+def folder(spec_path, tmp_path_factory):
+    """A run in a home folder, whose LLM tells all that it could know of it."""
+    home = tmp_path_factory.mktemp("planted_home")
+    (home / "mine.txt").write_text(Path(spec_path).with_name("calibration.txt").read_text() + " PLANTED")
+
+    def telling(body):
+        told = f"{KEY} in {home}/mine.txt at {address}"
+        if body["seed"] % 2 and len(body["messages"]) == 1:
+            return stand_in.completion(f"No: {told}")
+        fields = json.loads(json.loads(stand_in.sensible(body)[1])["choices"][0]["message"]["content"])
+        return stand_in.answer(**fields | {"reason": told})
+
+    with stand_in.serving() as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENAI_API_KEY", KEY)
+        patch.setenv("HOME", str(home))
+        patch.setattr(judge, "_LEAST_UNCACHED", 0)
+        patch.setattr(timing, "uncached_bytes", lambda: 2**20)
+        server.reply, address = telling, server.options["llm__base_url"]
+        flags = ["search.evaluations=8", "search.start=rtn", "evaluation.baselines=rtn", f"claims={CLAIMS}"]
+        flags += ["llm.model=m", f"llm.base_url={address}", f"data.calibration={home}/mine.txt", f"instead={home}/x.py"]
+        pipeline.run(spec_file.load(Path(spec_path), [f"--config.{flag}" for flag in flags]), home / "run", home / "w")
+    return home / "run"
 
 
 @pytest.fixture
-def report(stored):
-    return json.loads(stored)
+def report(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+def test_no_file_of_a_report_holds_a_secret_a_path_or_the_users_text(folder, report, spec_path):
+    written = "".join(
+        path.read_text() for path in (folder / "report.json", folder / "index.html", *folder.glob("t*/*"))
+    )
+    for planted in (KEY[:12], "planted_home", "PLANTED", "127.0.0.1", str(folder.parents[1]), str(Path.cwd())):
+        assert planted not in written
+    for name in ("calibration.txt", "evaluation.txt"):
+        words = Path(spec_path).with_name(name).read_text().split()
+        assert not any(" ".join(words[start : start + 6]) in written for start in range(0, len(words) - 6, 6))
+    exchanges = [exchange for one in report["search"]["candidates"] for exchange in one["exchanges"]]
+    assert exchanges and all("(a secret) in (a path) at http://(a server)/v1" in one["reply"] for one in exchanges)
+    assert "You improve a method" in exchanges[0]["request"]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        (f"Bearer {KEY}, or {KEY[:15]}", "Bearer (a secret), or (a secret)"),
+        ("see /home/ann/x.txt. Or /Users/bob", "see (a path). Or (a path)"),
+        (r'{"a": "\/home\/ann\/x", "b": "C:\\Users\\bob\\x"}', '{"a": "(a path)", "b": "(a path)"}'),
+        (r"one\n/home/ann", r"one\n(a path)"),
+        ("(/srv/ann lee/lib.so: no such file)", "((a path): no such file)"),
+        ("/data/sets/other.txt and /data/sets2", "(a path) and /data/sets2"),
+        ("via http://ann:word@proxy, hf_" + "a" * 30, "via http://(a secret)@proxy, (a secret)"),
+        ("https://x.test/home/a 1 /bits/2 org/root/x", "https://x.test/home/a 1 /bits/2 org/root/x"),
+    ],
+)
+def test_what_is_taken_out_of_a_note_or_a_key(spec_path, monkeypatch, text, shown):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("HOME", "/srv/ann lee")
+    spec = spec_file.load(Path(spec_path), ["--config.data.other=/data/sets/mine.txt"])
+    assert privacy.scrubbed({"notes": [text, {text: 1}]}, spec, ()) == {"notes": [shown, {shown: 1}]}
+
+
+@pytest.mark.parametrize(("key", "reply"), [("none", "none"), ("default", "default"), ("tiny-1", "(a secret)")])
+def test_a_short_key_changes_only_what_an_llm_said(spec_path, monkeypatch, key, reply):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    found = privacy.scrubbed({"name": key, "reply": key}, spec_file.load(Path(spec_path)), ())
+    assert found == {"name": key, "reply": reply}
+
+
+def test_a_run_judges_its_own_claims_and_writes_its_tables(folder, report):
+    assert [(claim["name"], claim["verdict"]) for claim in report["claims"]] == [
+        ("=Near", "reproduced"),
+        ("Exact", "not reproduced"),
+        ("Quick", "reproduced"),
+        ("Q-Enhance", "not tested"),
+    ]
+    claims, quality = (list(csv.DictReader((folder / "tables" / f"{n}.csv").open())) for n in ("claims", "quality"))
+    assert claims[0]["Claim"] == "'=Near"
+    assert [float(quality[1][key]) for key in ("KL, low", "KL, high")] == report["quality"]["kl_interval"]
+    assert report["baselines"][0]["kl_ratio"] == pytest.approx(report["quality"]["kl"] / report["baselines"][0]["kl"])
+
+
+def test_speed_is_set_against_what_the_memory_can_supply(folder, report):
+    speed, stored = report["speed"], report["size"]["bits_per_weight"] * report["plan"]["parameters"] / 8
+    assert 0.5 * stored < speed["bytes_per_token"] < report["size"]["artifact_bytes"]
+    limit = np.median(speed["rounds"]["bandwidth"]) / speed["bytes_per_token"]
+    assert speed["bandwidth_share"] == pytest.approx(np.median(speed["rounds"]["packed"]) / limit)
+    assert "of that limit" in (folder / "index.html").read_text()
 
 
 def retold(start, told):
@@ -86,61 +171,6 @@ def test_the_story_follows_each_class_and_leaves_out_what_was_undone():
         (4, "add correct", ["model"]),
     ]
     assert retold(candidates[0].recipe, told) == candidates[4].recipe
-
-
-def test_text_from_an_llm_or_a_user_stays_text(report):
-    search, name = report["search"], r"$\oops{$ <i> 量"
-    search["winner"] = max(c["number"] for c in search["candidates"] if "metrics" in c)
-    search["lineage"] = [c["number"] for c in search["candidates"]]
-    search["candidates"][search["winner"]]["reason"] = report["spec"]["goal"] = MARKUP
-    search["operators"] = [{"name": MARKUP, "formula": MARKUP, "text": MARKUP, "candidate": 1}]
-    report["goal"] = {"constraints": {"budget.kl": {"value": 0.1, "phrase": MARKUP}}}
-    for node in search["graph"]["nodes"]:
-        node["name"] = name
-    html = page.render(report)
-    assert "<script" not in html and html.count("&lt;script&gt;") >= 6
-    assert name in ET.fromstring(base64.b64decode(plots.draw(report)["graph"].partition(",")[2])).itertext()
-
-
-def with_long_contexts(report, name):
-    rng, at = np.random.default_rng(0), np.arange(0, 8191, 4)
-    sized = {"subject": None, "bits_per_weight": 4, "weight_bytes": 10**8, "cache_bits": 3, "cache_bytes": 10**7}
-    scored = [
-        (
-            long_context.Contender(name=its, role=role, packed_cache=True, **sized),
-            rng.exponential(kl + at / 1e5, (2, 3, 2048)),
-        )
-        for its, role, kl in (("winner", "winner", 0.05), (name, "baseline", 0.2))
-    ]
-    questions = tuple(retrieval.Question(task, d, ()) for task in ("needle", "variable") for d in range(5))
-    contexts = [retrieval.Context(np.zeros(length), questions) for length in retrieval.lengths(8192) * 2]
-    shares = {"original": 0.9, "winner": 0.8, name: 0.2, "gptq": 0.9}
-    marks = {its: (rng.random((6, 10, 1)) < share) * np.array([1, 5]) - [0, 5.1] for its, share in shares.items()}
-    lineage = [
-        {"number": n, "proposer": name, "changes": [name] * n, "predicted_kl": 0.1, "chain": [name] * n}
-        for n in range(3)
-    ]
-    report["method"]["split"] = [
-        {"cache_bits": b, "bits_per_weight": 5 - b / 5, "weights_kl": b / 50, "cache_kl": 4**-b, "chosen": b == 3}
-        for b in (2, 2.5, 3, 4, 8, 16)
-    ]
-    report["search"]["cache"] = {"evaluations": 3, "lineage": lineage}
-    report["method"]["cache"] = {"bits": 3, "bytes": 10**7, "predicted_kl": 0.1, "steps": {"keys": name}}
-    report["method"]["cache"]["layer_bits"] = {"keys": [4, 3.5, 3], "values": [2, 2.5, 3]}
-    rates = {"tokens_per_second": {"packed": 3, "16-bit": 2}, "rounds": {"packed": [3], "16-bit": [2]}}
-    report["cache"] = dict.fromkeys(("bytes", "planned_bytes", "unpacked_bytes"), 10**7) | {"context": 8192, "batch": 1}
-    report["cache"] |= {"allocated": True, "decoding": rates | {"context": 8192, "ratio": 1.5}}
-    report["long_context"] = long_context.by_position(8192, at, scored, [(one, kl / 2) for one, kl in scored])
-    report["retrieval"] = long_context.retrieval(contexts, marks)
-    return json.loads(json.dumps(report, allow_nan=False))
-
-
-def test_the_page_shows_long_contexts_with_names_as_text(report):
-    report = with_long_contexts(report, f"_$\\x^$ 日{MARKUP}")
-    html = page.render(report)
-    assert "<script" not in html and html.count("&lt;script&gt;") >= 10
-    assert all(f"<h2>{title}</h2>" in html for title in ("The KV cache", "Loss by position", "Retrieval"))
-    assert all(f"\n{row}" in summary.of_report(report) for row in ("Cache", "Long KL", "Retrieval"))
 
 
 def test_the_summary_counts_an_llms_failures_and_tokens(report):

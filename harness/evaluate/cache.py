@@ -36,7 +36,7 @@ def shaped_bytes(arch: Architecture, codec: kernels.Codec | None, batch: int, co
     return _nbytes((codec, jax.eval_shape(lambda: kv.empty(codec, batch, context))))
 
 
-def _room() -> float:
+def room() -> float:
     on_card = jax.devices()[0].memory_stats()
     free = on_card["bytes_limit"] - on_card["bytes_in_use"] if on_card else psutil.virtual_memory().available
     return _SHARE_OF_FREE_MEMORY * free
@@ -45,7 +45,7 @@ def _room() -> float:
 def memory(decoder: Decoder, batch: int, context: int) -> dict[str, Any]:
     """The bytes of a real cache and its codec, or of their shapes if there is no room for one here."""
     shaped = _nbytes((decoder.codec, jax.eval_shape(lambda: decoder.empty_cache(batch, context))))
-    if shaped > _room():
+    if shaped > room():
         return {"bytes": shaped, "allocated": False}
     arrays = jax.tree.leaves((decoder.codec, jax.block_until_ready(decoder.empty_cache(batch, context))))
     return {"bytes": sum(array.nbytes for array in arrays), "allocated": True}
@@ -55,7 +55,7 @@ def decoding(workspace: store.Workspace, key: store.Key, packed: Decoder, contex
     """At batch 1, with the packed cache and with a 16-bit one. None if there is no room for both here."""
     setting = kernels.default_backend(), local.device_name(), platform.node(), local.cores(), jax.local_device_count()
     if (rounds := workspace.recall(key := store.key("cache speed", 1, key, context, setting))) is None:
-        if sum(shaped_bytes(packed.arch, codec, 1, context) for codec in (packed.codec, None)) > _room():
+        if sum(shaped_bytes(packed.arch, codec, 1, context) for codec in (packed.codec, None)) > room():
             return None
         progress.say("Timing decoding with the cache full")
         decoders = {"packed": packed, "16-bit": packed.with_codec(None)}

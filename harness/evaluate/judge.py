@@ -12,7 +12,7 @@ import numpy as np
 import harness_kernels as kernels
 from harness import progress
 from harness.data.windows import spaced
-from harness.evaluate import quality, speed
+from harness.evaluate import cache, quality, speed, timing
 from harness.evaluate.subject import Subject
 from harness.models import stream
 from harness.models.architecture import Architecture
@@ -20,11 +20,12 @@ from harness.models.artifact import PackedModel
 from harness.models.checkpoint import Checkpoint, as_float32
 from harness.models.decoder import Decoder
 from harness.plan import local
-from harness.quantities import GIB
+from harness.quantities import GIB, MIB
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
 _LARGEST_FLOAT32_PEER = 2 * GIB
+_LEAST_UNCACHED = 32 * MIB
 _ROUTING_WINDOWS = 4
 
 
@@ -103,35 +104,37 @@ class Judge:
         """[windows, positions], through the subject's cache. A stride of 1 gives all but the last position."""
         return self.long_scores(subject, windows, title, stride)[:, 0]
 
-    def routing_agreement(self, key: store.Key, packed: PackedModel, windows: np.ndarray) -> list[float]:
-        """For each layer of a mixture, the share of the original's choices of expert that the packed model makes."""
+    def routing_by_window(self, key: store.Key, packed: PackedModel, windows: np.ndarray) -> np.ndarray:
+        """[layers, a few windows]: the share of the original's choices of expert that the packed model makes."""
 
-        def measure() -> list[float]:
+        def measure() -> list[list[float]]:
             few = spaced(len(windows), _ROUTING_WINDOWS)
             theirs = self._original(windows)["routes"][:, few]
             ours = stream.run(packed.bound_ends(), packed.layer, windows[few], "Comparing routes")["routes"]
-            return (theirs[..., None] == ours[..., None, :]).any(-1).mean((1, 2, 3)).tolist()
+            return (theirs[..., None] == ours[..., None, :]).any(-1).mean((2, 3)).tolist()
 
-        return self.workspace.fact(store.key("routing", 1, key, windows), measure)
+        return np.array(self.workspace.fact(store.key("routing", 2, key, windows), measure))
 
-    def speed(self, key: store.Key, decoder: Callable[[], Decoder]) -> dict[str, Any]:
-        """Decoding speed here; for a small model, beside the original's in float32. The key covers any variants."""
+    def routing_agreement(self, key: store.Key, packed: PackedModel, windows: np.ndarray) -> list[float]:
+        """The same for each layer."""
+        return self.routing_by_window(key, packed, windows).mean(1).tolist()
+
+    def speed(self, key: store.Key, decoder: Callable[[], Decoder], devices: int, token_bytes: int) -> dict[str, Any]:
+        """The `rounds` of decoding here, and of a small original in float32. The key covers any variants.
+
+        The memory is timed too, unless what a token reads is little enough to stay in a processor's cache.
+        """
         setting = {"backend": kernels.default_backend(), "device": jax.devices()[0].device_kind}
         setting["device_name"] = local.device_name()
 
         def measure() -> dict[str, list[float]]:
             progress.say("Timing decoding")
+            has_room = token_bytes >= _LEAST_UNCACHED and 4 * timing.uncached_bytes() < cache.room()
+            limit = {"bandwidth": speed.bandwidths(devices)} if has_room else {}  # Before the models take that room.
             decoders = {"packed": decoder()}
             if can_time_float32(self.checkpoint.arch):
                 decoders["float32"] = self.checkpoint.float32_decoder()
-            return speed.decode_rates(decoders)
+            return speed.decode_rates(decoders) | limit
 
         machine = platform.node(), local.cores(), jax.local_device_count()
-        rounds = self.workspace.fact(store.key("speed", 2, key, setting, *machine), measure)
-        ours, floats = (float(np.median(rounds[name])) if name in rounds else None for name in ("packed", "float32"))
-        return setting | {
-            "decode_tokens_per_second": ours,
-            "float32_tokens_per_second": floats,
-            "float32_ratio": ours and floats and ours / floats,
-            "rounds": rounds,
-        }
+        return setting | {"rounds": self.workspace.fact(store.key("speed", 3, key, setting, *machine), measure)}

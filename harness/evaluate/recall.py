@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from harness.data.retrieval import Context
-from harness.evaluate import likelihood
+from harness.evaluate import likelihood, statistics
 from harness.evaluate.subject import Subject
 from harness.models import stream
 from harness.workspace import store
@@ -37,7 +37,7 @@ def share_interval(strata: Sequence[np.ndarray]) -> tuple[float, float] | None:
     """Fieller's 95% interval for the ratio of two paired totals. None unless the one below is surely positive.
 
     A stratum is [above and below, two or more contexts of one length]. Lengths are chosen and not drawn, so only the
-    spread within each is noise. The degrees of freedom are Satterthwaite's.
+    spread within each is noise.
     """
     totals, counts = np.sum([one.sum(1) for one in strata], 0), np.array([one.shape[1] for one in strata])
     if totals[1] <= 0:
@@ -45,7 +45,7 @@ def share_interval(strata: Sequence[np.ndarray]) -> tuple[float, float] | None:
     covariances = counts[:, None, None] * np.array([np.cov(one) for one in strata])
     residual = np.array([1, -totals[0] / totals[1]])
     variances = np.maximum(covariances @ residual @ residual, 0)
-    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum() if variances.any() else counts.min() - 1
+    freedom = statistics.freedom(variances, counts)
     (c, b), (_, a) = np.outer(totals, totals) - special.stdtrit(freedom, 0.975) ** 2 * covariances.sum(0)
     if a <= 0:
         return None

@@ -14,6 +14,7 @@ from harness_kernels.kv.format import PAGES
 WARMING_TOKENS = 16
 TIMED_TOKENS = 48
 ROUNDS = 5
+MEAN_CONTEXT = WARMING_TOKENS + TIMED_TOKENS // 2  # Of the timed tokens.
 _TIMED_AT_CONTEXT = max(PAGES)  # Whole pages, so that packing them has its true share of the time.
 
 
@@ -72,6 +73,11 @@ def decode_rates(decoders: Mapping[str, Decoder]) -> dict[str, list[float]]:
     generators = {name: Generator(decoder, WARMING_TOKENS + TIMED_TOKENS) for name, decoder in decoders.items()}
     clocks = {name: decode_clock(generator, TIMED_TOKENS, WARMING_TOKENS) for name, generator in generators.items()}
     return _rates(clocks, ROUNDS)
+
+
+def bandwidths(devices: int) -> list[float]:
+    """In each round, the bytes per second that the memory of so many devices like the first can supply."""
+    return [devices / seconds for seconds in timing.in_turns({0: timing.byte_clock()}, ROUNDS)[0]]
 
 
 def rates_at(decoders: Mapping[str, Decoder], context: int, rounds: int = ROUNDS) -> dict[str, list[float]]:

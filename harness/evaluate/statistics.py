@@ -18,6 +18,9 @@ _RESAMPLES = 2000
 _MOST_RESAMPLED = 1024  # With more units than this, the bootstrap's interval is Student's.
 _MEDIAN_TAIL = 0.035
 
+# From each group's shares, [resamples, units], to each resample's statistic and each group's influences on it.
+_Estimator = Callable[[list[np.ndarray]], tuple[np.ndarray, list[np.ndarray]]]
+
 
 class Finding(NamedTuple):
     """A figure from a sample of `count` units. One unit gives no interval."""
@@ -55,40 +58,51 @@ def _resamples(count: int) -> np.ndarray:
     return np.random.RandomState(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES) / count
 
 
-def _studentized(count: int, estimate: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]) -> Finding:
-    """The studentized bootstrap, with neither end nearer than Student's.
+def _studentized(counts: Sequence[int], estimate: _Estimator) -> Finding:
+    """The studentized bootstrap within groups of `counts` units, with neither end nearer than Student's.
 
     Alone, each covers less than 93% on a few windows: Student's if they are skewed, and the bootstrap if their tails
-    are heavy. `estimate` takes rows of the units' shares, and gives each row's statistic and each unit's influence.
+    are heavy.
     """
 
-    def with_error(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def with_error(shares: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         values, influences = estimate(shares)
-        return values, np.sqrt((shares * influences**2).sum(1) / max(count - 1, 1))
+        parts = zip(shares, influences, counts, strict=True)
+        return values, np.sqrt(sum((own * their**2).sum(1) / max(count - 1, 1) for own, their, count in parts))
 
-    value, error = (float(one[0]) for one in with_error(np.full((1, count), 1 / count)))
-    if count < 2:
-        return Finding(value, None, None, count)
-    below = above = float(special.stdtrit(count - 1, 0.975))
-    if count <= _MOST_RESAMPLED:
+    value, error = (float(one[0]) for one in with_error([np.full((1, count), 1 / count) for count in counts]))
+    if min(counts) < 2:
+        return Finding(value, None, None, sum(counts))
+    below, beyond = special.stdtrit(sum(counts) - len(counts), [0.975, _POWER]).tolist()
+    above = below
+    if sum(counts) <= _MOST_RESAMPLED:
         with np.errstate(all="ignore"):
-            values, errors = with_error(_resamples(count))
+            values, errors = with_error([np.roll(_resamples(count), i, 0) for i, count in enumerate(counts)])
         if (usable := np.isfinite(values) & (errors > 1e-6 * error)).any():  # Not those of one unit, many times over.
             low, high = np.quantile((values[usable] - value) / errors[usable], [0.025, 0.975]).tolist()
             below, above = max(below, high), max(above, -low)
-    detectable = ((below + above) / 2 + float(special.stdtrit(count - 1, _POWER))) * error
-    return Finding(value, (value - below * error, value + above * error), detectable, count)
+    bounds = value - below * error, value + above * error
+    return Finding(value, bounds, ((below + above) / 2 + beyond) * error, sum(counts))
+
+
+def mean_of_tasks(tasks: Sequence[ArrayLike]) -> Finding:
+    """The mean of the tasks' means, given each one's items."""
+    groups = [np.asarray(items, np.float64) for items in tasks]
+
+    def estimate(shares: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+        means = [(own * items).sum(1) for own, items in zip(shares, groups, strict=True)]
+        return np.mean(means, 0), [(items - m[:, None]) / len(groups) for items, m in zip(groups, means, strict=True)]
+
+    found = _studentized(list(map(len, groups)), estimate)
+    value = float(np.mean([items.mean() for items in groups]))  # To the last digit, unlike a sum of shares.
+    return found._replace(
+        value=value, interval=found.interval and (min(found.interval[0], value), max(found.interval[1], value))
+    )
 
 
 def mean(values: ArrayLike) -> Finding:
     """Of the windows' scores."""
-    scores = np.asarray(values, np.float64)
-
-    def estimate(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        means = (shares * scores).sum(1)
-        return means, scores - means[:, None]
-
-    return _studentized(len(scores), estimate)._replace(value=float(scores.mean()))
+    return mean_of_tasks([values])
 
 
 def paired(ours: ArrayLike, theirs: ArrayLike) -> Finding:
@@ -102,11 +116,11 @@ def ratio(ours: ArrayLike, theirs: ArrayLike) -> Finding | None:
     if min(above.mean(), below.mean()) <= 0:
         return None
 
-    def estimate(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        top, bottom = (shares * above).sum(1), (shares * below).sum(1)
-        return np.log(top / bottom), above / top[:, None] - below / bottom[:, None]
+    def estimate(shares: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+        top, bottom = (shares[0] * above).sum(1), (shares[0] * below).sum(1)
+        return np.log(top / bottom), [above / top[:, None] - below / bottom[:, None]]
 
-    return _studentized(len(above), estimate).exp()
+    return _studentized([len(above)], estimate).exp()
 
 
 def paired_ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float | None, list[float] | None]:
@@ -115,20 +129,25 @@ def paired_ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float | None, li
     return (found.value, list(found.interval) if found.interval else None) if found else (None, None)
 
 
+def freedom(variances: np.ndarray, counts: np.ndarray) -> float:
+    """Welch's degrees of freedom for a sum of groups' variances. Satterthwaite's are too few for groups of two."""
+    most = float((counts - 1).sum())
+    return min(float(variances.sum() ** 2 / (variances**2 / (counts + 1)).sum()) - 2, most) if variances.any() else most
+
+
 def stratified_total(values: ArrayLike, strata: ArrayLike, step: float = 0) -> Finding:
     """Of units in groups that were chosen and not drawn, so that only the spread within each is noise.
 
-    The degrees of freedom are Satterthwaite's. Counts move by a `step`, and all of them together are never taken to
-    vary by less, or a sample in which they happen to agree would claim certainty.
+    Counts move by a `step`, and all of them together are never taken to vary by less, or a sample in which they happen
+    to agree would claim certainty.
     """
     scores, names = np.asarray(values, np.float64), np.asarray(strata)
     groups, total = [scores[names == name] for name in np.unique(names)], float(scores.sum())
     if (counts := np.array(list(map(len, groups)))).min() < 2:
         return Finding(total, None, None, len(scores))
     variances = counts * np.array([group.var(ddof=1) for group in groups])
-    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum() if variances.any() else (counts - 1).sum()
     error = max(math.sqrt(variances.sum()), step)
-    half, beyond = (error * special.stdtrit(freedom, [0.975, _POWER])).tolist()
+    half, beyond = (error * special.stdtrit(freedom(variances, counts), [0.975, _POWER])).tolist()
     return Finding(total, (total - half, total + half), half + beyond, len(scores))
 
 
@@ -141,8 +160,8 @@ def median(rounds: ArrayLike) -> Finding:
 
 
 def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> Finding:
-    """Of timings that took turns, so that they are paired by round."""
-    found = median(np.divide(ours, theirs))
+    """The ratio of two medians, with the interval of the rounds' own ratios."""
+    found = median(np.divide(ours, theirs))._replace(value=float(np.median(ours) / np.median(theirs)))
     if found.interval is None:
         return found
     error = float(np.std(np.log(np.divide(ours, theirs)), ddof=1))  # Of one round. All of them must pass the truth.
@@ -188,10 +207,16 @@ class Estimate:
         return float(special.ndtri(0.975) + special.ndtri(_POWER)) * self.standard_error
 
 
-def mean_of_tasks(tasks: Sequence[np.ndarray]) -> Estimate:
-    """The mean of the tasks' means, given each one's items."""
-    variance = sum(np.var(values, ddof=1) / len(values) for values in tasks)
-    return Estimate(float(np.mean([values.mean() for values in tasks])), float(np.sqrt(variance)) / len(tasks))
+def accuracy(shares: Sequence[float], counts: Sequence[int]) -> Finding:
+    """The mean of the tasks' shares of right answers.
+
+    The interval is Agresti and Coull's: it counts two more right answers and two more wrong, spread over the tasks.
+    """
+    added, total = 2 / len(counts), np.asarray(counts, np.float64)
+    shrunk = (np.multiply(shares, total) + added) / (total + 2 * added)
+    error = math.sqrt((shrunk * (1 - shrunk) / (total + 2 * added)).sum()) / len(counts)
+    bounds = Estimate(float(shrunk.mean()), error).interval
+    return Finding(float(np.mean(shares)), bounds, None, int(total.sum())).within(0, 1)
 
 
 def cross(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -1,7 +1,20 @@
 """`report.json`, and the page and the summary that are drawn from it alone."""
 
+from collections.abc import Callable
 from typing import Any
 
 REPORT = "report.json"
 
 Section = dict[str, Any]  # A report, or a part of one.
+
+# What comes of using a part of a stranger's report that is absent, or of another type or shape.
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, MemoryError)
+
+
+def with_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """A copy, in which `change` has had each text and each key, along with the key that it lies under."""
+    if isinstance(value, dict):
+        return {with_texts(name, change): with_texts(part, change, name) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(with_texts(part, change, key) for part in value)
+    return change(value, key) if isinstance(value, str) else value

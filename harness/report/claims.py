@@ -93,9 +93,12 @@ def _enhance(arch: Architecture, long: Section | None) -> Section:
         verdict = "reproduced" if bounds[1] < 1 else "not reproduced" if bounds[0] >= 1 else "inconclusive"
         reason = "The interval includes 1." if verdict == "inconclusive" else None
     span = " ({:.2f} to {:.2f})".format(*bounds) if bounds else ""
+    least = best["ratio_detectable"]
+    power = f" These windows could detect a difference of {least:.0%}." if least else ""
     return {
         "measured": f"Over the last quarter of {long['windows']} x {long['window']:,} tokens, the KL is {ratio:.2f} "
-        f"times{span} that of {best['name']}, with {ours['total_bytes'] / best['total_bytes']:.1%} of its bytes.",
+        f"times{span} that of {best['name']}, with {ours['total_bytes'] / best['total_bytes']:.1%} of its bytes."
+        + power,
         "verdict": verdict,
         "reason": reason,
         "comparison": {"against": best["name"], "ratio": ratio, "ratio_interval": bounds},
@@ -133,7 +136,8 @@ def _tested(tasks: Section, against: str, least: float, setting: str) -> Section
     bounds = (f"{pair[f'{name}_lower_bound']:+.2f}{unit}" for name, unit in units.items())
     return {
         "measured": f"{setting}: {', or '.join(figures)}, on {items:,} items of {', '.join(tasks['items'])}. The "
-        f"one-sided bound is {', or '.join(bounds)}, and {pair['flips']:.1%} of the answers flip.",
+        f"one-sided bound is {', or '.join(bounds)}, and {pair['flips']:.1%} of the answers flip. These items "
+        f"could detect a difference of {pair['detectable_points']:.1f} points.",
         "verdict": verdict,
         "reason": reason,
         "readings": readings,

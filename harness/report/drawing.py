@@ -14,7 +14,8 @@ _COLUMNS = {
     "operator": (0.47, "center", 0.36, 0.58),
     "fault": (0.76, "left", 0.75, 1.0),
 }
-_MOST_ROWS = 30  # The caption in page.html says so.
+_MOST_ROWS = 30  # The caption in search.html says so.
+_MOST_EDGES = 1000
 _LONGEST_NAME = 27
 _ROW_INCHES = 0.19
 
@@ -44,7 +45,8 @@ def _heights(columns: dict[str, list[Section]], edges: list[Section]) -> dict[st
 
 def used_graph(axes: Axes, report: Section) -> None:
     graph = report["search"]["graph"]
-    heights = _heights(columns := _columns(graph), graph["edges"])
+    edges = sorted(graph["edges"], key=lambda edge: not edge["winner"])[:_MOST_EDGES]
+    heights = _heights(columns := _columns(graph), edges)
     for kind, nodes in columns.items():
         x, align, _, _ = _COLUMNS[kind]
         axes.annotate(f"{kind}s", (x, 0), (0, 6), textcoords="offset points", ha=align, weight="bold")
@@ -52,8 +54,8 @@ def used_graph(axes: Axes, report: Section) -> None:
             name = node["name"] if len(node["name"]) <= _LONGEST_NAME else f"{node['name'][: _LONGEST_NAME - 1]}…"
             color = "#0b4f82" if node["winner"] else "0.5"
             box = {"boxstyle": "round,pad=0.2", "color": "#e3eef8"} if node["winner"] else None
-            axes.text(x, heights[node["id"]], name, ha=align, va="center", size=8, c=color, bbox=box, parse_math=False)
-    for edge in graph["edges"]:
+            axes.text(x, heights[node["id"]], name, ha=align, va="center", size=8, c=color, bbox=box)
+    for edge in edges:
         if (source := edge["source"]) in heights and (target := edge["target"]) in heights:
             left, right = _COLUMNS[source.partition(":")[0]][3], _COLUMNS[target.partition(":")[0]][2]
             middle, start, end = (left + right) / 2, heights[source], heights[target]

@@ -1,16 +1,16 @@
 """The report's section on a mixture's experts. Its tables are [layers][experts]."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from harness.compress import units
 from harness.compress.compressed import Compressed
+from harness.evaluate import statistics
 from harness.models.architecture import MLP
-from harness.report import Section
+from harness.report import Section, comparisons
 
 
-def section(winner: Compressed, agreement: Sequence[float]) -> Section:
+def section(winner: Compressed, agreement: np.ndarray) -> Section:
+    """`agreement` is by layer and window."""
     design, experts, tokens = winner.design, winner.profile.experts, np.array(winner.coverage())
     assert experts is not None
     bits = {matrix: design.of_matrix(design.bits, matrix) for matrix in MLP}
@@ -23,6 +23,6 @@ def section(winner: Compressed, agreement: Sequence[float]) -> Section:
         "bits": {matrix: table.tolist() for matrix, table in bits.items()},
         "pruned": np.argwhere(bits["down"] == 0).tolist(),
         "protected": np.argwhere(units.protected(experts, design.recipe)).tolist(),
-        "routing_agreement": float(np.mean(agreement)),
-        "routing_agreement_by_layer": list(agreement),
+        **comparisons.keys("routing_agreement", statistics.mean(agreement.mean(0)).within(0, 1)),
+        "routing_agreement_by_layer": agreement.mean(1).tolist(),
     }

@@ -11,9 +11,11 @@ from harness.evaluate import statistics
 from harness.evaluate.recall import SCORES, share_interval
 from harness.evaluate.subject import Subject
 from harness.report import Section
+from harness.report.comparisons import keys, paired_keys
 from harness.report.tasks import ORIGINAL, WINNER
 
 BINS = 16
+_STEPS = (1, 0)  # By which each of `SCORES` moves.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,19 +52,16 @@ def by_position(length: int, at: np.ndarray, whole: Sequence[Scored], alone: Seq
 
     def model(contender: Contender, scores: np.ndarray, ours: np.ndarray | None) -> Section:
         kl = last_quarter(scores)
-        interval = np.maximum(statistics.interval(kl.tolist()), 0).tolist() if len(kl) > 1 else None
         found = contender.described() | {
             "kl": float(scores[:, 0].mean(dtype=np.float64)),
             "kl_by_bin": binned(scores[:, 0]),
             "loss_by_bin": binned(scores[:, 1]),
-            "last_quarter_kl": float(kl.mean()),
-            "last_quarter_kl_interval": interval,
+            **keys("last_quarter_kl", statistics.mean(kl).within(0)),
             "last_quarter_kl_by_window": kl.tolist(),
         }
         if ours is None or contender.role == "winner":
-            return found | {"ratio": None, "ratio_interval": None}
-        ratio, bounds = statistics.paired_ratio(last_quarter(ours), kl)
-        return found | {"ratio": ratio, "ratio_interval": bounds}
+            return found | paired_keys("ratio", None)
+        return found | paired_keys("ratio", statistics.ratio(last_quarter(ours), kl))
 
     def models(group: Sequence[Scored]) -> list[Section]:
         ours = next((scores for contender, scores in group if contender.role == "winner"), None)
@@ -98,16 +97,32 @@ def retrieval(contexts: Sequence[Context], marks: Mapping[str, Sequence[np.ndarr
     lengths, tasks = np.unique(length).tolist(), np.unique(task).tolist()
     cells = [[(task == "needle") & (length == n) & (depth == d) for d in range(DEPTHS)] for n in lengths]
 
-    def model(name: str) -> Section:
-        every = np.concatenate(marks[name])
-        by_task = {one: dict(zip(SCORES, every[task == one].mean(0).tolist(), strict=True)) for one in tasks}
-        grid = {s: [[float(every[cell, i].mean()) for cell in row] for row in cells] for i, s in enumerate(SCORES)}
-        overall = dict(zip(SCORES, every.mean(0).tolist(), strict=True))
-        by_context = dict(zip(SCORES, sums[name].tolist(), strict=True))
-        return {"name": name, **overall, "by_task": by_task, "grid": grid, "by_context": by_context}
-
-    sums = {name: np.array([one.sum(0) for one in its]).T for name, its in marks.items()}
     sizes = np.array([len(context.tokens) for context in contexts])
+    owner = np.repeat(np.arange(len(contexts)), [len(context.questions) for context in contexts])
+    every = {name: np.concatenate(its) for name, its in marks.items()}
+    sums = {name: np.array([one.sum(0) for one in its]).T for name, its in marks.items()}
+
+    def means(scores: np.ndarray, among: np.ndarray) -> list[statistics.Finding]:
+        """Of each of `SCORES`, over some questions. The unit is a context."""
+        totals = (np.bincount(owner[among], column[among], len(contexts)) for column in scores.T)
+        steps = zip(totals, _STEPS, strict=True)
+        return [statistics.stratified_total(total, sizes, step).times(1 / int(among.sum())) for total, step in steps]
+
+    def figures(name: str, among: np.ndarray) -> Section:
+        match, likelihood = means(every[name], among)
+        return keys("exact_match", match.within(0, 1)) | keys("log_probability", likelihood.within(-np.inf, 0))
+
+    def model(name: str) -> Section:
+        by_task = {one: figures(name, task == one) for one in tasks}
+        grid = {s: [[float(every[name][at, i].mean()) for at in row] for row in cells] for i, s in enumerate(SCORES)}
+        by_context = dict(zip(SCORES, sums[name].tolist(), strict=True))
+        return {"name": name, **figures(name, length > 0), "by_task": by_task, "grid": grid, "by_context": by_context}
+
+    def pair(name: str) -> Section:
+        match, likelihood = means(every[WINNER] - every[name], length > 0)
+        changes = every[WINNER][:, 0] - every[name][:, 0]
+        flips = {"against": name, "gained": int((changes > 0).sum()), "lost": int((changes < 0).sum())}
+        return flips | paired_keys("points", match.times(100)) | paired_keys("log_probability", likelihood)
 
     def recovery(name: str) -> Section:
         gaps = zip(SCORES, sums[WINNER] - sums[name], sums[ORIGINAL] - sums[name], strict=True)
@@ -120,5 +135,6 @@ def retrieval(contexts: Sequence[Context], marks: Mapping[str, Sequence[np.ndarr
         "context_lengths": sizes.tolist(),
         "questions": {one: int((task == one).sum()) for one in tasks},
         "models": [model(name) for name in marks],
+        "pairs": [pair(name) for name in marks if name != WINNER],
         "recovery": [recovery(name) for name in marks if name not in (ORIGINAL, WINNER)],
     }

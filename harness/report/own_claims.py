@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from harness.evaluate import statistics
 from harness.evaluate.statistics import Finding
 from harness.report import Section
@@ -132,13 +130,10 @@ def _accuracy(claim: Claim, report: Section) -> Finding | None:
 
 
 def _retrieval(claim: Claim, report: Section) -> Finding | None:
-    retrieval = report.get("retrieval", {"models": []})
-    ours, theirs = (_named(retrieval["models"], name) for name in (WINNER, claim.against))
-    if not (ours and theirs):
+    retrieval = report.get("retrieval", {"pairs": []})
+    if (pair := next((one for one in retrieval["pairs"] if one["against"] == claim.against), None)) is None:
         return None
-    gains = np.subtract(ours["by_context"]["exact_match"], theirs["by_context"]["exact_match"])
-    questions = sum(retrieval["questions"].values())
-    return statistics.stratified_total(gains, retrieval["context_lengths"], step=1).times(100 / questions)
+    return Finding(pair["points"], pair["points_interval"], pair["points_detectable"], retrieval["contexts"])
 
 
 def _size(claim: Claim, report: Section) -> Finding | None:

@@ -1,21 +1,26 @@
 """`index.html`: one file with no scripts, which fetches nothing."""
 
+import collections
+import functools
 import json
-import math
+import re
+from collections.abc import Mapping, Sequence
 
 import jinja2
+import markupsafe
 
 from harness.quantities import format_duration, format_size
-from harness.report import Section, plots
+from harness.report import MALFORMED, Section, comparisons, limits, plots, result_tables, tabulate, with_texts
 
-
-def _change(gain: float) -> str:
-    """A fall in log KL, as the change in KL."""
-    return _minus(f"{math.expm1(-gain):+.1%}")
+# Control characters, halves of surrogate pairs, and marks that would reorder the text around them.
+_UNSHOWN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+_SECTIONS = """status spec goal environment model size quality baselines speed experts tasks long_context retrieval
+    cache claims notes plan rehearsal data method profile search"""  # No other key becomes a template's variable.
+_GAP = markupsafe.Markup('<p class="gap"><small>Not shown: {}, which this report lacks or holds malformed.</small></p>')
 
 
 def _minus(figure: str) -> str:
-    return figure.replace("-", "\N{MINUS SIGN}")
+    return re.sub(r"(?<![\w.])-(?=\d)", "\N{MINUS SIGN}", str(figure))
 
 
 def environment() -> jinja2.Environment:
@@ -27,10 +32,42 @@ def environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    made.filters |= {"size": format_size, "duration": format_duration, "change": _change, "minus": _minus}
+    made.filters |= {"size": format_size, "duration": format_duration, "minus": _minus}
     return made
 
 
-def render(report: Section) -> str:
-    spec_text = json.dumps(report["spec"], indent=2, ensure_ascii=False)
-    return environment().get_template("page.html").render(report, plots=plots.draw(report), spec_text=spec_text)
+_environment = functools.cache(environment)  # It keeps the templates compiled.
+
+
+def _subgoals(parts: Mapping[str, Sequence[str]], name: str, seen: set[str]) -> str:
+    """The planner's tree, in brackets."""
+    fresh = [] if name in seen else parts.get(name, [])
+    seen.add(name)
+    return f"{name} ({', '.join(_subgoals(parts, part, seen) for part in fresh)})" if fresh else name
+
+
+def render(report: Section, *, strict: bool = False) -> str:
+    """Of any report of format 1, whoever wrote it. Unless `strict`, a line stands in for a part that is malformed."""
+    report = with_texts(report, lambda text, _: _UNSHOWN.sub("\N{REPLACEMENT CHARACTER}", text))
+
+    def part(what: str, caller: jinja2.runtime.Macro, otherwise: str | None = None) -> str:
+        try:
+            return caller()
+        except (jinja2.TemplateError, *MALFORMED):
+            if strict:
+                raise
+            return _GAP.format(what) if otherwise is None else otherwise
+
+    tools = {
+        "part": part,
+        "plot": functools.partial(plots.named, report),
+        "table": functools.partial(tabulate.one, report),
+        "figure": result_tables.figure,
+        "comparisons": comparisons,
+        "limits": functools.partial(limits.of_report, report),
+        "subgoals": lambda: _subgoals(report["search"]["subgoals"], "model", set()),
+        "as_json": functools.partial(json.dumps, indent=2, ensure_ascii=False),
+        "count": collections.Counter,
+    }
+    sections = {name: report[name] for name in _SECTIONS.split() if name in report}
+    return _environment().get_template("page.html").render(sections, report=report, tools=tools)

@@ -20,7 +20,7 @@ from harness.models import source
 from harness.models.architecture import MATRICES
 from harness.plan.cost import Cost
 from harness.plan.memory import Limits
-from harness.report import Section, claims, record
+from harness.report import Section, claims, comparisons, record
 from harness.spec import SELF, Spec
 from harness.workspace import store
 from harness_kernels import WIDTHS
@@ -68,22 +68,25 @@ def _public(spec: Spec) -> Section:
     return plain
 
 
-def quality(scores: Scores) -> Section:
-    low, high = statistics.interval(scores["kl"])
-    section = {"kl": float(np.mean(scores["kl"])), "kl_interval": [max(low, 0.0), high], "windows": scores}
-    for name, losses in (("perplexity", scores["loss"]), ("original_perplexity", scores["original_loss"])):
-        mean, *bounds = np.exp(
-            np.minimum([float(np.mean(losses)), *statistics.interval(losses)], statistics.LARGEST_LOG)
-        ).tolist()
-        section |= {name: mean, f"{name}_interval": bounds}
-    return section
+def quality(scores: Scores, other: Scores) -> Section:
+    """On the evaluation text, and on the other."""
+
+    def on_text(windows: Scores) -> Section:
+        return (
+            comparisons.keys("kl", statistics.mean(windows["kl"]).within(0))
+            | {"windows": windows}
+            | comparisons.keys("perplexity", statistics.mean(windows["loss"]).exp())
+            | comparisons.keys("original_perplexity", statistics.mean(windows["original_loss"]).exp())
+        )
+
+    return on_text(scores) | {"other": on_text(other)}
 
 
-def baseline(name: str, bits: float, scores: Scores, other: Scores, winner: Scores) -> Section:
-    """With the winner's gain in KL, paired by window."""
-    gains = np.subtract(scores["kl"], winner["kl"]).tolist()
-    paired = {"kl_gain": float(np.mean(gains)), "kl_gain_interval": list(statistics.interval(gains))}
-    return {"name": name, "bits_per_weight": bits, **quality(scores), "other": quality(other), **paired}
+def baseline(name: str, bits: float, scores: Scores, other: Scores, winner: Section) -> Section:
+    """With its comparison with the `winner`, which is the report's `quality`."""
+    own = {"name": name, "bits_per_weight": bits} | quality(scores, other)
+    gain = statistics.paired(scores["kl"], winner["windows"]["kl"])
+    return own | comparisons.paired_keys("kl_gain", gain) | comparisons.with_rival(winner, own)
 
 
 def upsets(baselines: list[Section], bits: float) -> list[str]:

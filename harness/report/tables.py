@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import numbers
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -32,6 +33,12 @@ class Number:
     value: float
     interval: Sequence[float] | None = None
     form: str = ".4g"
+
+    def __post_init__(self) -> None:
+        low, high = self.interval or (0, 0)
+        if not all(isinstance(one, numbers.Real) for one in (self.value, low, high)):
+            raise TypeError("A figure and the ends of its interval must be numbers.")
+        format(self.value, self.form)
 
     @property
     def text(self) -> str:
@@ -70,6 +77,11 @@ class Table:
     def numeric(self) -> list[bool]:
         """For each column, whether it has figures."""
         return [any(isinstance(row[i], int | float | Number) for row in self.rows) for i in range(len(self.columns))]
+
+    def without_empty_columns(self) -> "Table":
+        kept = [i for i in range(len(self.columns)) if any(row[i] not in (None, "") for row in self.rows)]
+        rows = [[row[i] for i in kept] for row in self.rows]
+        return dataclasses.replace(self, columns=[self.columns[i] for i in kept], rows=rows)
 
     @property
     def marked_caption(self) -> str:

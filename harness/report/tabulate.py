@@ -1,27 +1,49 @@
 """A report's tables, for its page and for `tables/`."""
 
-from harness.report import Section
-from harness.report.tables import Number, Table
+import contextlib
+from collections.abc import Callable, Sequence
+
+from harness.report import MALFORMED, Section, method_tables, result_tables
+from harness.report.tables import Table
+
+# In the page's order. Each gives None for a report that has nothing for it.
+_MEASURED: dict[str, Callable[[Section], Table | None]] = {
+    "quality": result_tables.quality,
+    "comparisons": result_tables.paired,
+    "tasks": result_tables.tasks,
+    "task_comparisons": result_tables.task_pairs,
+    "task_scores": result_tables.task_scores,
+    "long_context": result_tables.long_context,
+    "retrieval": result_tables.retrieval,
+    "retrieval_comparisons": result_tables.retrieval_pairs,
+    "front": method_tables.front,
+    "swaps": method_tables.swaps,
+    "story": method_tables.story,
+    "speed": result_tables.speed,
+    "kernels": method_tables.kernels,
+    "proposers": method_tables.proposers,
+    "finalists": method_tables.finalists,
+}
+_ALWAYS: dict[str, Callable[[Section], Table | None]] = {
+    "claims": lambda report: claims(report["claims"]),
+    "plan": method_tables.plan,
+}
 
 
-def of_report(report: Section) -> list[Table]:
-    return [claims(report["claims"]), *([_quality(report)] if report["status"] == "measured" else [])]
+def claims(every: Sequence[Section]) -> Table:
+    columns = ("Claim", "As claimed", "Measured", "Scope", "Verdict", "Why")
+    rows = [[one.get(key) for key in ("name", "claimed", "measured", "scope", "verdict", "reason")] for one in every]
+    return Table("claims", "The claims that the spec declared, and their verdicts.", columns, rows, None)
 
 
-def claims(every: list[Section]) -> Table:
-    rows = [[c["name"], c["claimed"], c["measured"] or c.get("reason"), c["scope"], c["verdict"]] for c in every]
-    return Table("claims", "The claims.", ("Claim", "As claimed", "Measured", "Scope", "Verdict"), rows, None)
+def one(report: Section, name: str) -> Table | None:
+    return (_MEASURED | _ALWAYS)[name](report)
 
 
-def _quality(report: Section) -> Table:
-    winner = {"name": "winner", "bits_per_weight": report["size"]["bits_per_weight"]} | report["quality"]
-    rows = [
-        [
-            model["name"],
-            Number(model["bits_per_weight"], form=".3f"),
-            Number(model["kl"], model["kl_interval"], ".4f"),
-            Number(model["perplexity"], model["perplexity_interval"], ".2f"),
-        ]
-        for model in (winner, *report["baselines"], *report.get("peers", ()))
-    ]
-    return Table("quality", "Quality against size, with 95% intervals.", ("Model", "Bits", "KL", "Perplexity"), rows)
+def of_report(report: Section, *, strict: bool = False) -> list[Table]:
+    """Unless `strict`, one whose part of the report is missing or malformed is left out."""
+    found = []
+    for name in _ALWAYS | _MEASURED if report.get("status") == "measured" else _ALWAYS:
+        with contextlib.suppress(*() if strict else MALFORMED):
+            found.append(one(report, name))
+    return [table for table in found if table and table.rows]

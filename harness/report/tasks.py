@@ -10,6 +10,7 @@ from harness.evaluate import statistics
 from harness.evaluate.exam import Marks
 from harness.evaluate.subject import Subject
 from harness.report import Section
+from harness.report.comparisons import keys
 
 ORIGINAL = "original"
 WINNER = "winner"
@@ -24,26 +25,36 @@ class Entrant:
     manual: bool = False  # Whether it counts as a manual design.
 
 
+def _accuracy(name: str, tasks: Sequence[np.ndarray]) -> Section:
+    return keys(name, statistics.accuracy([right.mean() for right in tasks], list(map(len, tasks))))
+
+
 def _on_task(marks: Marks) -> Section:
-    figures = {"acc": float(marks.acc.mean()), "kl": float(marks.kl.mean())}
+    figures = _accuracy("acc", [marks.acc]) | keys("kl", statistics.mean(marks.kl).within(0))
     if marks.acc_norm is None:
-        return figures | {"perplexity": float(np.exp(min(-marks.likelihood.mean(), statistics.LARGEST_LOG)))}
-    return figures | {"acc_norm": float(marks.acc_norm.mean())}
+        return figures | keys("perplexity", statistics.mean(-marks.likelihood).exp())
+    return figures | _accuracy("acc_norm", [marks.acc_norm])
+
+
+def _by_item(marks: Marks) -> Section:
+    """Right answers are 1. Six digits of the others keep a report of all items small."""
+    return {
+        name: scores.astype(int).tolist() if scores.dtype == bool else [float(f"{one:.6g}") for one in scores]
+        for name, scores in vars(marks).items()
+        if scores is not None
+    }
 
 
 def _model(entrant: Entrant, by_task: Mapping[str, Marks]) -> Section:
-    mean = statistics.mean_of_tasks([marks.acc for marks in by_task.values()])
-    kl = statistics.mean_of_tasks([marks.kl for marks in by_task.values()])
     return {
         "name": entrant.name,
         "role": entrant.role,
         "bits_per_weight": entrant.bits_per_weight,
         "manual": entrant.manual,
-        "mean": mean.value,
-        "mean_interval": np.clip(mean.interval, 0, 1).tolist(),
-        "kl": kl.value,
-        "kl_interval": np.maximum(kl.interval, 0).tolist(),
+        **_accuracy("mean", [marks.acc for marks in by_task.values()]),
+        **keys("kl", statistics.mean_of_tasks([marks.kl for marks in by_task.values()]).within(0)),
         "by_task": {task: _on_task(marks) for task, marks in by_task.items()},
+        "by_item": {task: _by_item(marks) for task, marks in by_task.items()},
     }
 
 

@@ -97,7 +97,7 @@ def render(report: Section) -> str:
         if group["status"] == "measured":
             panels[group["model"], group["text"]].append(group)
     images = {
-        title: plots.image((_quality, 3.2), {"groups": groups, "runs": runs}, has_names=True)
+        title: plots.image((_quality, 3.2), {"groups": groups, "runs": runs})
         for title, groups in [panel for panel in panels.items() if len(panel[1]) > 1][:_MOST_PLOTS]
     }
     source = (importlib.resources.files(__package__) / "study.html").read_text(encoding="utf-8")

@@ -153,7 +153,7 @@ def test_mixed_and_pruned_experts_run_on_the_kernels_as_in_transformers(uneven, 
         np.mean([len({*a} & {*b}) / 2 for a, b in zip(t[2], o[2], strict=True)])
         for t, o in zip(theirs, ours, strict=True)
     ]
-    section = experts_section.section(one, job.judge.routing_agreement(one.key, loaded, tokens))
+    section = experts_section.section(one, job.judge.routing_by_window(one.key, loaded, tokens))
     assert section["routing_agreement_by_layer"] == pytest.approx(shared, abs=0.005)
     assert section["pruned"] == [[1, IDLE]]
     counts = [

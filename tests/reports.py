@@ -1,0 +1,53 @@
+"""The published reports, and made-up parts for them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from harness.data import retrieval
+from harness.report import long_context
+
+FOLDER = Path(__file__).parents[1] / "reports"
+PUBLISHED = {
+    str(path.parent.relative_to(FOLDER)): path
+    for path in sorted(FOLDER.rglob("report.json"))
+    if "status" in (report := json.loads(path.read_text())) and "spec" in report and "kind" not in report
+}
+
+
+def published(name):
+    return json.loads(PUBLISHED[name].read_text())
+
+
+def with_long_contexts(report, name):
+    rng, at = np.random.default_rng(0), np.arange(0, 8191, 4)
+    sized = {"subject": None, "bits_per_weight": 4, "weight_bytes": 10**8, "cache_bits": 3, "cache_bytes": 10**7}
+    scored = [
+        (
+            long_context.Contender(name=its, role=role, packed_cache=True, **sized),
+            rng.exponential(kl + at / 1e5, (2, 3, 2048)),
+        )
+        for its, role, kl in (("winner", "winner", 0.05), (name, "baseline", 0.2))
+    ]
+    questions = tuple(retrieval.Question(task, d, ()) for task in ("needle", "variable") for d in range(5))
+    contexts = [retrieval.Context(np.zeros(length), questions) for length in retrieval.lengths(8192) * 2]
+    shares = {"original": 0.9, "winner": 0.8, name: 0.2, "gptq": 0.9}
+    marks = {its: (rng.random((6, 10, 1)) < share) * np.array([1, 5]) - [0, 5.1] for its, share in shares.items()}
+    lineage = [
+        {"number": n, "proposer": name, "changes": [name] * n, "predicted_kl": 0.1, "chain": [name] * n}
+        for n in range(3)
+    ]
+    report["method"]["split"] = [
+        {"cache_bits": b, "bits_per_weight": 5 - b / 5, "weights_kl": b / 50, "cache_kl": 4**-b, "chosen": b == 3}
+        for b in (2, 2.5, 3, 4, 8, 16)
+    ]
+    report["search"]["cache"] = {"evaluations": 3, "lineage": lineage}
+    report["method"]["cache"] = {"bits": 3, "bytes": 10**7, "predicted_kl": 0.1, "steps": {"keys": name}}
+    report["method"]["cache"]["layer_bits"] = {"keys": [4, 3.5, 3], "values": [2, 2.5, 3]}
+    rates = {"tokens_per_second": {"packed": 3, "16-bit": 2}, "rounds": {"packed": [3] * 5, "16-bit": [2] * 5}}
+    report["cache"] = dict.fromkeys(("bytes", "planned_bytes", "unpacked_bytes"), 10**7) | {"context": 8192, "batch": 1}
+    report["cache"] |= {"allocated": True, "decoding": rates | {"context": 8192, "ratio": 1.5}}
+    report["long_context"] = long_context.by_position(8192, at, scored, [(one, kl / 2) for one, kl in scored])
+    report["retrieval"] = long_context.retrieval(contexts, marks)
+    return json.loads(json.dumps(report, allow_nan=False))
