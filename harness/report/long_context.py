@@ -115,8 +115,9 @@ def retrieval(contexts: Sequence[Context], marks: Mapping[str, Sequence[np.ndarr
     def model(name: str) -> Section:
         by_task = {one: figures(name, task == one) for one in tasks}
         grid = {s: [[float(every[name][at, i].mean()) for at in row] for row in cells] for i, s in enumerate(SCORES)}
-        by_context = dict(zip(SCORES, sums[name].tolist(), strict=True))
-        return {"name": name, **figures(name, length > 0), "by_task": by_task, "grid": grid, "by_context": by_context}
+        scores: Section = {"by_context": dict(zip(SCORES, sums[name].tolist(), strict=True))}
+        scores["by_question"] = [its.tolist() for its in marks[name]]
+        return {"name": name, **figures(name, length > 0), "by_task": by_task, "grid": grid, **scores}
 
     def pair(name: str) -> Section:
         match, likelihood = means(every[WINNER] - every[name], length > 0)
@@ -133,6 +134,7 @@ def retrieval(contexts: Sequence[Context], marks: Mapping[str, Sequence[np.ndarr
         "depths": DEPTHS,
         "contexts": len(contexts),
         "context_lengths": sizes.tolist(),
+        "asked": [[[q.task, q.depth] for q in context.questions] for context in contexts],
         "questions": {one: int((task == one).sum()) for one in tasks},
         "models": [model(name) for name in marks],
         "pairs": [pair(name) for name in marks if name != WINNER],

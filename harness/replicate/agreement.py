@@ -1,0 +1,186 @@
+"""Compares what a replica measured with a report that is known to agree with itself."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.evaluate.quality import Scores
+from harness.replicate import tolerances
+from harness.replicate.pairs import Pair
+from harness.replicate.result import Check
+from harness.report import Section
+
+_OPPOSITES = {"reproduced", "not reproduced"}
+_SLIGHT = 0.02  # In a table of predictions, an entry this far below the largest is mostly noise.
+
+
+def of_data(report: Section, data: Section) -> Iterator[Check]:
+    """A file may have another name by now."""
+    theirs, ours = ({role: its | {"name": None} for role, its in side.items()} for side in (report["data"], data))
+    whole = Pair(theirs, ours, "inputs", "data")
+    for role in ours | theirs:
+        yield from whole[role].same()
+
+
+def of_measurements(report: Section, found: Section, replayed: bool) -> Iterator[Check]:
+    whole, share = Pair.of(report, found, "measured"), tolerances.REPLAYED_SIZE * replayed
+    size, same_bytes = whole["size"], report["size"]["artifact_sha256"] == found["size"]["artifact_sha256"]
+    yield from _quality(whole["quality"], found["data"], same_bytes)
+    yield size["bits_per_weight"].within(share + 1e-9)
+    yield size["artifact_bytes"].within(share + tolerances.ARTIFACT_BYTES)
+    yield from size["original_bytes"].same()
+    yield size["artifact_sha256"].shown()
+    for rival in (*whole["baselines"].members(), *whole["peers"].members()):
+        yield rival["bits_per_weight"].within(share + 1e-9)
+        yield from _quality(rival, found["data"], same_bytes=False)
+    optional = {"tasks": _tasks, "long_context": lambda long: _long_context(long, share), "retrieval": _retrieval}
+    for key, compare in optional.items():
+        if (key in report) != (key in found):
+            yield Pair(key in report, key in found, "measured", key).judged(False, 0.0)
+        elif key in found:
+            yield from compare(whole[key])
+    if "experts" in found:
+        tokens = min(found["data"]["evaluation"]["tokens"], 4 * found["data"]["evaluation"]["window"])
+        missed = 1 - np.array(found["experts"]["routing_agreement_by_layer"])
+        allowed = tolerances.ROUTING + tolerances.accuracy(missed.max(), tokens)
+        yield whole["experts"]["routing_agreement_by_layer"].near(allowed)
+    if "cache" in found:
+        yield from (whole["cache"][key].within(share) for key in ("bytes", "planned_bytes", "unpacked_bytes"))
+        yield whole["cache"]["decoding"]["ratio"].shown()
+    yield from _claims(whole["claims"], len(found["peers"]) == len(report["peers"]))
+    yield from (whole["speed"][key].shown() for key in ("decode_tokens_per_second", "float32_ratio", "backend"))
+    yield from _search(whole) if replayed else _predictions(whole)
+
+
+def _quality(model: Pair, data: Section, same_bytes: bool) -> Iterator[Check]:
+    """The very same weights are held to the narrow tolerance that only their scoring needs."""
+    for its, text in ((model, data["evaluation"]), (model["other"], data["other"])):
+        kl, windows = its["kl"].found, its["windows"]
+        by_window = np.maximum(windows["kl"].found, kl)  # A window that was lucky here need not have been there.
+        narrow = tolerances.SAME_WEIGHTS * abs(kl) + tolerances.KL_FLOOR
+        yield its["kl"].near(narrow if same_bytes else tolerances.kl(kl, text["tokens"]))
+        yield its["perplexity"].within(np.expm1(tolerances.loss(kl, text["tokens"])))
+        yield its["original_perplexity"].within(tolerances.ORIGINAL_LOSS)
+        yield windows["kl"].near(tolerances.kl(by_window, text["window"]))
+        yield windows["loss"].near(tolerances.loss(by_window, text["window"]))
+        yield windows["original_loss"].near(tolerances.ORIGINAL_LOSS)
+
+
+def _tasks(tasks: Pair) -> Iterator[Check]:
+    yield from tasks["item_numbers"].same()
+    items, original = tasks["items"].found, tasks["models"].found[0]["by_item"]
+    for model in tasks["models"].members():
+        flips = {}
+        for task, count in items.items():
+            figures, answers = model["by_task"][task], model["by_item"][task]
+            for key in {"acc", "acc_norm"} & answers.found.keys():
+                flips[key, task] = float(np.mean(np.not_equal(answers.found[key], original[task][key])))
+            for key in sorted(key for key, its in flips if its == task):
+                yield figures[key].near(tolerances.accuracy(flips[key, task], count))
+            yield _changed_answers(answers["acc"], flips["acc", task])
+            kl = figures["kl"].found + tolerances.TASK_KL_FLOOR
+            yield figures["kl"].near(tolerances.kl(kl, count) + tolerances.TASK_KL_FLOOR)
+            if "perplexity" in figures.found:  # Its item is a word of a token or two.
+                yield figures["perplexity"].within(np.expm1(tolerances.loss(2 * kl, count)))
+        worst = max(share for (key, _), share in flips.items() if key == "acc")
+        yield model["mean"].near(tolerances.accuracy(worst, sum(items.values())))
+
+
+def _changed_answers(answers: Pair, flips: float) -> Check:
+    """A paired interval rests on which answers flip, and not only on how many are right."""
+    if not isinstance(answers.reported, list) or len(answers.reported) != len(answers.found):
+        return answers.judged(False, 0.0)
+    changed = Pair(0.0, float(np.mean(np.not_equal(answers.reported, answers.found))), "measured")
+    allowed = 2 * flips + tolerances.accuracy(flips, len(answers.found))
+    return changed.near(allowed).model_copy(update={"name": f"{answers.name} (share that differs)"})
+
+
+def _long_context(long: Pair, share: float) -> Iterator[Check]:
+    for key in ("window", "windows", "scored_positions"):
+        yield from long[key].same()
+    windows, positions, bins = long["windows"].found, long["scored_positions"].found, len(long["bin_centres"].found)
+    yield long["original_loss_by_bin"].near(tolerances.ORIGINAL_LOSS)
+    for group in ("models", "cache_alone"):
+        for model in long[group].members():
+            by_bin, late = (
+                np.maximum(model[k].found, model["kl"].found) for k in ("kl_by_bin", "last_quarter_kl_by_window")
+            )
+            yield model["total_bytes"].within(share)
+            yield model["kl"].near(tolerances.kl(model["kl"].found, windows * positions))
+            yield model["last_quarter_kl"].near(tolerances.kl(model["last_quarter_kl"].found, windows * positions / 4))
+            yield model["last_quarter_kl_by_window"].near(tolerances.kl(late, positions / 4))
+            yield model["kl_by_bin"].near(tolerances.kl(by_bin, windows * positions / bins))
+            yield model["loss_by_bin"].near(tolerances.loss(by_bin, windows * positions / bins))
+
+
+def _retrieval(retrieval: Pair) -> Iterator[Check]:
+    for key in ("context_lengths", "asked"):
+        yield from retrieval[key].same()
+    original, count = (
+        np.concatenate(retrieval["models"].found[0]["by_question"]),
+        sum(retrieval["questions"].found.values()),
+    )
+    for model in retrieval["models"].members():
+        flips, squares = ((np.concatenate(model["by_question"].found) - original) ** 2).mean(0).tolist()
+        yield model["exact_match"].near(tolerances.accuracy(flips, count))
+        yield model["log_probability"].near(tolerances.likelihood(squares, count))
+
+
+def _claims(claims: Pair, has_all_rivals: bool) -> Iterator[Check]:
+    """Near its bound, a verdict can turn inconclusive by chance. Only the opposite one disagrees."""
+    for verdict in (claim["verdict"] for claim in claims.members()):
+        if verdict.reported == verdict.found:
+            yield verdict.judged(True, 0.0)
+        else:
+            yield verdict.judged(False if has_all_rivals and {verdict.reported, verdict.found} == _OPPOSITES else None)
+
+
+def _predicted(table: Pair) -> Check:
+    return table.within(tolerances.PREDICTION, _SLIGHT * np.abs(table.found).max() + 1e-12)
+
+
+def _worst(checks: list[Check]) -> Check:
+    return next((check for check in checks if not check.agrees), checks[0])
+
+
+def _predictions(whole: Pair) -> Iterator[Check]:
+    profile = whole["profile"]
+    yield _predicted(whole["method"]["predicted_kl"])
+    for key in ("bits", "recipe", "layer_bits") if "cache" in whole["method"].found else ():
+        yield from whole["method"]["cache"][key].same()
+    yield _predicted(profile["embedding_kl"])
+    for key in ("sensitivity", "sensitivity_with_feedback"):
+        yield _worst([_predicted(matrix) for matrix in profile[key].parts()])
+    yield _worst([_predicted(option["kl"]) for matrix in profile["options"].parts() for option in matrix.parts()])
+
+
+def _search(whole: Pair) -> Iterator[Check]:
+    """Scores that differ in their last digits can send a search another way, to as good an end."""
+    search = whole["search"]
+    theirs, ours = (
+        [one.get("recipe") for one in side] for side in (search.reported["candidates"], search.found["candidates"])
+    )
+    alike = sum(their == our for their, our in zip(theirs, ours, strict=False))
+    yield from (search[key].shown() for key in ("evaluations", "winner"))
+    yield Pair(len(theirs), alike, "measured", "search.candidates (those with the same recipe)").shown()
+    recipe = whole["method"]["recipe"]
+    yield Pair(
+        "the winner's", "the same" if recipe.reported == recipe.found else "another", "measured", recipe.name
+    ).shown()
+
+
+def of_transformers(report: Section, ours: Scores, theirs: Scores, tokens: int, packs_cache: bool) -> Iterator[Check]:
+    """`ours` and `theirs` are harness's and transformers' scores of the rebuilt weights, with a plain cache."""
+    kl, loss, original_loss = (
+        float(np.mean(scores)) for scores in (theirs["kl"], theirs["loss"], theirs["original_loss"])
+    )
+    found = {"kl": kl, "perplexity": np.exp(loss), "original_perplexity": np.exp(original_loss)}
+    quality = Pair.of(report["quality"], found, "transformers", "transformers: quality")
+    yield quality["original_perplexity"].within(tolerances.ORIGINAL_LOSS)
+    if not packs_cache:
+        yield quality["kl"].near(tolerances.kl(kl, tokens))
+        yield quality["perplexity"].within(np.expm1(tolerances.loss(kl, tokens)))
+    both = Pair(
+        float(np.mean(ours["kl"])), kl, "transformers", "transformers: the replica's own KL, on the same weights"
+    )
+    yield both.within(tolerances.SAME_WEIGHTS, tolerances.KL_FLOOR)

@@ -1,0 +1,173 @@
+"""A replication: the inputs' hashes, the report's own arithmetic, and only then the heavy work."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from harness import pipeline, preflight, progress
+from harness.data.texts import Texts
+from harness.errors import InputError
+from harness.evaluate.judge import Judge
+from harness.models import artifact, source
+from harness.models.checkpoint import Checkpoint
+from harness.plan import local
+from harness.replicate import agreement, arithmetic, independent, inputs, page, rebuild, result
+from harness.replicate.pairs import Pair
+from harness.replicate.published import Published, examining
+from harness.replicate.result import REPLICATION, Check, Mode, printable
+from harness.report import REPORT, Section, folder, reading, sections
+from harness.spec import Spec
+from harness.study import RUNS
+from harness.workspace import files, store
+
+_MARKER = ".harness-replication"
+_OWN_WORKSPACES = "replications"
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    workspace: Path
+    overrides: Sequence[str] = ()
+    replay: bool = False
+
+
+def replicate(path: Path, out: Path, options: Options) -> Section:
+    """Writes the replication into `out`, and returns it."""
+    report = reading.read(path)
+    published = Published(path / REPORT if path.is_dir() else path, report)
+    preflight.check_folders(out, options.workspace)
+    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / _MARKER).is_file())):
+        raise InputError(f"{out} holds something that is not a replication. Name a new or empty folder in --out.")
+    if (out / REPLICATION).exists():
+        reading.document(out, REPLICATION, result.FORMAT_VERSION)  # Refuses a newer one.
+    made = _of_study(published, out, options) if reading.is_study(report) else _of_run(published, out, options)
+    _claim(out)
+    files.write_text(out / folder.PAGE, page.render(made))
+    files.write_text(out / REPLICATION, json.dumps(made, indent=1, allow_nan=False) + "\n")
+    return made
+
+
+def _claim(out: Path) -> None:
+    """An earlier verdict must not stand beside another replica's artifact."""
+    out.mkdir(parents=True, exist_ok=True)
+    (out / _MARKER).touch()
+    for name in (REPLICATION, folder.PAGE):
+        (out / name).unlink(missing_ok=True)
+
+
+def _of_run(published: Published, out: Path, options: Options) -> Section:
+    published.planning  # noqa: B018 (a report that has no record is refused first)
+    spec = published.spec_here(options.overrides, options.replay and not published.is_planned)
+    checks, notes = list[Check](), list[str]()
+    mode: Mode = "plan" if published.is_planned else "replay" if options.replay else "rebuild"
+    if published.is_planned:
+        with examining(published.path):
+            checks += arithmetic.of_planned(published, rebuild.planned(spec, published.planning))
+        notes.append("The report measured nothing, so its predictions were made again, for its device at its rates.")
+    else:
+        with examining(published.path):
+            if options.replay and published.report["search"]["inherited"]:
+                raise InputError(
+                    "This search learnt from earlier ones in its workspace, which the report does not hold, so it "
+                    "cannot be replayed. Leave out --replay, to rebuild its winner."
+                )
+        with store.open_workspace(_own_workspace(published, options)) as workspace:
+            for found in _stages(published, spec, workspace, out, options.replay, notes):
+                checks += found
+                if any(check.agrees is False for check in found):
+                    break
+        if not any(check.stage == "measured" for check in checks):
+            notes.append("Nothing was rebuilt, because the inputs or the report's own figures already differ.")
+    return result.made(published.report, printable(published.spec.model.source), mode, checks, notes)
+
+
+def _own_workspace(published: Published, options: Options) -> Path:
+    """It lies inside the user's, so that nothing which a run stored is taken for a replica's.
+
+    A search learns from earlier ones, so each replay has one to itself.
+    """
+    if not store.exists(options.workspace):
+        with store.open_workspace(options.workspace):
+            pass
+    return (
+        options.workspace / _OWN_WORKSPACES / (reading.digest(published.report)[:16] if options.replay else "rebuilt")
+    )
+
+
+def _stages(
+    published: Published, spec: Spec, workspace: store.Workspace, out: Path, replay: bool, notes: list[str]
+) -> Iterator[list[Check]]:
+    """Each stage's checks. A stage may count on those before it having agreed."""
+    report, kept, model = published.report, published.record, spec.model
+    checks = inputs.of_artifact(published) + inputs.of_written(published) + inputs.of_files(published, spec, workspace)
+    checks += inputs.of_peers(published, spec, workspace)
+    is_here = source.is_local(model.source)
+    yield checks + (inputs.of_model(published, source.fetch(model.source), workspace) if is_here else [])
+
+    with examining(published.path):
+        made = rebuild.planned(spec, kept)
+        split = rebuild.with_split(made, kept)
+        checks = arithmetic.of_plan(published, split)
+        checks += arithmetic.of_measured(published, split) if all(check.agrees for check in checks) else []
+    yield checks
+
+    if missing := made.cost.missing:
+        raise InputError(f"This machine cannot repeat the run, which needs {'; and '.join(missing)}.")
+    _claim(out)
+    preflight.check_disk(made, out, workspace)
+    fetched = source.fetch(model.source, model.revision)
+    yield [] if is_here else inputs.of_model(published, fetched, workspace)
+
+    local.start_jax()
+    checkpoint = Checkpoint(fetched, spec.hardware.count)
+    texts, long, job = pipeline.mending(lambda: pipeline.prepare(made, workspace, checkpoint, kept))
+    with examining(published.path):
+        checks = list(agreement.of_data(report, sections.data(texts, long)))
+    yield checks
+
+    progress.say(f"The inputs are the report's, and it agrees with itself. {'Replaying' if replay else 'Rebuilding'}.")
+    work = rebuild.replayed if replay else rebuild.rebuilt
+    found = pipeline.mending(lambda: work(published, made, workspace, checkpoint, out))
+    checks = list(agreement.of_measurements(report, found, replay))
+    if obstacle := independent.obstacle(checkpoint.arch):
+        notes.append(f"The model was not scored in transformers, because {obstacle}.")
+    else:
+        checks += _in_transformers(report, found, job.judge, texts, out / folder.ARTIFACT)
+    yield checks
+
+
+def _in_transformers(report: Section, found: Section, judge: Judge, texts: Texts, path: Path) -> Iterator[Check]:
+    workspace, windows, digest = judge.workspace, texts.evaluation.windows, found["size"]["artifact_sha256"]
+    ours, shipped = found["quality"]["windows"], artifact.load(path)
+    if packs_cache := shipped.codec is not None:
+        shipped.codec = None
+        ours = judge.score(store.key("weights alone", 1, digest), shipped, windows, "Scoring without the packed cache")
+    theirs = workspace.fact(
+        store.key("transformers", 1, judge.model, digest, windows),
+        lambda: independent.scores(judge.checkpoint.folder, path, windows, workspace.root / "dequantized"),
+    )
+    return agreement.of_transformers(report, ours, theirs, windows.size, packs_cache)
+
+
+def _of_study(published: Published, out: Path, options: Options) -> Section:
+    """Each run's report lies in `runs/NAME` beside the study's."""
+    study, checks, reports = published.report, list[Check](), dict[str, Section]()
+    paths = {run["name"]: published.path.parent / RUNS / run["name"] for run in study["runs"]}
+    for run, (name, path) in zip(study["runs"], paths.items(), strict=True):
+        if reading.is_study(report := reading.read(path)):
+            raise InputError(f"{path} holds a study, and a study's runs cannot be studies.")
+        checks += Pair(run.get("report_sha256"), reading.digest(report), "inputs", f"runs[{name}].report_sha256").same()
+        reports[name] = report
+    if all(check.agrees for check in checks):
+        with examining(published.path):
+            checks += arithmetic.of_study(study, reports)
+    for stale in out.glob(f"{RUNS}/*/{_MARKER}"):
+        _claim(stale.parent)
+    notes = [] if all(check.agrees for check in checks) else ["No run was replicated, as the study's report differs."]
+    for number, (name, path) in enumerate(() if notes else paths.items(), 1):
+        progress.say(f"\nRun {number} of {len(paths)}: {name}")
+        _claim(out)
+        made = replicate(path, out / RUNS / name, options)
+        checks.append(Pair("agrees", page.verdict(made), "runs", f"runs[{name}]").judged(made["agrees"]))
+    return result.made(study, printable(study.get("name")), "replay" if options.replay else "rebuild", checks, notes)

@@ -1,0 +1,65 @@
+"""Scores the original and the rebuilt weights in transformers, whose code shares nothing with harness's."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from harness import progress
+from harness.evaluate.quality import LOGIT_ROWS, Scores
+from harness.export import hf
+from harness.models import source
+from harness.models.architecture import Architecture
+from harness.quantities import format_size
+
+_BYTES_PER_PARAMETER = 10  # Two models in float32, and room to load the second.
+
+
+def obstacle(arch: Architecture) -> str | None:
+    if not importlib.util.find_spec("torch"):
+        return "torch is not installed"
+    if (needed := _BYTES_PER_PARAMETER * arch.parameters) > psutil.virtual_memory().available:
+        return f"it needs {format_size(needed)} of free memory"
+    return None
+
+
+def _load(folder: Path) -> Any:
+    """A config can name code to fetch and run, so those settings are dropped."""
+    import torch
+    import transformers
+
+    code = ("auto_map", "quantization_config", "transformers_weights")
+    given = source.read_json(folder / source.CONFIG).items()
+    safe = {key: value for key, value in given if key not in code and "implementation" not in key and key[:1] != "_"}
+    transformers.utils.logging.disable_progress_bar()
+    config = transformers.AutoConfig.for_model(**safe)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+    ).eval()
+
+
+def scores(original: Path, artifact: Path, windows: np.ndarray, scratch: Path) -> Scores:
+    """The artifact is dequantized into `scratch`, which is then removed. No packed cache takes part."""
+    import torch
+
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        hf.export(artifact, scratch, "float32")
+        models, means = (_load(original), _load(scratch)), []
+        for number in progress.track(range(len(windows)), "Scoring in transformers"):
+            tokens, parts = torch.tensor(windows[number]).long(), []
+            with torch.no_grad():
+                logits = [model(tokens[None], use_cache=False).logits[0, :-1].split(LOGIT_ROWS) for model in models]
+            for theirs, ours, targets in zip(*logits, tokens[1:, None].split(LOGIT_ROWS), strict=True):
+                p, q = theirs.log_softmax(-1), ours.log_softmax(-1)
+                parts.append(
+                    torch.hstack([(p.exp() * (p - q)).sum(-1, True), -q.gather(1, targets), -p.gather(1, targets)])
+                )
+            means.append(torch.vstack(parts).double().mean(0).tolist())
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    kl, loss, original_loss = np.transpose(means).tolist()
+    return Scores(kl=kl, loss=loss, original_loss=original_loss)

@@ -1,0 +1,85 @@
+"""Checks that the inputs here are the report's, by their hashes."""
+
+from pathlib import Path
+
+from harness.data import pinned, tasks
+from harness.errors import InputError
+from harness.evaluate import peers
+from harness.models import source
+from harness.replicate.pairs import Pair
+from harness.replicate.published import Published, examining
+from harness.replicate.result import Check
+from harness.report import REPORT, folder, record
+from harness.spec import Spec
+from harness.workspace import files, store
+
+
+def _hashed(name: str, reported: object, found: object) -> list[Check]:
+    return Pair(reported, found, "inputs", name).same()
+
+
+def of_artifact(published: Published) -> list[Check]:
+    """If the report lies in its run's folder."""
+    path = published.path.with_name(folder.ARTIFACT)
+    if published.path.name != REPORT or not path.is_dir():
+        return []
+    with examining(published.path):
+        reported = published.report["size"]["artifact_sha256"]
+    return _hashed("size.artifact_sha256 (the artifact beside the report)", reported, files.folder_digest(path))
+
+
+def of_written(published: Published) -> list[Check]:
+    with examining(published.path):
+        return [
+            check
+            for role, its in published.record.written.items()
+            for check in _hashed(f"record.written.{role}.sha256", its.sha256, store.array_digest(its.tokens()))
+        ]
+
+
+def of_files(published: Published, spec: Spec, workspace: store.Workspace) -> list[Check]:
+    """The texts, the knowledge and the tasks. Public ones are fetched."""
+    checks, kept = [], published.record
+    for key, name in record.named_files(spec).items():
+        try:
+            if not (path := record.locate(key, name)).is_file():
+                raise InputError(f"There is no file at {path}. Correct --config.{key}.")
+            found = workspace.file_digest(path)
+        except pinned.AlteredError as error:
+            found = error.sha256
+        checks += _hashed(f"{key} ({Path(name).name})", kept.inputs.get(key), found)
+    for name in tasks.pins(spec.evaluation.tasks):
+        try:
+            found = workspace.file_digest(pinned.fetch(name))
+        except pinned.AlteredError as error:
+            found = error.sha256
+        theirs = kept.public[name].sha256 if name in kept.public else None
+        checks += _hashed(f"evaluation.tasks ({pinned.CATALOGUE[name].file})", theirs, found)
+    return checks
+
+
+def of_model(published: Published, model: Path, workspace: store.Workspace) -> list[Check]:
+    """No file is parsed but the index of the shards, so that an altered one is named as such."""
+    reported, shards = published.checkpoint.sha256, source.shards(model)
+    if any(shard.parent != model for shard in shards):
+        raise InputError(f"{model / source.INDEX} names files in other folders. Restore it.")
+    there = {path.name: path for path in (*(model / name for name in source.SUPPORT_FILES), *shards) if path.is_file()}
+    used = there.keys() - ({"vocab.json", "merges.txt"} if "tokenizer.json" in there else set())
+    checks = []
+    for name in [*reported, *sorted(used - reported.keys())]:
+        found = workspace.file_digest(there[name]) if name in there else None
+        checks += _hashed(f"model.sha256 ({name})", reported.get(name), found)
+    return checks
+
+
+def of_peers(published: Published, spec: Spec, workspace: store.Workspace) -> list[Check]:
+    """One that is not at hand is shown as such, and left out."""
+    with examining(published.path):
+        reported = {str(peer["name"]): peer["sha256"] for peer in published.report["peers"]}
+    here = {peer.name: peer.checkpoint for peer in peers.load(spec.evaluation.peers, None, taken=())}
+    if strangers := here.keys() - reported.keys():
+        raise InputError(f"The report has no peer named {min(strangers)!r}. Leave it out of --config.evaluation.peers.")
+    checks = [Pair("measured", "not at hand", "inputs", f"peers[{n}]").shown() for n in reported if n not in here]
+    for name, checkpoint in here.items():
+        checks += _hashed(f"peers[{name}].sha256", reported[name], checkpoint.digests(workspace))
+    return checks

@@ -1,0 +1,153 @@
+"""A stranger's report, checked for form; and the spec that repeats it here.
+
+No path, address or cluster in a report is ever used. Local inputs come from the user's overrides alone.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+
+from harness import spec_file
+from harness.data import pinned
+from harness.errors import InputError
+from harness.models import source
+from harness.replicate.result import printable, problem
+from harness.report import Section, record
+from harness.report.record import Digest, Planning, Record
+from harness.spec import NO_LLM, SELF, Spec
+
+SOURCE, PEERS = "model.source", "evaluation.peers"
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
+_REVISION = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}", re.ASCII)
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+class _Checkpoint(pydantic.BaseModel):
+    revision: Annotated[str, pydantic.Field(pattern=r"^[0-9a-f]{40}$")] | None
+    sha256: dict[str, Digest]
+
+
+@contextlib.contextmanager
+def examining(path: Path) -> Iterator[None]:
+    """For quick work on a report's values, where a missing key or an absurd value is the report's fault."""
+    try:
+        yield
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise _malformed(path, printable(cause)) from None
+
+
+def _malformed(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is not a valid report ({cause}). Use the file that harness wrote.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Published:
+    path: Path
+    report: Section
+
+    def _part(self, key: str, kind: type[Model]) -> Model:
+        try:
+            return kind.model_validate(self.report.get(key))
+        except pydantic.ValidationError as error:
+            raise _malformed(self.path, problem(error, key)) from None
+
+    @property
+    def is_planned(self) -> bool:
+        return self.report["status"] == "planned"
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        """As the report gives it. It is for reading, and must not be run."""
+        given = self.report["spec"]
+        llm = given["llm"] | {"base_url": None} if isinstance(given.get("llm"), dict) else None  # It has no address.
+        return Published(self.path, {"spec": given | {"llm": llm}})._part("spec", Spec)
+
+    @functools.cached_property
+    def planning(self) -> Planning:
+        if "record" not in self.report:
+            raise InputError(
+                f"{self.path} has no `record`, which a replication needs: an earlier version of harness wrote it. "
+                "Ask for the report of a new run."
+            )
+        return self._part("record", Planning if self.is_planned else Record)
+
+    @property
+    def record(self) -> Record:
+        assert isinstance(self.planning, Record)
+        return self.planning
+
+    @functools.cached_property
+    def checkpoint(self) -> _Checkpoint:
+        return self._part("model", _Checkpoint)
+
+    def spec_here(self, overrides: Sequence[str], replay: bool) -> Spec:
+        """With this machine's paths, and with no LLM, no cluster and no limit on time."""
+        values, places = self.spec.model_dump(), self._places(overrides)
+        values["model"] = self._model(places.get(SOURCE))
+        for key, name in record.named_files(self.spec).items():
+            section, _, field = key.partition(".")
+            values[section][field] = places.get(key) or self._without_override(key, name, replay)
+        values["evaluation"]["peers"] = places.get(PEERS, ())
+        if not self.is_planned and "tasks" not in self.report:  # The run could not get them.
+            values["evaluation"]["tasks"] = ()
+        values["budget"]["time"] = None
+        values["search"] |= {"time": None, "cluster": None}
+        values["llm"] = {"model": NO_LLM, "replay": str(self.path) if replay and "llm" in self.spec.proposers else None}
+        if not replay:
+            values["search"]["proposers"] = ("graph",)  # Nothing is searched, but a spec must have one without an LLM.
+        return Spec.model_validate(values)
+
+    def _places(self, overrides: Sequence[str]) -> dict[str, Any]:
+        """Where the user says that inputs lie. Any other override must restate the report, or concern the LLM."""
+        given = {key: value for key, value in spec_file.overriding(overrides).items() if not key.startswith("llm.")}
+        movable = [SOURCE, *record.named_files(self.spec), *[PEERS] * bool(self.spec.evaluation.peers)]
+        for key, value in given.items():
+            if not (key in movable and value not in (None, "", SELF)) and not self._restates(key, value):
+                raise InputError(
+                    f"--config.{key} would change the run, and a replication repeats it as it was. Overrides only say "
+                    f"where this report's inputs lie now: {', '.join(movable)}."
+                )
+        return {key: value for key, value in given.items() if key in movable}
+
+    def _restates(self, key: str, value: Any) -> bool:
+        values, (section, _, name) = self.spec.model_dump(), key.rpartition(".")
+        values.get(section, values)[name] = value
+        try:
+            return Spec.model_validate(values) == self.spec
+        except pydantic.ValidationError:
+            return False
+
+    def _model(self, given: str | None) -> Section:
+        theirs = self.spec.model
+        revision = theirs.revision if self.is_planned else self.checkpoint.revision
+        if given and (given != theirs.source or source.is_local(given)):
+            return {"source": given}
+        on_hub = _HUB_ID.fullmatch(theirs.source) and (self.is_planned or revision)
+        if not on_hub or source.is_local(theirs.source) or (revision and not _REVISION.fullmatch(revision)):
+            raise _needs(SOURCE, theirs.source, "FOLDER")
+        return {"source": theirs.source, "revision": revision, "config": theirs.config if self.is_planned else None}
+
+    def _without_override(self, key: str, name: str, replay: bool) -> str | None:
+        if key == record.KNOWLEDGE and not replay:
+            return None
+        if self.is_planned:  # Planning reads no text.
+            return next(iter(pinned.TEXTS))
+        public = (its for its, pin in pinned.TEXTS.items() if pin.sha256 == self.record.inputs.get(key) or its == name)
+        if key == record.KNOWLEDGE or not (found := next(public, None)):
+            raise _needs(key, name, "FILE")
+        return found
+
+
+def _needs(key: str, name: str, kind: str) -> InputError:
+    return InputError(
+        f"The report's c.{key}, {printable(name)!r}, was a local {kind.lower()}. Say where it lies now: "
+        f"--config.{key}={kind}"
+    )

@@ -1,0 +1,120 @@
+"""Makes a report's plan and models again, with every choice that depended on its machine taken from its record."""
+
+import collections
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from harness import pipeline, shipping
+from harness.compress import profile, sizes
+from harness.compress.cache import profile as cache_profile
+from harness.compress.cache.design import CacheDesign, Designer
+from harness.compress.compressed import Compressed
+from harness.compress.design import Design, design
+from harness.compress.proxy import Proxy
+from harness.compress.sweep import sweep
+from harness.models.architecture import MATRICES, Architecture
+from harness.models.checkpoint import Checkpoint
+from harness.plan.memory import Limits
+from harness.planning import Plan, plan
+from harness.replicate.published import Published
+from harness.report import Section, sections
+from harness.report.record import Blueprint, Planning, Record
+from harness.spec import Spec
+from harness.workspace import store
+from harness_kernels import WIDTHS
+from harness_kernels.kv.format import Extent
+
+
+def planned(spec: Spec, theirs: Planning) -> Plan:
+    """For the report's device at the report's rates. The goal is not read: its constraints are in the spec."""
+    device = theirs.device
+    described = {"device": "recorded", "memory": device.memory, "bandwidth": device.bandwidth}
+    stand_in = spec.model_copy(update={"goal": None, "hardware": spec.hardware.model_copy(update=described)})
+    made = plan(stand_in).with_rates(theirs.rates)
+    restored = made.spec.model_copy(update={"goal": spec.goal, "hardware": spec.hardware})
+    return dataclasses.replace(made, spec=restored, deployment=dataclasses.replace(made.deployment, device=device))
+
+
+def with_split(made: Plan, kept: Record) -> Plan:
+    """With the memory split between weights and cache as the run split it."""
+    return dataclasses.replace(made, deployment=dataclasses.replace(made.deployment, cache_choice=kept.cache_bytes))
+
+
+def designed(arch: Architecture, extent: Extent, blueprint: Blueprint) -> Design:
+    """It has no predictions. It raises ValueError if the blueprint is not one for this model."""
+    recipe, (bits, variants) = blueprint.recipe, blueprint.tables()
+    if bits.shape != (arch.layers, len(arch.slots)) or blueprint.table_bits not in (*WIDTHS, 16):
+        raise ValueError("its record does not give each of the model's matrices a width")
+    if cache := blueprint.cache:
+        rows = np.array(cache.code_rows)
+        if len(rows) != arch.layers or not np.isin(rows, cache.recipe.shape(extent).code_rows).all():
+            raise ValueError("its record does not give each layer's cache a width")
+    costs, stored = {variant: sizes.layer(arch, recipe, variant) for variant in recipe.variants}, 0
+    for i, matrix in enumerate(MATRICES):
+        own = np.array([name == matrix for name, _ in arch.slots])
+        if not bits[:, own].any(1).all():
+            raise ValueError("its record prunes a whole layer's matrix")
+        options = collections.Counter(zip(variants[:, own].flat, bits[:, own].flat, strict=True))
+        for (variant, width), count in options.items():
+            if (variant, width) == ("pruned", 0):
+                continue
+            if variant not in costs or width not in WIDTHS:
+                raise ValueError(f"its record has an option that the recipe lacks, {width}:{variant}")
+            stored += int(costs[variant][i, WIDTHS.index(width)]) * count // int(own.sum())
+    return Design(
+        arch=arch,
+        recipe=recipe,
+        bits=bits,
+        variants=variants,
+        table_bits=blueprint.table_bits,
+        stored_bytes=stored,
+        losses=np.zeros((arch.layers, len(MATRICES))),
+        table_loss=0,
+        bytes_per_token=0,
+        total_bytes=0,
+        step_bytes=0,
+        gap=0,
+    )
+
+
+def settled(limits: Limits, winner: Design) -> Limits:
+    """Under a floor on quality, the winner's size was the limit in the end."""
+    return limits if limits.kl is None else limits.of_size(winner.stored_bytes, winner.table_bits)
+
+
+def rebuilt(published: Published, made: Plan, workspace: store.Workspace, checkpoint: Checkpoint, out: Path) -> Section:
+    """The sections of a report that do not tell of a search."""
+    kept, made = published.record, with_split(made, published.record)
+    texts, long, job = pipeline.prepare(made, workspace, checkpoint, kept)
+    short, extent = profile.build(job), made.deployment.extent
+    designer = Designer(cache_profile.build(job, short), extent) if made.profiles_cache else None
+    whole = dataclasses.replace(short, growth=designer.profile.growth()) if designer else short
+
+    def compressed(blueprint: Blueprint) -> Compressed:
+        one = Compressed(job, whole, designed(job.arch, extent, blueprint))
+        if not (designer and blueprint.cache):
+            return one
+        rows = np.array(blueprint.cache.code_rows)
+        return one.with_cache(CacheDesign(designer, blueprint.cache.recipe, rows, np.zeros(rows.shape)))
+
+    winner, baselines = compressed(kept.winner), {name: compressed(one) for name, one in kept.baselines.items()}
+    sweep([one.with_cache(None) for one in (winner, *baselines.values())])
+    found = pipeline.assessed(made, winner, baselines, shipping.ship(winner, out), texts, long, out)
+    proxy, limits = Proxy(workspace, whole, job.seed), settled(kept.limits, winner.design)
+    chosen = {name: one.design for name, one in ({"winner": winner} | baselines).items()}
+    predicted = design(proxy, winner.design.recipe, limits, np.array(kept.emphasis)).predicted_kl
+    method = {"predicted_kl": predicted} | ({"cache": winner.cache.section()} if winner.cache else {})
+    return found | {"method": method, "profile": sections.profile(proxy, chosen, limits)}
+
+
+def replayed(
+    published: Published, made: Plan, workspace: store.Workspace, checkpoint: Checkpoint, out: Path
+) -> Section:
+    """A whole new report. A search that a clock ended is given the evaluations that it had then made."""
+    kept = published.record
+    if published.spec.search.time is not None:
+        evaluations = min(published.report["search"]["evaluations"], kept.effort.evaluations)
+        kept = kept.model_copy(update={"effort": dataclasses.replace(kept.effort, evaluations=evaluations)})
+    return pipeline.stages(made, workspace, checkpoint, out, kept)

@@ -1,0 +1,43 @@
+"""How far a replica's figure may be from the report's. docs/replicate.md has the variation that these come from.
+
+Rounding to a few bits is chaotic: one sum in another order flips a code, and feedback spreads that to the rest. So a
+rebuilt model is another draw of the same method, and its figures differ by a little in all, and by the luck of each
+token. Every tolerance rests on what the replica found and on how much it scored, and never on a reported figure.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+SAME_WEIGHTS = 0.02  # The share by which one model's KL may differ, between kernels or from transformers.
+KL_FLOOR = 2e-4  # Nats. A back end's own rounding shows beside a model that is nearly exact.
+TASK_KL_FLOOR = 2e-3  # On tasks the original runs in its stored type, whose rounding depends on the processor.
+ORIGINAL_LOSS = 2e-3  # Nats a token.
+ARTIFACT_BYTES = 1e-3  # As a share. The arrays' sizes are fixed, but not those of the JSON beside them.
+REPLAYED_SIZE = 0.03  # As a share. A replay solves for the widths again.
+PREDICTION = 0.25  # As a share, for the profile and all that is predicted from it.
+ROUTING = 0.02  # Of the share of routes that agree, beside the luck of the sample.
+
+_KL_SHARE, _KL_LUCK = 0.04, 5.0
+_LOSS_LUCK = 8.0
+_DEVIATIONS = 4.0
+_LEAST_FLIPS = 0.01
+
+
+def kl(found: ArrayLike, tokens: float) -> np.ndarray:
+    """For a mean KL over so many tokens."""
+    return np.abs(found) * (_KL_SHARE + _KL_LUCK / np.sqrt(tokens)) + KL_FLOOR
+
+
+def loss(its_kl: ArrayLike, tokens: float) -> np.ndarray:
+    """For the mean log-loss of a model with that KL. Between two draws, a token's has a variance of about 4 KL."""
+    return ORIGINAL_LOSS + _KL_SHARE * np.abs(its_kl) + _LOSS_LUCK * np.sqrt(np.abs(its_kl) / tokens)
+
+
+def accuracy(flips: float, items: int) -> float:
+    """For a model that differs from the original on a share `flips` of the items. Two draws differ on twice that."""
+    return float(_DEVIATIONS * np.sqrt(2 * max(flips, _LEAST_FLIPS) / items) + 1 / items)
+
+
+def likelihood(squares: float, items: int) -> float:
+    """For the mean log-probability of answers, which differ from the original's by a mean square of `squares`."""
+    return float(_DEVIATIONS * np.sqrt(2 * squares / items) + SAME_WEIGHTS)

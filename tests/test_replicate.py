@@ -1,0 +1,337 @@
+"""`harness replicate`, from a copy of a report alone."""
+
+import base64
+import copy
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import made_up
+import numpy as np
+import pytest
+import stand_in
+import tiny
+
+from harness import cli, replicate
+from harness.data import generated, pinned, retrieval
+from harness.errors import InputError
+from harness.plan import local
+from harness.plan.devices import Device
+from harness.replicate import agreement, rebuild
+from harness.report import comparisons, long_context, reading, sections
+from harness.report.record import Written
+from harness.study import comparing
+
+SPECS = Path(__file__).parents[1] / "specs"
+SEARCHED = {
+    "search.evaluations": 2,
+    "search.start": "gptq",
+    "search.finalists": 1,
+    "search.proposers": "llm",
+    "data.evaluation": "wikitext2-test",
+    "evaluation.baselines": "rtn",
+    "evaluation.tasks": "piqa,lambada",
+}
+LONG = {
+    "objectives": "long_context",
+    "workload.context": 512,
+    "budget.kv_bits": 8,
+    "search.start": "kivi",
+    "search.caches": 0,
+    "evaluation.baselines": "kivi",
+    "evaluation.long_windows": 2,
+    "evaluation.retrieval_contexts": 0,
+}
+
+
+def flags(options):
+    return [f"--config.{key}={value}" for key, value in options.items()]
+
+
+def run(spec, folder, options):
+    assert cli.main(["run", str(spec), f"--out={folder / 'run'}", f"--workspace={folder / 'w'}", *flags(options)]) == 0
+    return reading.read(folder / "run")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replicate")
+    with pytest.MonkeyPatch.context() as patch:
+        made_up.pin(patch, folder / "data")
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def report(home, spec_path):
+    with stand_in.serving() as server:
+        return run(spec_path, home, SEARCHED | {"llm.model": "m", "llm.base_url": server.options["llm__base_url"]})
+
+
+@pytest.fixture(scope="module")
+def long_report(home, spec_path):
+    return run(spec_path, home / "long", LONG)
+
+
+@pytest.fixture
+def places(llama, spec_path):
+    return {"model.source": llama, "data.calibration": Path(spec_path).with_name("calibration.txt")}
+
+
+@pytest.fixture
+def attempt(home, places, tmp_path):
+    """Returns the exit status, and the checks by name. The tests share a workspace, and so the rebuilt models."""
+
+    def replicating(report, *more, overrides=places):
+        if isinstance(path := report, dict):
+            (path := tmp_path / "published.json").write_text(json.dumps(report))
+        folders = [f"--out={tmp_path / 'out'}", f"--workspace={home / 'w'}"]
+        status = cli.main(["replicate", str(path), *folders, *flags(overrides), *more])
+        if status == 2:
+            return status, {}
+        made = replicate.read(tmp_path / "out")
+        assert made["agrees"] == (status == 0)
+        return status, {check["name"]: check for check in made["checks"]}
+
+    return replicating
+
+
+@pytest.fixture
+def nothing_rebuilt(monkeypatch):
+    monkeypatch.delattr(rebuild, "rebuilt")
+
+
+def differing(checks):
+    return [name for name, check in checks.items() if check["agrees"] is False]
+
+
+def edited(report, path, change):
+    *parents, last = (int(key) if key.isdecimal() else key for key in path.split("."))
+    report = copy.deepcopy(report)
+    owner = functools.reduce(lambda part, key: part[key], parents, report)
+    owner[last] = change(owner[last]) if callable(change) else change
+    return report
+
+
+def compared(theirs, ours):
+    return {check.name: check.model_dump() for check in agreement.of_measurements(theirs, ours, replayed=False)}
+
+
+def nudged(value):
+    return value * 1.001 + 1e-4
+
+
+def test_a_smaller_machine_rebuilds_the_same_bytes_and_samples_nothing(report, attempt, monkeypatch, tmp_path):
+    monkeypatch.delattr(generated, "write")
+    monkeypatch.setattr(local, "device", lambda: Device("local", 2**20, 10**6, is_gpu=False))
+    status, checks = attempt(report)
+    assert (status, differing(checks)) == (0, [])
+    assert checks["size.artifact_sha256"]["found"] == report["size"]["artifact_sha256"]
+    assert checks["transformers: quality.kl"]["found"] == pytest.approx(report["quality"]["kl"], rel=0.02)
+    assert checks["baselines[rtn].kl"]["agrees"]
+    assert checks["tasks.models[winner].by_task.lambada.perplexity"]["agrees"]
+    assert checks["speed.decode_tokens_per_second"]["agrees"] is None
+    assert (
+        checks["speed.decode_tokens_per_second"]["found"] != report["speed"]["decode_tokens_per_second"]
+    )  # Not recalled.
+    made = replicate.read(tmp_path / "out" / "replication.json")
+    assert (made["mode"], made["report_sha256"]) == ("rebuild", reading.digest(report))
+    assert (tmp_path / "out" / "index.html").read_text() == replicate.render(made)
+
+
+def test_a_search_replays_without_its_llm(report, attempt):
+    assert report["search"]["llm"]["requests"]
+    status, checks = attempt(report, "--replay")
+    assert status == 0
+    alike = checks["search.candidates (those with the same recipe)"]
+    assert alike["found"] == alike["reported"] == len(report["search"]["candidates"])
+
+
+def test_a_packed_cache_is_rebuilt_and_measured_at_length(long_report, attempt, places, spec_path):
+    places |= {"data.evaluation": Path(spec_path).with_name("evaluation.txt")}
+    status, checks = attempt(long_report)
+    assert (status, checks["size.artifact_sha256"]["found"]) == (0, long_report["size"]["artifact_sha256"])
+    assert checks["long_context.models[kivi].last_quarter_kl"]["agrees"]
+    for path in ("long_context.models.1.ratio", "long_context.models.0.kl"):
+        name, *_ = differing(attempt(edited(long_report, path, nudged))[1])
+        assert name.endswith(path.rpartition(".")[2])
+
+
+def test_retrieval_is_checked_question_by_question(report, attempt, nothing_rebuilt):
+    def with_retrieval(loss):
+        questions = tuple(retrieval.Question("needle", depth % 5, ()) for depth in range(20))
+        original = [np.c_[np.ones(20), -np.random.default_rng(seed).random(20)] for seed in range(4)]
+        marks = {"original": original, "winner": [one - [0, loss] for one in original]}
+        contexts = [retrieval.Context(np.zeros(length), questions) for length in (2, 4) * 2]
+        return report | {"retrieval": json.loads(json.dumps(long_context.retrieval(contexts, marks)))}
+
+    ours = with_retrieval(0.5)
+    status, checks = attempt(edited(ours, "retrieval.models.1.grid.exact_match.0.2", 0.5))
+    assert (status, differing(checks)) == (1, ["retrieval.models[winner].grid.exact_match[0][2]"])
+    assert differing(compared(with_retrieval(0.45), ours)) == []
+    assert differing(compared(with_retrieval(0), ours)) == ["retrieval.models[winner].log_probability"]
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "named"),
+    [
+        ("quality.kl", nudged, "quality.kl"),
+        ("quality.kl_interval", [0, 100], "quality.kl_interval[0]"),
+        ("quality.windows.loss.1", nudged, "quality.perplexity"),
+        ("quality.other.original_perplexity", nudged, "quality.other.original_perplexity"),
+        ("baselines.0.kl_gain", nudged, "baselines[rtn].kl_gain"),
+        ("baselines", [], "baselines"),
+        ("size.bits_per_weight", nudged, "size.bits_per_weight"),
+        ("speed.decode_tokens_per_second", nudged, "speed.decode_tokens_per_second"),
+        ("tasks.models.1.mean", nudged, "tasks.models[winner].mean"),
+        ("tasks.pairs.0.lost", lambda count: count + 1, "tasks.pairs[0].lost"),
+        ("claims.0.verdict", "reproduced", "claims[MoE-Salient-AQ].verdict"),
+        ("method.bits.q.0", 7.5, "method.bits.q[0]"),
+        ("search.evaluations", 100, "search.evaluations"),
+        ("spec.budget.bits_per_weight", 3.3, "plan.bits_per_weight"),
+        ("record.baselines.rtn.recipe.fold", True, "record.baselines.rtn.recipe.fold"),
+        ("data.evaluation.tokens_sha256", "0" * 64, "data.evaluation.tokens_sha256"),
+        ("record.written.calibration.windows", lambda windows: windows[::-1], "record.written.calibration.sha256"),
+    ],
+)
+def test_an_altered_figure_is_named_before_the_heavy_work(
+    report, attempt, nothing_rebuilt, capsys, path, change, named
+):
+    status, checks = attempt(edited(report, path, change))
+    assert status == 1
+    assert named in differing(checks)
+    assert named in capsys.readouterr().out
+
+
+def forged(report, factor):
+    """With a lower KL, and all that follows from it."""
+    report = edited(report, "quality.windows.kl", lambda kls: [kl * factor for kl in kls])
+    winner = sections.quality(report["quality"]["windows"], report["quality"]["other"]["windows"])
+    rivals = [
+        sections.baseline(one["name"], one["bits_per_weight"], one["windows"], one["other"]["windows"], winner)
+        for one in report["baselines"]
+    ]
+    return report | {"quality": winner | comparisons.with_original(winner), "baselines": rivals}
+
+
+def test_a_forgery_that_agrees_with_itself_is_caught_by_measuring(report, attempt):
+    status, checks = attempt(forged(report, 0.95))
+    assert (status, differing(checks)) == (1, ["quality.kl"])
+    assert checks["quality.kl"]["found"] == pytest.approx(report["quality"]["kl"])
+
+
+def test_other_bytes_may_differ_a_little_but_no_report_widens_that(report):
+    def checked(theirs):
+        return compared(edited(theirs, "size.artifact_sha256", "0" * 64), report)
+
+    assert differing(checked(forged(report, 0.95))) == []
+    far = checked(edited(forged(report, 3), "quality.kl_interval", [0, 100]))
+    assert "quality.kl" in differing(far)
+    assert far["quality.kl"]["tolerance"] == checked(report)["quality.kl"]["tolerance"]
+    assert differing(checked(edited(report, "profile.sensitivity.down.1", lambda value: 9 * value))) == [
+        "profile.sensitivity.down[1]"
+    ]
+
+
+def test_altered_weights_and_texts_are_named(report, attempt, places, home, tmp_path, nothing_rebuilt, monkeypatch):
+    def spoil(path):
+        path.write_bytes(path.read_bytes()[:-1] + b"x")
+
+    model, data = (shutil.copytree(one, tmp_path / one.name) for one in (places["model.source"], home / "data"))
+    text, folder = shutil.copy(places["data.calibration"], tmp_path), shutil.copytree(home / "run", tmp_path / "run")
+    for path in (model / "model.safetensors", model / "config.json", Path(text), folder / "artifact" / "manifest.json"):
+        spoil(path)
+    spoil(data / "wiki.test.raw")
+    spoil(data / "piqa_valid-labels.lst")
+    monkeypatch.setenv(pinned.FOLDER_VARIABLE, str(data))
+    status, checks = attempt(folder, overrides={"model.source": model, "data.calibration": text})
+    assert status == 1
+    assert sorted(differing(checks)) == [
+        "data.calibration (calibration.txt)",
+        "data.evaluation (wikitext2-test)",
+        "evaluation.tasks (piqa_valid-labels.lst)",
+        "model.sha256 (config.json)",
+        "model.sha256 (model.safetensors)",
+        "size.artifact_sha256 (the artifact beside the report)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "message"),
+    [
+        ("format_version", 2, "format version 2"),
+        ("quality", {}, "lacks 'windows'"),
+        ("spec.seed", -1, "spec.seed"),
+        ("record.winner.options.0", "4 4", "not a valid report"),
+        ("record.winner.options", lambda layers: [layer.replace(" ", ":x ") for layer in layers], "recipe lacks"),
+        ("record.winner.recipe.prior", "__import__('os').getcwd()", "record.winner.recipe.prior"),
+        ("record.written.calibration.windows.0", "?", "not a valid report"),
+        ("record.written", {}, "tokens of calibration text"),
+        ("record.tolerance", None, "record.tolerance"),
+    ],
+)
+def test_a_malformed_report_is_refused(report, attempt, nothing_rebuilt, capsys, path, change, message):
+    assert attempt(edited(report, path, change))[0] == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_report_names_no_file_to_read(report, attempt, places, nothing_rebuilt, capsys):
+    for key, path in places.items():
+        others = {its: value for its, value in places.items() if its != key}
+        assert attempt(edited(report, f"spec.{key}", str(path)), overrides=others)[0] == 2
+        assert f"--config.{key}=" in capsys.readouterr().err
+    outside = edited(report, "model.sha256", lambda files: files | {str(places["data.calibration"]): "0" * 64})
+    assert [attempt(outside)[1][name]["found"] for name in differing(attempt(outside)[1])] == [None]
+
+
+def test_overrides_only_say_where_inputs_lie(report, attempt, nothing_rebuilt, capsys, tmp_path):
+    wrong = edited(report, "quality.kl", nudged)
+    assert attempt(wrong, "--config.evaluation.window=64", "--config.llm.model=none")[0] == 1
+    assert attempt(wrong, "--config.evaluation.windows=2")[0] == 2
+    assert "would change the run" in capsys.readouterr().err
+    (tmp_path / "out" / ".harness-replication").unlink()
+    assert attempt(wrong)[0] == 2
+    assert (tmp_path / "out" / "replication.json").exists()
+
+
+def test_a_planned_report_is_planned_again(attempt, tmp_path):
+    planned = run(SPECS / "qwen235b_dualA100.py", tmp_path, {"budget.time": "1 s"})
+    assert attempt(planned, overrides={})[0] == 0
+    assert replicate.read(tmp_path / "out")["mode"] == "plan"
+    status, checks = attempt(edited(planned, "plan.decode_tokens_per_second", nudged), overrides={})
+    assert (status, differing(checks)) == (1, ["plan.decode_tokens_per_second"])
+
+
+def test_a_study_is_replicated_run_by_run(report, attempt, tmp_path):
+    runs = [{"name": "a", "arm": None, "about": None, "settings": {}, "report_sha256": reading.digest(report)}]
+    study = {"format_version": 1, "kind": "study", "declared": [], "runs": runs}
+    study |= comparing.figures(runs, [], {"a": report})
+    (its := tmp_path / "runs" / "a" / "report.json").parent.mkdir(parents=True)
+    its.write_text(json.dumps(report))
+    assert attempt(study)[1]["runs[a]"]["agrees"]
+    assert replicate.read(tmp_path / "out" / "runs" / "a")["report_sha256"] == reading.digest(report)
+    assert differing(attempt(edited(study, "groups.0.kl", nudged))[1]) == ["groups[all runs].kl"]
+    its.write_text(json.dumps(edited(report, "notes", ["Another note."])))
+    assert differing(attempt(study)[1]) == ["runs[a].report_sha256"]
+    assert not (tmp_path / "out" / "runs" / "a" / "replication.json").exists()
+
+
+def test_a_replication_is_read_as_strangers_data(report, attempt, nothing_rebuilt, tmp_path):
+    markup = "<script>alert(1)</script>\x1b[2J"
+    attempt(edited(edited(report, "spec.model.source", markup), "claims.0.verdict", markup))
+    page = (tmp_path / "out" / "index.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+    assert "\x1b" not in page
+    tiny.edit_json(tmp_path / "out" / "replication.json", agrees=True)
+    with pytest.raises(InputError, match="does not follow from its checks"):
+        replicate.read(tmp_path / "out")
+
+
+def test_the_record_holds_only_text_that_the_model_wrote(report):
+    (role, written), *others = report["record"]["written"].items()
+    assert (role, others) == ("calibration", [])
+    generated_tokens = sum(text["generated_tokens"] for text in report["data"].values())
+    assert sum(len(base64.b64decode(window)) for window in written["windows"]) == 2 * generated_tokens
+    wide = np.array([[0, 151_935], [65_536, 7]], np.int32)
+    np.testing.assert_array_equal(Written.model_validate(Written.of(wide).section()).tokens(), wide)
