@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import json
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -57,6 +58,11 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed. Its log has the cause.", status=500)
     return JSONResponse(error.body, error.status, headers)
+
+
+def _host(request: Request) -> str:
+    """Starlette's own would be the server's address if it dislikes the header."""
+    return re.sub(r":\d+$", "", request.headers.get("host", "localhost")).strip("[]").lower()
 
 
 async def _body(request: Request) -> bytes:
@@ -124,7 +130,7 @@ class _Service:
             ):
                 message = "The key is wrong or missing. Send it as Authorization: Bearer KEY."
                 raise ApiError(message, status=401, code="invalid_api_key")
-        elif self._local and not is_loopback(request.url.hostname or ""):
+        elif self._local and not is_loopback(_host(request)):
             # A web page whose name is made to point at this machine would otherwise count as its own user.
             raise ApiError("Without a key, this server answers only to localhost or a loopback address.", status=403)
 

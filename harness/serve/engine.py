@@ -105,7 +105,8 @@ class _Reply:
         allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)] > 0 if matcher else None
         self.token = token = self._sampler.draw(logits, allowed)
         if matcher and not matcher.consume_token(token):
-            return self._event(error=f"The reply cannot be held to its format: {matcher.get_error().splitlines()[0]}")
+            problem = matcher.get_error().partition("\n")[0]
+            return self._event(error=f"The reply cannot be held to its format: {problem}")
         self._written += 1
         shown = token not in self._ends
         scores = [score(logits, token, order.top, self._characters)] if shown and order.top is not None else []

@@ -18,6 +18,7 @@ from harness.serve.sampling import Sampling
 MOST_CHOICES = 128
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Count = Annotated[int, Field(ge=0)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -71,7 +72,7 @@ class Body(_Object):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = Field(1, ge=0.1, le=10)
-    logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[Annotated[int, Field(strict=False)], Bias] = Field({}, max_length=1024)
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
