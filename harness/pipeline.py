@@ -81,7 +81,7 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
             preflight.check_disk(planned, out, workspace)
         checkpoint = Checkpoint(source.fetch(spec.model.source, spec.model.revision), spec.hardware.count)
         if spec.target == "llama.cpp":
-            Vocabulary.of(checkpoint.folder)  # It refuses now what the export would refuse after the run.
+            Vocabulary(checkpoint.folder, checkpoint.arch.vocabulary)  # It refuses now what the export would.
         report = mending(lambda: stages(planned, workspace, checkpoint, out)) | rehearsal
         folder.write(out, report := privacy.scrubbed(report, spec, (out, workspace_root)))
         workspace.trim(spec.budget.cache)

@@ -131,7 +131,7 @@ def _write(path: Path, model: NativeModel, vocabulary: Vocabulary, title: str) -
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(commonest, commonest)}"])
         _add_shape(writer, arch)
-        vocabulary.add_to(writer, arch.vocabulary)
+        vocabulary.add_to(writer)
         ends = _add_ends(writer, model, _add_rope(writer, arch))
         _declare_blocks(writer, model)
         writer.write_header_to_file()
@@ -146,7 +146,8 @@ def _write(path: Path, model: NativeModel, vocabulary: Vocabulary, title: str) -
 
 def export(folder: Path, target: Path, report: card.Report | None = None) -> None:
     """`target` is a folder for the file and its card; or the file, if it ends in `.gguf`, with the card beside it."""
-    model, vocabulary = NativeModel(folder, _RUNTIME), Vocabulary.of(folder)
+    model = NativeModel(folder, _RUNTIME)
+    vocabulary = Vocabulary(folder, model.arch.vocabulary)
     name, place = _FILE, destination.folder(target, model.nbytes, last=_FILE)
     if target.suffix == ".gguf" and not target.is_dir():
         name, names = target.name, {_FILE: target.name, card.NAME: f"{target.stem}.md"}

@@ -210,8 +210,25 @@ def test_llama_cpp_follows_a_sentencepiece_tokenizer(packed, tmp_path):
     assert in_llama_cpp(exported(folder, tmp_path / "tiny.gguf", "gguf"), TEXT)[0] == backend.encode(TEXT).ids
 
 
-def test_a_tokenizer_that_llama_cpp_lacks_is_refused(packed, tmp_path):
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"pre_tokenizer": {"type": "Whitespace"}}, r"pre_tokenizer.*c\.target"),
+        ({"normalizer": {"type": "Lowercase"}}, r"Lowercase.*c\.target"),
+        ({"model": {"type": "BPE"}}, "damaged"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(change, named, packed, tmp_path):
     folder = shutil.copytree(packed("mixtral", "llama.cpp") / "artifact", tmp_path / "artifact")
-    tiny.edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
-    with pytest.raises(InputError, match=r"pre_tokenizer.*c\.target"):
-        gguf_tokenizer.Vocabulary.of(folder)
+    tiny.edit_json(folder / "tokenizer.json", **change)
+    with pytest.raises(InputError, match=named):
+        gguf_tokenizer.Vocabulary(folder, tiny.VOCABULARY)
+
+
+def test_files_as_windows_saves_them_give_the_same_gguf(packed, tmp_path):
+    run = packed("mixtral", "llama.cpp")
+    folder = shutil.copytree(run / "artifact", tmp_path / "artifact")
+    for path in (*folder.glob("*.json"), folder / "chat_template.jinja"):
+        path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    clean, saved = (exported(one, tmp_path / f"{i}.gguf", "gguf").read_bytes() for i, one in enumerate((run, folder)))
+    assert saved == clean
