@@ -90,6 +90,8 @@ def timings(rng: Generator, rounds: int = 5) -> np.ndarray:
 TRIALS: dict[str, Trial] = {
     "KL, 16 windows": kl(16, USUAL_SKEW),
     "KL, 8 windows": kl(8, USUAL_SKEW),
+    "KL, 5 windows": kl(5, USUAL_SKEW),
+    "KL, 4 windows": kl(4, USUAL_SKEW),
     "KL, 3 windows": kl(3, USUAL_SKEW),
     "KL, 16 windows, twice as skewed": kl(16, 2 * USUAL_SKEW),
     "perplexity, 16 windows": lambda rng: (statistics.mean(rng.normal(2.5, 0.4, 16)).exp().interval, math.exp(2.5)),

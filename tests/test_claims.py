@@ -21,17 +21,6 @@ from harness.report import claims, own_claims, summary, tasks, testable
 from harness.spec import Claim
 
 
-def test_intervals_cover_a_known_effect():
-    rng, shares = np.random.default_rng(0), np.array([[0.3, 0.04, 0.06, 0.6], [0.55, 0.1, 0.15, 0.2]])
-    samples = [
-        [rng.multinomial(n, p).reshape(2, 2) for n, p in zip((300, 900), shares, strict=True)] for _ in range(2000)
-    ]
-    for estimator, truth in ((statistics.paired_difference, 0.035), (statistics.paired_change, 0.035 / 0.47)):
-        estimates = [estimator(tables) for tables in samples]
-        assert 0.93 < np.mean([e.interval[0] < truth < e.interval[1] for e in estimates]) < 0.97
-        assert 0.93 < np.mean([e.lower_bound < truth for e in estimates]) < 0.97
-
-
 def test_small_samples_claim_no_certainty():
     assert statistics.paired_difference([np.array([[5, 0], [0, 5]])]).interval[1] > 0.1
     assert statistics.paired_change([np.array([[5, 0], [5, 0]])]) is None

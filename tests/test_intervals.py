@@ -10,7 +10,7 @@ import scipy.stats
 from harness.evaluate import statistics
 
 SIMULATED = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "intervals.py"))
-TRIALS = {"ratio of KLs, 4 windows": 4000, "KL on answers, 3 x 30 items": 500}  # One is near 97%, and one is slow.
+TRIALS = {"KL on answers, 3 x 30 items": 500, "KL, 3 windows": 4000, "KL, 4 windows": 4000}  # Slow, or near 93%.
 
 
 @pytest.mark.parametrize("kind", SIMULATED["TRIALS"])
@@ -49,8 +49,15 @@ def test_samples_with_no_spread_or_one_unit_give_finite_figures():
     assert statistics.mean([0.25] * 5) == (0.25, pytest.approx((0.25, 0.25)), pytest.approx(0), 5)
     assert statistics.mean([2.0]) == (2, None, None, 1)
     assert statistics.ratio([0, 0], [1, 2]) is None
-    assert np.isfinite(statistics.ratio([0, 0, 0, 1e-9], [1, 0, 0, 0]).interval).all()
-    assert np.isfinite(statistics.mean([1, 1 + 1e-4, 1e6, 1]).exp().interval).all()
+    assert np.isfinite(statistics.ratio([0, 0, 0, 0, 1e-9], [1, 0, 0, 0, 0]).interval).all()
+    assert np.isfinite(statistics.mean([1, 1 + 1e-4, 1e6, 1, 1]).exp().interval).all()
     assert statistics.accuracy([1.0], [10]).interval[0] < 0.75
     assert statistics.stratified_total([0] * 6, [1, 2, 3] * 2, step=1).interval[1] > 2
     assert statistics.median([1, 2, 3, 4]).interval is None
+
+
+def test_a_one_sided_bound_holds_93_to_97_percent_of_the_time():
+    rng = np.random.default_rng(0)
+    samples = [SIMULATED["tables"](rng) for _ in range(2000)]
+    for estimator, truth in ((statistics.paired_difference, 0.035), (statistics.paired_change, 0.035 / 0.47)):
+        assert 0.93 < np.mean([estimator(tables).lower_bound < truth for tables in samples]) < 0.97

@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy import special
 
 LARGEST_LOG = 700.0  # JSON has no infinity.
@@ -15,7 +14,8 @@ USUAL_FLIPS = 0.1  # The share of a task's answers on which a compressed model a
 USUAL_SPREAD = 0.2  # Over windows, the standard deviation of the log of the ratio of two compressed models' KLs.
 _POWER = 0.8
 _RESAMPLES = 2000
-_MOST_RESAMPLED = 1024  # With more units than this, the bootstrap's interval is Student's.
+# Units. Fewer have so few resamples that two close scores can throw an end far out. With more, it gives Student's.
+_FEWEST_RESAMPLED, _MOST_RESAMPLED = 5, 1024
 _MEDIAN_TAIL = 0.035
 
 # From each group's shares, [resamples, units], to each resample's statistic and each group's influences on it.
@@ -52,6 +52,11 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
     return float(np.mean(values) - half), float(np.mean(values) + half)
 
 
+def _rows(*scores: Iterable[float]) -> np.ndarray:
+    """It raises unless each is a flat list of numbers, and all are as long. NumPy would broadcast others."""
+    return np.stack([np.fromiter(row, np.float64) for row in scores])
+
+
 @functools.lru_cache(maxsize=4)
 def _resamples(count: int) -> np.ndarray:
     """[resamples, count]: each unit's share. NumPy never changes the stream of `RandomState`, so intervals repeat."""
@@ -75,7 +80,7 @@ def _studentized(counts: Sequence[int], estimate: _Estimator) -> Finding:
         return Finding(value, None, None, sum(counts))
     below, beyond = special.stdtrit(sum(counts) - len(counts), [0.975, _POWER]).tolist()
     above = below
-    if sum(counts) <= _MOST_RESAMPLED:
+    if _FEWEST_RESAMPLED <= sum(counts) <= _MOST_RESAMPLED:
         with np.errstate(all="ignore"):
             values, errors = with_error([np.roll(_resamples(count), i, 0) for i, count in enumerate(counts)])
         if (usable := np.isfinite(values) & (errors > 1e-6 * error)).any():  # Not those of one unit, many times over.
@@ -85,9 +90,9 @@ def _studentized(counts: Sequence[int], estimate: _Estimator) -> Finding:
     return Finding(value, bounds, ((below + above) / 2 + beyond) * error, sum(counts))
 
 
-def mean_of_tasks(tasks: Sequence[ArrayLike]) -> Finding:
+def mean_of_tasks(tasks: Sequence[Iterable[float]]) -> Finding:
     """The mean of the tasks' means, given each one's items."""
-    groups = [np.asarray(items, np.float64) for items in tasks]
+    groups = [_rows(items)[0] for items in tasks]
 
     def estimate(shares: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
         means = [(own * items).sum(1) for own, items in zip(shares, groups, strict=True)]
@@ -100,19 +105,19 @@ def mean_of_tasks(tasks: Sequence[ArrayLike]) -> Finding:
     )
 
 
-def mean(values: ArrayLike) -> Finding:
+def mean(values: Iterable[float]) -> Finding:
     """Of the windows' scores."""
     return mean_of_tasks([values])
 
 
-def paired(ours: ArrayLike, theirs: ArrayLike) -> Finding:
+def paired(ours: Iterable[float], theirs: Iterable[float]) -> Finding:
     """The mean of `ours` less that of `theirs`, two models' scores on the same windows."""
-    return mean(np.subtract(ours, theirs))
+    return mean(np.subtract(*_rows(ours, theirs)))
 
 
-def ratio(ours: ArrayLike, theirs: ArrayLike) -> Finding | None:
+def ratio(ours: Iterable[float], theirs: Iterable[float]) -> Finding | None:
     """The mean of `ours` over that of `theirs`, paired by window. None unless both are positive."""
-    above, below = np.array([ours, theirs], np.float64)
+    above, below = _rows(ours, theirs)
     if min(above.mean(), below.mean()) <= 0:
         return None
 
@@ -135,13 +140,13 @@ def freedom(variances: np.ndarray, counts: np.ndarray) -> float:
     return min(float(variances.sum() ** 2 / (variances**2 / (counts + 1)).sum()) - 2, most) if variances.any() else most
 
 
-def stratified_total(values: ArrayLike, strata: ArrayLike, step: float = 0) -> Finding:
+def stratified_total(values: Iterable[float], strata: Iterable[float], step: float = 0) -> Finding:
     """Of units in groups that were chosen and not drawn, so that only the spread within each is noise.
 
     Counts move by a `step`, and all of them together are never taken to vary by less, or a sample in which they happen
     to agree would claim certainty.
     """
-    scores, names = np.asarray(values, np.float64), np.asarray(strata)
+    scores, names = _rows(values, strata)
     groups, total = [scores[names == name] for name in np.unique(names)], float(scores.sum())
     if (counts := np.array(list(map(len, groups)))).min() < 2:
         return Finding(total, None, None, len(scores))
@@ -151,9 +156,9 @@ def stratified_total(values: ArrayLike, strata: ArrayLike, step: float = 0) -> F
     return Finding(total, (total - half, total + half), half + beyond, len(scores))
 
 
-def median(rounds: ArrayLike) -> Finding:
+def median(rounds: Iterable[float]) -> Finding:
     """Of timings. The interval runs between two of them, and assumes no distribution: five rounds' range has 94%."""
-    ordered = np.sort(rounds).tolist()
+    ordered = np.sort(_rows(rounds)[0]).tolist()
     outside = int((special.bdtr(np.arange(len(ordered)), len(ordered), 0.5) < _MEDIAN_TAIL).sum())
     bounds = (ordered[outside - 1], ordered[-outside]) if outside else None
     return Finding(float(np.median(ordered)), bounds, None, len(ordered))
@@ -161,10 +166,11 @@ def median(rounds: ArrayLike) -> Finding:
 
 def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> Finding:
     """The ratio of two medians, with the interval of the rounds' own ratios."""
-    found = median(np.divide(ours, theirs))._replace(value=float(np.median(ours) / np.median(theirs)))
+    ratios = np.divide(*_rows(ours, theirs))
+    found = median(ratios)._replace(value=float(np.median(ours) / np.median(theirs)))
     if found.interval is None:
         return found
-    error = float(np.std(np.log(np.divide(ours, theirs)), ddof=1))  # Of one round. All of them must pass the truth.
+    error = float(np.std(np.log(ratios), ddof=1))  # Of one round. All of them must pass the truth.
     return found._replace(detectable=math.expm1(error * float(special.ndtri(_POWER ** (1 / found.count)))))
 
 

@@ -52,7 +52,7 @@ def of_speed(speed: Section) -> Section:
     """From its `rounds`. The limit is the speed at which the memory could supply the bytes that a token reads."""
     rounds = speed["rounds"]
     ours, floats, bandwidth = rounds["packed"], rounds.get("float32"), rounds.get("bandwidth")
-    limit = np.divide(bandwidth, speed["bytes_per_token"]).tolist() if bandwidth else None
+    limit = [one / speed["bytes_per_token"] for one in bandwidth] if bandwidth else None
     return (
         keys("decode_tokens_per_second", statistics.median(ours))
         | keys("float32_tokens_per_second", statistics.median(floats) if floats else None)

@@ -131,3 +131,16 @@ def plan(report: Section) -> Table:
     rows: list[list[Cell]] = [[name, Number(size / GIB, form=",.3f")] for name, size in sizes.items()]
     caption = f"Memory on each of {len(planned['device_bytes'])} x {planned['device']}."
     return Table("plan", caption, ("Part", "GiB"), rows, "predicted")
+
+
+def rehearsal(report: Section) -> Table | None:
+    rows = [
+        [
+            name,
+            *(figure(one, key, ",.1f") for key in ("seconds", "compile_seconds")),
+            figure(one, "peak_host_bytes", ",.2f", 1 / GIB),
+        ]
+        for name, one in report.get("rehearsal", {"stages": {}})["stages"].items()
+    ]
+    columns = ("Stage", "Seconds", "Of which compiling", "Peak host memory so far, GiB")
+    return Table("rehearsal", "One random layer, timed once.", columns, rows) if rows else None

@@ -41,6 +41,14 @@ def _sentence(claim: Claim, figure: str) -> str:
     return words.format(figure, "the original" if is_original else claim.against)
 
 
+def _difference(claim: Claim, size: float) -> str:
+    if claim.against == ORIGINAL and _KINDS[claim.metric].alone:
+        return f"{size:.2g} nats"
+    if claim.metric in ("accuracy", "retrieval"):
+        return f"{size:.2f} points"
+    return f"{size:.2f}%" if claim.metric == "relative_accuracy" else f"{size:.2%}"
+
+
 def untested(claim: Claim) -> Section:
     sign = "+" * _KINDS[claim.metric].form.startswith("+")
     bounds = (("at least", claim.at_least), ("at most", claim.at_most))
@@ -70,7 +78,9 @@ def judged(claim: Claim, report: Section) -> Section:
     if kind.unit:
         figure += f" ({found.interval[0]:{kind.form}} to {found.interval[1]:{kind.form}})" if found.interval else ""
         sample = f", on {found.count:,} {kind.unit}."
-        sample += f" These could detect a difference of {found.detectable:.2g}." if found.detectable else ""
+        sample += (
+            f" These could detect a difference of {_difference(claim, found.detectable)}." if found.detectable else ""
+        )
     comparison = {
         "metric": claim.metric,
         "against": claim.against,

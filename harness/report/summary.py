@@ -125,6 +125,8 @@ def of_report(report: Section) -> str:
     decoding = f"{speed['decode_tokens_per_second']:.0f} tokens/s on the {speed['backend']} kernels"
     if speed["float32_ratio"]:
         decoding += f", {speed['float32_ratio']:.1f} times float32"
+    if speed.get("bandwidth_share"):
+        decoding += f", {speed['bandwidth_share']:.0%} of the memory's limit"
     winner = f"candidate {search['winner']} won" if search["winner"] else "the starting recipe won"
     rows = [
         ("Size", f"{sizes}, {size['bits_per_weight']:.3f} bits per weight"),

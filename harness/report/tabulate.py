@@ -27,6 +27,7 @@ _MEASURED: dict[str, Callable[[Section], Table | None]] = {
 _ALWAYS: dict[str, Callable[[Section], Table | None]] = {
     "claims": lambda report: claims(report["claims"]),
     "plan": method_tables.plan,
+    "rehearsal": method_tables.rehearsal,
 }
 
 
