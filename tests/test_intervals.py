@@ -25,10 +25,11 @@ def test_students_interval_would_not_on_skewed_windows():
 
 
 def test_a_detectable_difference_is_found_four_times_in_five():
-    rng, least = np.random.default_rng(0), statistics.predicted_ratio(16)
-    found = [statistics.ratio(*SIMULATED["two_models"](rng, 16, 1 + least)) for _ in range(400)]
-    assert 0.7 < np.mean([one.interval[0] > 1 for one in found]) < 0.85
-    assert np.median([one.detectable for one in found]) == pytest.approx(least, rel=0.15)
+    spread = statistics.USUAL_SPREAD * np.exp(SIMULATED["USUAL_SKEW"] ** 2 / 2)  # Hard windows weigh more.
+    rng, least = np.random.default_rng(0), statistics.predicted_ratio(16, spread)
+    found = [statistics.ratio(*SIMULATED["two_models"](rng, 16, 1 + least)) for _ in range(1000)]
+    assert 0.75 < np.mean([one.interval[0] > 1 for one in found]) < 0.85
+    assert np.median([one.detectable for one in found]) == pytest.approx(least, rel=0.1)
 
     points = statistics.predicted_points([1000, 1000]) / 100
     cells = [0.3, (statistics.USUAL_FLIPS - points) / 2, (statistics.USUAL_FLIPS + points) / 2, 0.6]

@@ -162,7 +162,8 @@ def test_every_score_reads_the_packed_cache(judge, writer, spec_path, monkeypatc
     garbage = samples.codec(kernels.CacheFormat(recent=16), np.ones((2, 2), int), arch.kv_heads, arch.head_dim)
     extent = kv.Extent(layers=2, heads=arch.kv_heads, head_dim=arch.head_dim, batch=3, capacity=4096)
     planned = extent.fixed_bytes(garbage.format, 2) + 4 * extent.row_bytes(garbage.format)
-    common = {"job": SimpleNamespace(judge=judge), "design": SimpleNamespace(stored_bytes=1000, table_bits=16)}
+    design = SimpleNamespace(stored_bytes=1000, table_bits=16, recipe=SimpleNamespace(target=None))
+    common = {"job": SimpleNamespace(judge=judge), "design": design}
     models = {"winner": packed(judge.checkpoint, 8, garbage), "plain": weights}
     designs = {"winner": SimpleNamespace(nbytes=planned, codec=lambda: garbage), "plain": None}
     entries = [

@@ -48,7 +48,8 @@ def test_markdown_shows_each_cell_as_it_is():
 
 
 def test_latex_gets_no_command_or_column_from_a_cell():
-    rows = tables.latex(TABLE).partition("\\hline\n")[2].splitlines()[2 : 2 + len(TEXTS)]
+    rows = tables.latex(Table("t", "", "ab", [[text, 1] for text in TEXTS])).split("\\hline\n")[2].splitlines()
+    assert len(rows) == len(TEXTS)
     assert all(len(re.findall(r"(?<!\\)&", row)) == 1 and not re.search(r"(?<!\\)[%#^~]|^\[", row) for row in rows)
     assert all(name.startswith("text") for row in rows for name in re.findall(r"\\([a-z]+)", row))
 

@@ -11,11 +11,12 @@ from scipy import special
 
 LARGEST_LOG = 700.0  # JSON has no infinity.
 USUAL_FLIPS = 0.1  # The share of a task's answers on which a compressed model and its original disagree.
-USUAL_SPREAD = 0.2  # Over windows, the standard deviation of the log of the ratio of two compressed models' KLs.
+USUAL_SPREAD = 0.2  # Over windows, the standard deviation of the difference of two models' KLs, each over its mean.
 _POWER = 0.8
 _RESAMPLES = 2000
 # Units. Fewer have so few resamples that two close scores can throw an end far out. With more, it gives Student's.
 _FEWEST_RESAMPLED, _MOST_RESAMPLED = 5, 1024
+_WIDENING = 1.2  # Over the number of units: what the bootstrap adds to a detectable difference, in simulation.
 _MEDIAN_TAIL = 0.035
 
 # From each group's shares, [resamples, units], to each resample's statistic and each group's influences on it.
@@ -28,7 +29,7 @@ class Finding(NamedTuple):
     value: float
     interval: tuple[float, float] | None  # 95%.
     detectable: float | None  # The least true difference that such a sample would show four times in five.
-    count: int
+    count: int  # type: ignore[assignment]  # It hides the tuple's method.
 
     def _mapped(self, change: Callable[[float], float], detectable: float | None) -> "Finding":
         interval = self.interval and (change(self.interval[0]), change(self.interval[1]))
@@ -87,7 +88,7 @@ def _studentized(counts: Sequence[int], estimate: _Estimator) -> Finding:
             low, high = np.quantile((values[usable] - value) / errors[usable], [0.025, 0.975]).tolist()
             below, above = max(below, high), max(above, -low)
     bounds = value - below * error, value + above * error
-    return Finding(value, bounds, ((below + above) / 2 + beyond) * error, sum(counts))
+    return Finding(value, bounds, (max(below, above) + beyond) * error, sum(counts))
 
 
 def mean_of_tasks(tasks: Sequence[Iterable[float]]) -> Finding:
@@ -176,7 +177,8 @@ def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> Finding:
 
 def predicted_difference(spread: float, count: int) -> float:
     """Before a run: what `count` windows could detect, if the paired differences have this standard deviation."""
-    return float(special.stdtrit(count - 1, [0.975, _POWER]).sum()) * spread / math.sqrt(count)
+    widening = 1 + _WIDENING / count * (count >= _FEWEST_RESAMPLED)
+    return widening * float(special.stdtrit(count - 1, [0.975, _POWER]).sum()) * spread / math.sqrt(count)
 
 
 def predicted_ratio(windows: int, spread: float = USUAL_SPREAD) -> float:

@@ -86,7 +86,7 @@ def _quality(axes: Axes, report: Section) -> None:
         axes.plot(bits, kls, color=color, linestyle="--", linewidth=1)
         kl = max(model["kl"], _SMALLEST_KL)
         errors = np.abs(np.maximum(model["kl_interval"], kl / 10) - kl)[:, None]  # A log axis cannot reach zero.
-        style = {"fmt": "s" if model["role"] == "peer" else "o", "mfc": color if model["front"] else "white"}
+        style: Any = {"fmt": "s" if model["role"] == "peer" else "o", "mfc": color if model["front"] else "white"}
         axes.errorbar(sizes[i], kl, errors, color=color, capsize=3, label=long_plots.label(model["name"]), **style)
     front = sorted((model["bits_per_weight"], max(model["kl"], _SMALLEST_KL)) for model in models if model["front"])
     bits, kls = map(list, zip(*front, (right, front[-1][1]), strict=True))

@@ -7,7 +7,7 @@ from harness.quantities import MIB
 from harness.report import Section, comparisons
 from harness.report.tables import Cell, Number, Table
 
-_DETECTABLE = '"Detectable" is the least true difference that this sample would show four times in five.'
+_DETECTABLE = "A detectable difference is the least that this sample would show four times in five."
 
 
 def figure(section: Section, key: str, form: str, scale: float = 1, shift: float = 0) -> Number | None:

@@ -3,8 +3,10 @@
 import csv
 import dataclasses
 import io
+import math
 import numbers
 import re
+import textwrap
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -23,7 +25,9 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "`": r"\textasciigrave{}"}
 )
-_LATEX_LINE = 28  # A column with longer text than this wraps.
+# In characters: a line of 16 cm, the gap between columns, and the longest title and text that do not wrap.
+_LATEX_LINE, _LATEX_GAP, _LATEX_TITLE, _LATEX_TEXT = 105, 1.5, 11, 18
+_LATEX_LEAST = 0.12  # Of the line, for a column that wraps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,16 +142,40 @@ def in_latex(cell: str | Number) -> str:
     return text.replace("-", "$-$") if isinstance(cell, Number) else re.sub("-(?=-)", "-{}", text)
 
 
+def _stacked(lines: Sequence[str], place: str, side: str) -> str:
+    joined = r" \\ ".join(lines)
+    return rf"\begin{{tabular}}[{place}]{{@{{}}{side}@{{}}}}{joined}\end{{tabular}}" if lines[1:] else joined
+
+
+def _latex_cell(cell: str | Number) -> str:
+    """An interval goes under its figure."""
+    if isinstance(cell, str) or not cell.interval:
+        return in_latex(cell)
+    value, _, span = in_latex(cell).partition(" ")
+    return _stacked([value, rf"\scriptsize {span}"], "t", "r")
+
+
 def latex(table: Table) -> str:
-    """A float that needs no package. Long text wraps."""
-    rows = table.cells
-    is_long = [any(len(str(row[i])) > _LATEX_LINE for row in rows) for i in range(len(table.columns))]
-    wrapped = rf"p{{{0.55 / max(sum(is_long), 2):.2f}\linewidth}}"
-    kinds = (wrapped if long else "lr"[numeric] for long, numeric in zip(is_long, table.numeric, strict=True))
-    head, *body = (" & ".join(map(in_latex, row)) + r" \\" for row in (table.columns, *rows))
+    """A float that needs no package. Columns of long text wrap, and share the width that the others leave."""
+    rows, sides = table.cells, ["lr"[numeric] for numeric in table.numeric]
+    titles = [textwrap.wrap(one_line(title), _LATEX_TITLE, break_long_words=False) for title in table.columns]
+    fixed, long = 0.0, dict[int, float]()
+    for i, title in enumerate(titles):
+        texts = [row[i] for row in rows if isinstance(row[i], str)]
+        figures = [cell.span or cell.text for row in rows if isinstance(cell := row[i], Number)]
+        if (longest := max(map(len, map(str, texts)), default=0)) > _LATEX_TEXT:
+            long[i] = math.sqrt(longest)
+        fixed += _LATEX_GAP + (0 if i in long else max(longest, *map(len, (*title, *figures, ""))))
+    spare = max(1 - fixed / _LATEX_LINE, _LATEX_LEAST * len(long))
+    kinds = (
+        rf"p{{{spare * long[i] / sum(long.values()):.2f}\linewidth}}" if i in long else s for i, s in enumerate(sides)
+    )
+    heads = (_stacked(list(map(in_latex, title)), "b", side) for title, side in zip(titles, sides, strict=True))
+    head, *body = (" & ".join(row) + r" \\" for row in (heads, *(map(_latex_cell, row) for row in rows)))
     lines = [
-        *(r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{in_latex(table.marked_caption)}}}"),
-        *(rf"\label{{tab:{table.name}}}", rf"\begin{{tabular}}{{{''.join(kinds)}}}"),
+        *(r"\begin{table}", r"\centering\footnotesize\setlength{\tabcolsep}{3pt}"),
+        *(rf"\caption{{{in_latex(table.marked_caption)}}}", rf"\label{{tab:{table.name}}}\smallskip"),
+        rf"\begin{{tabular}}{{{''.join(kinds)}}}",
         *(r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}"),
     ]
     return "\n".join(lines) + "\n"
