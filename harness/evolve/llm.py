@@ -16,6 +16,7 @@ from harness.errors import InputError
 from harness.quantities import MIB, format_size
 
 _SERVER_REPLY_TOKENS = 4096  # A thinking model spends most of them before it answers.
+_SHORTEST_KEY = 12  # A shorter one may be a word that a reply needs.
 _BUSY = (429, 502, 503, 504)
 _PAUSES = (4.0, 60.0)  # The first and the longest, in seconds.
 _LONGEST_REPLY = 4000
@@ -120,6 +121,8 @@ class Server:
             reply, cut_off = completion.choices[0].message.content, completion.choices[0].finish_reason == "length"
             counted = int(getattr(completion.usage, "total_tokens", None) or 0)
             tokens = counted if counted > 0 else request.prompt_tokens + len(str(reply)) // 2
+            if isinstance(reply, str) and len(key) >= _SHORTEST_KEY:
+                reply = reply.replace(key, "(a secret)")
             return Exchange.of(self.name, request, reply, cut_off, tokens)
         except TimeoutError:
             late = Exchange.unheard(self.name, request, f"the server did not answer within {self.timeout:g} s")

@@ -52,6 +52,7 @@ def test_a_server_is_asked_for_the_schema_and_only_once(search, server, monkeypa
         ((200, "{}"), "not a chat completion"),
         ((200, "<html>"), "not a chat completion"),
         ((401, json.dumps({"error": {"message": f"bad key {KEY}"}})), "status 401"),
+        (completion(f"your key is {KEY}"), "was invalid"),
         ((429, "{}"), "status 429"),
         (None, "did not answer within"),
     ],
