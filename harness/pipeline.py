@@ -6,6 +6,7 @@ Every stage looks in the workspace first, so running it again is also how a run 
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -41,6 +42,8 @@ from harness.workspace import files, store
 from harness.workspace.arrays import DamagedError
 
 _MOST_REPAIRS = 20
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +100,7 @@ def _stop(planned: Plan, out: Path, rehearsal: Section) -> Section:
     return report
 
 
-def mending(work: Callable[[], Section]) -> Section:
+def mending(work: Callable[[], T]) -> T:
     """The workspace drops an entry that it finds damaged, so another pass rebuilds it."""
     for _ in range(_MOST_REPAIRS):
         try:
@@ -120,7 +123,7 @@ def prepare(
         tokenizer=Tokenizer(checkpoint.folder),
         load_writer=lambda: data_free.eight_bit_decoder(checkpoint, "Loading the model to write text"),
         can_write=(earlier or planned.cost).can_write_text,
-        recorded=earlier and {role: written.tokens() for role, written in earlier.written.items()},
+        recorded={role: written.tokens() for role, written in earlier.written.items()} if earlier else None,
         context=max(min(planned.deployment.context, checkpoint.arch.rope.context), 2),
     )
     texts, long, seen = library.texts(), None, None

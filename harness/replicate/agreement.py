@@ -1,6 +1,6 @@
 """Compares what a replica measured with a report that is known to agree with itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from harness.replicate.result import Check
 from harness.report import Section
 
 _OPPOSITES = {"reproduced", "not reproduced"}
-_SLIGHT = 0.02  # In a table of predictions, an entry this far below the largest is mostly noise.
 
 
 def of_data(report: Section, data: Section) -> Iterator[Check]:
@@ -49,6 +48,10 @@ def of_measurements(report: Section, found: Section, replayed: bool) -> Iterator
         yield whole["cache"]["decoding"]["ratio"].shown()
     yield from _claims(whole["claims"], len(found["peers"]) == len(report["peers"]))
     yield from (whole["speed"][key].shown() for key in ("decode_tokens_per_second", "float32_ratio", "backend"))
+    yield whole["speed"]["bytes_per_token"].within(share)
+    yield from whole["model"]["family"].same()
+    yield _predicted([whole["profile"]["embedding_kl"]])
+    yield from (_predicted(whole["profile"][key].parts()) for key in ("sensitivity", "sensitivity_with_feedback"))
     yield from _search(whole) if replayed else _predictions(whole)
 
 
@@ -101,6 +104,7 @@ def _long_context(long: Pair, share: float) -> Iterator[Check]:
     windows, positions, bins = long["windows"].found, long["scored_positions"].found, len(long["bin_centres"].found)
     yield long["original_loss_by_bin"].near(tolerances.ORIGINAL_LOSS)
     for group in ("models", "cache_alone"):
+        yield from long[group].column("name").same()
         for model in long[group].members():
             by_bin, late = (
                 np.maximum(model[k].found, model["kl"].found) for k in ("kl_by_bin", "last_quarter_kl_by_window")
@@ -116,10 +120,8 @@ def _long_context(long: Pair, share: float) -> Iterator[Check]:
 def _retrieval(retrieval: Pair) -> Iterator[Check]:
     for key in ("context_lengths", "asked"):
         yield from retrieval[key].same()
-    original, count = (
-        np.concatenate(retrieval["models"].found[0]["by_question"]),
-        sum(retrieval["questions"].found.values()),
-    )
+    yield from retrieval["models"].column("name").same()
+    count = len(original := np.concatenate(retrieval["models"].found[0]["by_question"]))
     for model in retrieval["models"].members():
         flips, squares = ((np.concatenate(model["by_question"].found) - original) ** 2).mean(0).tolist()
         yield model["exact_match"].near(tolerances.accuracy(flips, count))
@@ -128,59 +130,59 @@ def _retrieval(retrieval: Pair) -> Iterator[Check]:
 
 def _claims(claims: Pair, has_all_rivals: bool) -> Iterator[Check]:
     """Near its bound, a verdict can turn inconclusive by chance. Only the opposite one disagrees."""
-    for verdict in (claim["verdict"] for claim in claims.members()):
-        if verdict.reported == verdict.found:
+    for claim in claims.members():
+        verdict = claim["verdict"]
+        if claim["comparison"]["metric"].reported == "speed":
+            yield verdict.shown()
+        elif verdict.reported == verdict.found:
             yield verdict.judged(True, 0.0)
         else:
             yield verdict.judged(False if has_all_rivals and {verdict.reported, verdict.found} == _OPPOSITES else None)
 
 
-def _predicted(table: Pair) -> Check:
-    return table.within(tolerances.PREDICTION, _SLIGHT * np.abs(table.found).max() + 1e-12)
+def _predicted(tables: Iterable[Pair]) -> Check:
+    """The check of the entry that is nearest to its tolerance."""
 
+    def used(check: Check) -> float:
+        if isinstance(check.reported, int | float) and isinstance(check.found, int | float) and check.tolerance:
+            return abs(check.reported - check.found) / check.tolerance
+        return np.inf
 
-def _worst(checks: list[Check]) -> Check:
-    return next((check for check in checks if not check.agrees), checks[0])
+    floors = ((table, tolerances.SLIGHT * np.median(np.abs(table.found)) + 1e-12) for table in tables)
+    return max((table.within(tolerances.PREDICTION, floor) for table, floor in floors), key=used)
 
 
 def _predictions(whole: Pair) -> Iterator[Check]:
-    profile = whole["profile"]
-    yield _predicted(whole["method"]["predicted_kl"])
-    for key in ("bits", "recipe", "layer_bits") if "cache" in whole["method"].found else ():
-        yield from whole["method"]["cache"][key].same()
-    yield _predicted(profile["embedding_kl"])
-    for key in ("sensitivity", "sensitivity_with_feedback"):
-        yield _worst([_predicted(matrix) for matrix in profile[key].parts()])
-    yield _worst([_predicted(option["kl"]) for matrix in profile["options"].parts() for option in matrix.parts()])
+    """Those that belong to the report's own winner."""
+    method, profile = whole["method"], whole["profile"]
+    for key in ("bits", "bytes", "recipe", "steps", "layer_bits") if "cache" in method.found else ():
+        yield from method["cache"][key].same()
+    yield _predicted([method["predicted_kl"]])
+    options = [option for matrix in profile["options"].parts() for option in matrix.parts()]
+    yield _predicted(option["kl"] for option in options)
+    sizes = (check for option in options for key in ("stored_bytes", "bytes_per_token") for check in option[key].same())
+    yield from (check for check in sizes if not check.agrees)
+    yield _predicted(curve.column("kl") for curve in profile["predicted_curves"].parts())
 
 
 def _search(whole: Pair) -> Iterator[Check]:
     """Scores that differ in their last digits can send a search another way, to as good an end."""
-    search = whole["search"]
-    theirs, ours = (
-        [one.get("recipe") for one in side] for side in (search.reported["candidates"], search.found["candidates"])
-    )
-    alike = sum(their == our for their, our in zip(theirs, ours, strict=False))
-    yield from (search[key].shown() for key in ("evaluations", "winner"))
-    yield Pair(len(theirs), alike, "measured", "search.candidates (those with the same recipe)").shown()
-    recipe = whole["method"]["recipe"]
-    yield Pair(
-        "the winner's", "the same" if recipe.reported == recipe.found else "another", "measured", recipe.name
-    ).shown()
+    recipes, recipe = whole["search"]["candidates"].column("recipe"), whole["method"]["recipe"]
+    alike = sum(theirs == ours for theirs, ours in zip(recipes.reported, recipes.found, strict=False))
+    outcome = "the same" if recipe.reported == recipe.found else "another"
+    yield from (whole["search"][key].shown() for key in ("evaluations", "winner"))
+    yield Pair(len(recipes.reported), alike, "measured", "search.candidates (those with the same recipe)").shown()
+    yield Pair("the winner's", outcome, "measured", recipe.name).shown()
 
 
 def of_transformers(report: Section, ours: Scores, theirs: Scores, tokens: int, packs_cache: bool) -> Iterator[Check]:
     """`ours` and `theirs` are harness's and transformers' scores of the rebuilt weights, with a plain cache."""
-    kl, loss, original_loss = (
-        float(np.mean(scores)) for scores in (theirs["kl"], theirs["loss"], theirs["original_loss"])
-    )
+    kl, loss, original_loss = np.mean([theirs["kl"], theirs["loss"], theirs["original_loss"]], 1).tolist()
     found = {"kl": kl, "perplexity": np.exp(loss), "original_perplexity": np.exp(original_loss)}
     quality = Pair.of(report["quality"], found, "transformers", "transformers: quality")
     yield quality["original_perplexity"].within(tolerances.ORIGINAL_LOSS)
     if not packs_cache:
         yield quality["kl"].near(tolerances.kl(kl, tokens))
         yield quality["perplexity"].within(np.expm1(tolerances.loss(kl, tokens)))
-    both = Pair(
-        float(np.mean(ours["kl"])), kl, "transformers", "transformers: the replica's own KL, on the same weights"
-    )
+    both = Pair(float(np.mean(ours["kl"])), kl, "transformers", "transformers: the replica's KL, on the same weights")
     yield both.within(tolerances.SAME_WEIGHTS, tolerances.KL_FLOOR)

@@ -130,10 +130,11 @@ def _stages(
     work = rebuild.replayed if replay else rebuild.rebuilt
     found = pipeline.mending(lambda: work(published, made, workspace, checkpoint, out))
     checks = list(agreement.of_measurements(report, found, replay))
-    if obstacle := independent.obstacle(checkpoint.arch):
-        notes.append(f"The model was not scored in transformers, because {obstacle}.")
-    else:
+    try:
+        independent.check(checkpoint.arch)
         checks += _in_transformers(report, found, job.judge, texts, out / folder.ARTIFACT)
+    except independent.UnableError as error:
+        notes.append(f"The model was not scored in transformers, because {error}.")
     yield checks
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import psutil
 
 from harness import progress
+from harness.errors import InputError
 from harness.evaluate.quality import LOGIT_ROWS, Scores
 from harness.export import hf
 from harness.models import source
@@ -18,12 +20,15 @@ from harness.quantities import format_size
 _BYTES_PER_PARAMETER = 10  # Two models in float32, and room to load the second.
 
 
-def obstacle(arch: Architecture) -> str | None:
+class UnableError(Exception):
+    """The replication stands without this check. The message says why it was left out."""
+
+
+def check(arch: Architecture) -> None:
     if not importlib.util.find_spec("torch"):
-        return "torch is not installed"
+        raise UnableError("torch is not installed")
     if (needed := _BYTES_PER_PARAMETER * arch.parameters) > psutil.virtual_memory().available:
-        return f"it needs {format_size(needed)} of free memory"
-    return None
+        raise UnableError(f"it needs {format_size(needed)} of free memory")
 
 
 def _load(folder: Path) -> Any:
@@ -41,24 +46,29 @@ def _load(folder: Path) -> Any:
     ).eval()
 
 
-def scores(original: Path, artifact: Path, windows: np.ndarray, scratch: Path) -> Scores:
-    """The artifact is dequantized into `scratch`, which is then removed. No packed cache takes part."""
+def _window(models: Sequence[Any], window: np.ndarray) -> list[float]:
+    """The means of the KL, the second model's log-loss and the first's."""
     import torch
 
+    tokens, parts = torch.tensor(window).long(), []
+    with torch.no_grad():
+        logits = [model(tokens[None], use_cache=False).logits[0, :-1].split(LOGIT_ROWS) for model in models]
+    for theirs, ours, targets in zip(*logits, tokens[1:, None].split(LOGIT_ROWS), strict=True):
+        p, q = theirs.log_softmax(-1), ours.log_softmax(-1)
+        parts.append(torch.hstack([(p.exp() * (p - q)).sum(-1, True), -q.gather(1, targets), -p.gather(1, targets)]))
+    return torch.vstack(parts).double().mean(0).tolist()
+
+
+def scores(original: Path, artifact: Path, windows: np.ndarray, scratch: Path) -> Scores:
+    """The artifact is dequantized into `scratch`, which is then removed. No packed cache takes part."""
     shutil.rmtree(scratch, ignore_errors=True)
     try:
         hf.export(artifact, scratch, "float32")
-        models, means = (_load(original), _load(scratch)), []
-        for number in progress.track(range(len(windows)), "Scoring in transformers"):
-            tokens, parts = torch.tensor(windows[number]).long(), []
-            with torch.no_grad():
-                logits = [model(tokens[None], use_cache=False).logits[0, :-1].split(LOGIT_ROWS) for model in models]
-            for theirs, ours, targets in zip(*logits, tokens[1:, None].split(LOGIT_ROWS), strict=True):
-                p, q = theirs.log_softmax(-1), ours.log_softmax(-1)
-                parts.append(
-                    torch.hstack([(p.exp() * (p - q)).sum(-1, True), -q.gather(1, targets), -p.gather(1, targets)])
-                )
-            means.append(torch.vstack(parts).double().mean(0).tolist())
+        models = _load(original), _load(scratch)
+        means = [_window(models, windows[i]) for i in progress.track(range(len(windows)), "Scoring in transformers")]
+    except (ImportError, InputError, MemoryError, RuntimeError, ValueError) as error:
+        progress.say(f"Scoring in transformers failed: {error}")  # A note is published, and this may name folders.
+        raise UnableError(f"that failed with {type(error).__name__}") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     kl, loss, original_loss = np.transpose(means).tolist()

@@ -62,6 +62,14 @@ class Pair:
             its = next((one for one in theirs if one.get(label) == ours[label]), None)
             yield Pair(its, ours, self.stage, f"{self.name}[{ours[label]}]")
 
+    def column(self, key: str) -> "Pair":
+        """From two lists of objects, the lists of their values for a key."""
+        reported, found = (
+            [one.get(key) if isinstance(one, dict) else None for one in side] if isinstance(side, list) else None
+            for side in (self.reported, self.found)
+        )
+        return Pair(reported, found, self.stage, f"{self.name}.{key}")
+
     def judged(self, agrees: bool | None, tolerance: float | None = None) -> Check:
         values = {"reported": _plain(self.reported), "found": _plain(self.found)}
         return Check(name=printable(self.name), **values, tolerance=tolerance, agrees=agrees, stage=self.stage)

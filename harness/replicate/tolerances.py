@@ -15,6 +15,7 @@ ORIGINAL_LOSS = 2e-3  # Nats a token.
 ARTIFACT_BYTES = 1e-3  # As a share. The arrays' sizes are fixed, but not those of the JSON beside them.
 REPLAYED_SIZE = 0.03  # As a share. A replay solves for the widths again.
 PREDICTION = 0.25  # As a share, for the profile and all that is predicted from it.
+SLIGHT = 0.1  # Beside that, of a table's median: an entry far below it is mostly noise.
 ROUTING = 0.02  # Of the share of routes that agree, beside the luck of the sample.
 
 _KL_SHARE, _KL_LUCK = 0.04, 5.0

@@ -87,7 +87,7 @@ class Blueprint(_Part):
             recipe=design.recipe,
             options=[" ".join(word.removesuffix(":own") for word in layer) for layer in words.tolist()],
             table_bits=design.table_bits,
-            cache=cache and Cache(recipe=cache.recipe, code_rows=cache.code_rows.tolist()),
+            cache=Cache(recipe=cache.recipe, code_rows=cache.code_rows.tolist()) if cache else None,
         )
 
     def tables(self) -> tuple[np.ndarray, np.ndarray]:
