@@ -36,10 +36,10 @@ def _limit_kernels(most: int) -> None:
     """As if the processor had no wider vectors, or the kernels had not been built."""
     lanes, kernel = native.lanes, native.kernel
 
-    def limited(*arguments: Any) -> Callable[..., Any]:
+    def limited(*arguments: Any, **options: Any) -> Callable[..., Any]:
         def call(*arrays: Any, **attributes: Any) -> Any:
             narrowed = {"lanes": np.int64(most)} if "lanes" in attributes else {}
-            return kernel(*arguments)(*arrays, **attributes | narrowed)
+            return kernel(*arguments, **options)(*arrays, **attributes | narrowed)
 
         return call
 
