@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,7 +18,7 @@ MARKUP = "=<img src=x onerror=alert(1)>}\\input{"
 
 @pytest.fixture(autouse=True)
 def quick_pages(monkeypatch):
-    """Plots take seconds to draw, so each report gets the page of the first. The study's test draws them all."""
+    """Plots take seconds to draw, so a line stands in for each page. The study's test publishes real ones."""
     monkeypatch.setattr(page, "render", lambda report: f"<title>{report['size']['bits_per_weight']}</title>")
 
 
@@ -82,6 +83,23 @@ def test_names_stay_text(tmp_path):
     assert publish(site := tmp_path / "site", saved(tmp_path / "run", model=MARKUP), "--title", MARKUP) == 0
     assert "<img" not in (site / "index.html").read_text() and board(site)[0]["Model"] == f"'{MARKUP}"
     assert "\\input" not in next(site.glob("reports/*/citation.bib")).read_text()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Debian's chromium")
+def test_the_leaderboard_sorts_in_chromium(tmp_path):
+    api = pytest.importorskip("playwright.sync_api")
+    runs = [saved(tmp_path / name, kl, MARKUP, bits) for name, kl, bits in (("b", 1, 10), ("c", 2, 9), ("a", 3, 2.5))]
+    site = tmp_path / "site"
+    assert publish(site, *runs, replicated(runs[1], tmp_path / "again", True)) == 0
+    with api.sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        (tab := browser.new_context(offline=True).new_page()).goto((site / "index.html").as_uri())
+        orders = ["".join(tab.locator("#leaderboard a").all_text_contents())]
+        for column in ("Bits", "Bits", "Run", "Replicated", "Replicated"):
+            tab.click(f"th:has-text('{column}') button")
+            orders.append("".join(tab.locator("#leaderboard a").all_text_contents()))
+        assert orders == ["bca", "acb", "bca", "abc", "cab", "cab"]
+        assert tab.locator("#leaderboard td").nth(1).inner_text() == MARKUP
 
 
 def test_what_cannot_be_published_changes_nothing(tmp_path, capsys):

@@ -11,7 +11,7 @@ import scipy.stats
 from harness import cli, spec, spec_file
 from harness.errors import FaultError, InputError
 from harness.report import reading
-from harness.study import child, comparing, seeds
+from harness.study import child, comparing, page, seeds
 
 HEAD = "from harness import spec\n\ndef get_config():\n    c = spec.defaults()\n    c.model.source = 'a/b'\n"
 
@@ -122,6 +122,20 @@ def test_only_runs_of_one_model_and_text_are_paired_and_claims_follow_the_interv
     assert [claim["verdict"] for claim in found["claims"]] == verdicts
     means = [np.mean(reports[f"plainm{seed}"]["quality"]["windows"]["kl"]) for seed in range(3)]
     assert found["groups"][0]["kl_interval"] == pytest.approx(scipy.stats.ttest_1samp(means, 0).confidence_interval())
+
+
+def test_accuracy_is_paired_on_the_items_that_both_runs_answered():
+    def examined(**answers):
+        winner = {"role": "winner", "by_item": {task: {"acc": right} for task, right in answers.items()}}
+        return made_up([1, 2], 0) | {"tasks": {"models": [{"role": "original"}, winner]}}
+
+    reports = {"a": examined(piqa=[1, 0, 0, 0, 1, 1], lambada=[1]), "b": examined(piqa=[0, 1, 1, 1])}
+    runs = [{"name": name, "arm": name, "about": None, "settings": {}} for name in reports]
+    found = comparing.figures(runs, [], reports)
+    accuracy = found["comparisons"][0]["accuracy"]
+    assert [accuracy[key] for key in ("items", "gained", "lost", "points")] == [4, 3, 1, 50]
+    assert accuracy["mcnemar_p"] == pytest.approx(scipy.stats.binomtest(3, 4).pvalue)
+    assert "accuracy" in [table.name for table in page.tabulated(found)]
 
 
 def test_a_process_that_dies_is_a_failure():

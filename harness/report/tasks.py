@@ -67,7 +67,7 @@ def _in_percent(name: str, estimate: statistics.Estimate | None) -> Section:
     }
 
 
-def _change(tables: Sequence[np.ndarray]) -> Section:
+def change(tables: Sequence[np.ndarray]) -> Section:
     total, difference = np.sum(tables, axis=0), statistics.paired_difference(tables)
     gained, lost = int(total[1, 0]), int(total[0, 1])
     return {
@@ -82,8 +82,8 @@ def _change(tables: Sequence[np.ndarray]) -> Section:
 
 def _pair(marks: Mapping[str, Mapping[str, Marks]], model: str, against: str) -> Section:
     tables = {task: statistics.cross(its.acc, marks[against][task].acc) for task, its in marks[model].items()}
-    by_task = {task: _change([table]) for task, table in tables.items()}
-    return {"model": model, "against": against, **_change(list(tables.values())), "by_task": by_task}
+    by_task = {task: change([table]) for task, table in tables.items()}
+    return {"model": model, "against": against, **change(list(tables.values())), "by_task": by_task}
 
 
 def section(entrants: Sequence[Entrant], marks: Mapping[str, Mapping[str, Marks]]) -> Section:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.report import Section, own_claims
+from harness.evaluate import statistics
+from harness.report import Section, own_claims, tasks
 from harness.spec import StudyClaim
 from harness.study import seeds
 
@@ -120,7 +121,18 @@ def _compared(ours: _Group, theirs: _Group) -> Section | None:
         "detectable": found.detectable,
         "seeds": len(pairs),
         "windows": _table(above).shape[1],
+        "accuracy": _accuracy(*pairs[0]),
     }
+
+
+def _accuracy(ours: Section, theirs: Section) -> Section | None:
+    """Of the two winners, on the items that both answered. Every run takes its items in one order."""
+    if "tasks" not in ours or "tasks" not in theirs:
+        return None
+    a, b = (next(m["by_item"] for m in one["tasks"]["models"] if m["role"] == "winner") for one in (ours, theirs))
+    answers = [np.array(list(zip(a[task]["acc"], b[task]["acc"], strict=False))).T for task in a if task in b]
+    crossed = [statistics.cross(*pair) for pair in answers]
+    return tasks.change(crossed) | {"items": int(np.sum(crossed))} if crossed else None
 
 
 def _differences(one: _Group, other: _Group) -> list[str]:

@@ -52,6 +52,24 @@ def _comparisons(report: Section) -> Table:
     return Table("comparisons", caption, columns, rows)
 
 
+def _accuracies(report: Section) -> Table:
+    rows = [
+        [
+            *(one["group"], one["against"], its["items"]),
+            Number(its["points"], its["points_interval"], "+.2f"),
+            Number(its["detectable_points"], form=".2f"),
+            Number(its["flips"], form=".1%"),
+            Number(its["mcnemar_p"], form=".2g"),
+        ]
+        for one in report["comparisons"]
+        if (its := one["accuracy"])
+    ]
+    caption = "Mean accuracy at the first seed in common, paired by item, with 95% intervals."
+    return Table(
+        "accuracy", caption, ("Setting", "Against", "Items", "Points", "Detectable", "Flips", "McNemar's p"), rows
+    )
+
+
 def _deployments(report: Section) -> Table:
     rows = [
         [
@@ -67,7 +85,8 @@ def _deployments(report: Section) -> Table:
 
 
 def tabulated(report: Section) -> list[Table]:
-    every = tabulate.claims(report["claims"]), _results(report), _comparisons(report), _deployments(report)
+    own = (make(report) for make in (_results, _comparisons, _accuracies, _deployments))
+    every = tabulate.claims(report["claims"]), *own
     return [table for table in every if table.rows]
 
 
