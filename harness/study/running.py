@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import pipeline, planning, preflight, progress
 from harness.errors import FaultError, InputError
-from harness.report import REPORT, Section, folder, reading, record, sections, summary, tables
+from harness.report import REPORT, Section, folder, privacy, reading, record, sections, summary, tables
 from harness.spec import Spec
 from harness.study import RUNS, child, comparing, forecast, page
 from harness.sweeps import Run, Study
@@ -38,7 +38,8 @@ def run(study: Study, out: Path, workspace_root: Path) -> Section:
             errors[name] = error
         else:
             reports[name] = reading.read(out / RUNS / name)
-    _write(out, report := _report(study, plan, reports))
+    report = privacy.scrubbed(_report(study, plan, reports), study.runs[0].spec, (out, workspace_root))
+    _write(out, report)
     if errors:
         kind = InputError if all(isinstance(error, InputError) for error in errors.values()) else FaultError
         causes = "".join(f"\n  {name}: {error}" for name, error in errors.items())
