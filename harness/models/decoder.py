@@ -64,7 +64,9 @@ class Ends(nnx.Module):
         self.signs = nnx.data(signs)
 
     def embed(self, tokens: jax.Array, backend: kernels.Backend = "xla") -> jax.Array:
-        x = self.tables["embedding"].take(tokens.reshape(-1)).reshape(*tokens.shape, -1) * self.arch.embedding_scale
+        """`backend` is that of the rotations."""
+        rows = self.tables["embedding"].take(tokens.reshape(-1), backend)
+        x = rows.reshape(*tokens.shape, -1) * self.arch.embedding_scale
         return x if self.signs is None else rotation.turn(x, self.signs, backend=backend)
 
     def normed(self, x: jax.Array) -> jax.Array:

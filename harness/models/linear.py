@@ -34,7 +34,7 @@ class Dense(nnx.Module):
         # Without the checkpoint, a backward pass would keep a copy of the weights for each batch entry.
         return jax.lax.map(jax.checkpoint(lambda pair: product_or_zeros(*pair)), (x, index))
 
-    def take(self, rows: jax.Array) -> jax.Array:
+    def take(self, rows: jax.Array, backend: kernels.Backend = "xla") -> jax.Array:
         return self.weight[0, rows].astype(jnp.float32)
 
 
@@ -73,10 +73,10 @@ class Quantized(nnx.Module):
             total = jax.lax.cond((own >= 0).any(), functools.partial(_add_product, x, stack, own), lambda y: y, total)
         return total
 
-    def take(self, rows: jax.Array) -> jax.Array:
+    def take(self, rows: jax.Array, backend: kernels.Backend = "xla") -> jax.Array:
         (table,) = self.stacks
         assert isinstance(table, kernels.Packed)
-        return kernels.take_rows(table, rows)
+        return kernels.take_rows(table, rows, backend=backend)
 
 
 def _product(x: jax.Array, stack: Stack, places: jax.Array) -> jax.Array:

@@ -31,10 +31,10 @@ class SplitTable(nnx.Module):
 
         return on_each(self.mesh, product, (STACKED, WHOLE, WHOLE), WHOLE)(self.rows, x, index)
 
-    def take(self, tokens: jax.Array) -> jax.Array:
+    def take(self, tokens: jax.Array, backend: kernels.Backend = "xla") -> jax.Array:
         def look_up(rows: Rows, tokens: jax.Array) -> jax.Array:
             device, row = jnp.divmod(tokens, rows.rows if isinstance(rows, kernels.Packed) else rows.shape[1])
             own = device == jax.lax.axis_index(AXIS)
-            return jax.lax.psum(jnp.where(own[:, None], _bound(rows).take(row), 0), AXIS)
+            return jax.lax.psum(jnp.where(own[:, None], _bound(rows).take(row, backend), 0), AXIS)
 
         return on_each(self.mesh, look_up, (STACKED, WHOLE), WHOLE)(self.rows, tokens)

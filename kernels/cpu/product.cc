@@ -13,6 +13,8 @@ namespace harness::HARNESS_ISA {
 namespace {
 
 constexpr int64_t kSliceInputs = 1 << 17;  // For each thread.
+// Up to here, filling a panel costs more than it saves, and the memory would stand idle while the panel is used.
+constexpr int64_t kFewRows = kLanes;
 
 TileKernels ChooseKernels(const Product& product) {
   const Stack& stack = *product.stack;
@@ -28,7 +30,8 @@ class Block {
         x(rows),
         stack_(*rows.stack),
         kernels_(ChooseKernels(rows)),
-        tiles_(rows.m == 1 && kernels_.multiply_row ? 1 : rows.variant().tiles),
+        direct_(rows.m == 1 ? !!kernels_.multiply_row : rows.m <= kFewRows && kernels_.multiply_few),
+        tiles_(direct_ ? 1 : rows.variant().tiles),
         width_(stack_.row_multipliers ? stack_.tiles() * kTile : stack_.rows),
         y_(rows.out) {}
 
@@ -47,10 +50,14 @@ class Block {
   }
 
   void Multiply(const Activations& inputs, int64_t item) const {
-    if (product.m > 1 || !kernels_.multiply_row) return MultiplyThroughPanels(inputs, item * tiles_);
-    Totals totals;
-    kernels_.multiply_row(TileAt(item), inputs, totals);
-    Write(totals, 0, item);
+    if (!direct_) return MultiplyThroughPanels(inputs, item * tiles_);
+    Totals totals[kFewRows];
+    if (product.m == 1) {
+      kernels_.multiply_row(TileAt(item), inputs, totals[0]);
+    } else {
+      kernels_.multiply_few(TileAt(item), inputs, 0, product.m, totals);
+    }
+    for (int64_t row = 0; row < product.m; ++row) Write(totals[row], row, item);
   }
 
   // Once all items are done.
@@ -103,6 +110,7 @@ class Block {
 
   const Stack& stack_;
   const TileKernels kernels_;
+  const bool direct_;    // Whether the codes go straight into the multiplier.
   const int64_t tiles_;  // In an item.
   const int64_t width_;
   float* y_;

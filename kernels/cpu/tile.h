@@ -19,6 +19,8 @@ struct TileKernels {
   void (*unpack)(const Tile& tile, const Activations& x, Panel& panel);
   // A single input row without a panel. May be null.
   void (*multiply_row)(const Tile& tile, const Activations& x, Totals& out);
+  // Input rows `first` to `end`, likewise. May be null.
+  void (*multiply_few)(const Tile& tile, const Activations& x, int64_t first, int64_t end, Totals* out) = nullptr;
 };
 
 TileKernels GridKernels(int64_t bits, bool bytes);

@@ -87,7 +87,7 @@ def run(
         stacks, stack, place = matrices[name]
         tables += [stack, place, vectors.get(f"{name}_bias", nothing)]
         entries = settings.active_experts if stack.shape[1] > 1 else 1
-        usual = -(-batch * t * entries // stack.shape[1])  # The rows that meet one matrix.
+        usual = max(-(-batch * t * entries // stack.shape[1]), min(batch * t, 2))  # The rows that share one matrix.
         for one in stacks:
             configs = (cpu.configured(1, m, one, variants.bound(one, "cpu", entries, m), lanes) for m in (1, usual))
             its_arrays, its_numbers = cpu.describe(one, *configs)

@@ -118,8 +118,8 @@ def transform_output(y: jax.Array, matrix: Packed, index: jax.Array, backend: Ba
     return y[..., : matrix.rows]
 
 
-def _undo_transform(values: jax.Array, matrix: Packed, index: jax.Array | int) -> jax.Array:
-    values = hadamard(values, matrix.format.hadamard_block(matrix.columns))
+def _undo_transform(values: jax.Array, matrix: Packed, index: jax.Array | int, backend: Backend = "xla") -> jax.Array:
+    values = hadamard(values, matrix.format.hadamard_block(matrix.columns), backend=backend)
     if matrix.multipliers is not None:
         values *= matrix.multipliers[index].astype(jnp.float32)
     return values[:, : matrix.columns]
@@ -142,8 +142,8 @@ def dequantize(matrix: Packed, index: jax.Array | int = 0) -> jax.Array:
     return values
 
 
-def take_rows(matrix: Packed, rows: jax.Array) -> jax.Array:
-    """`dequantize(matrix)[rows]`, reading only those rows: an embedding look-up."""
+def take_rows(matrix: Packed, rows: jax.Array, *, backend: Backend = "xla") -> jax.Array:
+    """`dequantize(matrix)[rows]`, reading only those rows: an embedding look-up. `backend` undoes the rotation."""
     format = matrix.format
     if format.code == "trellis" or format.row_hadamard > 1 or format.outliers or format.rank:
         raise ValueError(f"the rows of {format} are not stored apart")
@@ -151,4 +151,5 @@ def take_rows(matrix: Packed, rows: jax.Array) -> jax.Array:
     def of_rows(array: jax.Array) -> jax.Array:
         return array[0, rows // TILE, :, rows % TILE]
 
-    return _undo_transform(_spread(of_rows(matrix.scales), matrix) * _plane_values(matrix, 0, of_rows), matrix, 0)
+    values = _spread(of_rows(matrix.scales), matrix) * _plane_values(matrix, 0, of_rows)
+    return _undo_transform(values, matrix, 0, backend)

@@ -285,6 +285,18 @@ def test_a_row_has_the_same_bits_alone_and_among_others(version, format):
     np.testing.assert_array_equal(together[0], apart[:, 0])
 
 
+@pytest.mark.parametrize(("lanes", "m"), [(16, 15), (16, 16), (8, 7)])
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_a_few_rows_have_the_bits_that_each_has_alone(bits, lanes, m):
+    """Such rows go in passes of each power of two."""
+    rng = np.random.default_rng(0)
+    stack, _ = random_stack(rng, Format(bits, GROUPS[bits % 5], bits % 2 == 0), 40, 700)
+    x = normal(rng, m, 1, 700)
+    x[0, 0, :128] = 7  # The largest inputs of all.
+    together = cpu.matmul(x.swapaxes(0, 1), stack, np.zeros(1, np.int32), lanes=lanes)
+    np.testing.assert_array_equal(together[0], cpu.matmul(x, stack, np.zeros(m, np.int32), lanes=lanes)[:, 0])
+
+
 @pytest.mark.parametrize("kind", ["grid", *KINDS])
 def test_avx512_gives_the_bits_of_avx2(kind):
     """Without AVX-512 both are the same build."""

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import tiny
 
-from harness.models import artifact
+from harness.compress import sizes
+from harness.models import artifact, synthetic
 from harness.models.batch import Batch
 from harness.models.generation import Generator
 from harness_kernels import CacheFormat, Format, layers
@@ -20,8 +21,10 @@ STEPS = [(0,), (0, 1, 2), (2, 0, 1), (1, 2, 0), (2,), (0, 1, 2)]
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX is not running on the CPU")
 
 
-def turned(packed):
-    """With a folded rotation, which is applied to the embedding and undone before the head."""
+def turned(family):
+    """With the rotations that lie outside the layers: a real table's, and a folded one."""
+    plain = model(family)
+    packed = synthetic.packed(plain.arch, artifact.Formats(plain.formats.blocks, sizes.table_format(8)))
     ends = packed._ends() | {"signs": np.random.default_rng(0).choice(np.float32([-1, 1]), packed.arch.hidden)}
     return artifact.PackedModel(packed.arch, packed.formats, packed._block, lambda: ends)
 
@@ -52,7 +55,7 @@ def together_and_alone(decoder):
 @on_cpu
 @pytest.mark.parametrize(("family", "packs"), [("qwen2", False), ("granitemoe", False), ("llama", True)])
 def test_fused_layers_give_a_sequence_the_same_bits_in_any_company(family, packs):
-    decoder = turned(model(family)).decoder()
+    decoder = turned(family).decoder()
     decoder = with_packed_cache(decoder) if packs else decoder
     found = list(together_and_alone(decoder))
     for together, alone in found:
@@ -72,7 +75,7 @@ def test_the_loop_agrees_with_each_sequence_alone(packs, monkeypatch):
 
 @on_cpu
 def test_a_prompt_that_a_slot_holds_is_not_read_again_and_gives_the_same_bits():
-    batch = Batch(turned(model("qwen2")).decoder(), 4, 128)
+    batch = Batch(turned("qwen2").decoder(), 4, 128)
     slot = batch.claim(())
     batch.read(slot, PROMPTS[0])
     for token in (5, 6, 7):

@@ -31,6 +31,11 @@ def _has_bytes(matrix: Packed, lanes: int) -> bool:
     return format.code == "grid" and not format.sparse and (lanes == 16 or (lanes == 8 and format.bits < 8))
 
 
+def _are_few(m: int, matrix: Packed, lanes: int) -> bool:
+    """Whether several input rows meet the codes without a panel, as product.cc decides it."""
+    return matrix.format.code == "grid" and not matrix.format.sparse and lanes > 4 and 1 < m <= lanes
+
+
 def choose_config(batch: int, m: int, matrix: Packed, lanes: int = 16) -> Config:
     lanes = native.lanes(lanes)
     tiles, unroll = max(_MOST_UNROLLED[lanes].items())
@@ -40,6 +45,8 @@ def choose_config(batch: int, m: int, matrix: Packed, lanes: int = 16) -> Config
         prefetch = 4096  # About a tenth faster on Zen 3.
     elif m == 1 and lanes == 16 and bytes and matrix.format.bits in (4, 8):
         prefetch = 0  # With so little to unpack, the CPU runs far enough ahead by itself.
+    elif _are_few(m, matrix, lanes):
+        prefetch = 4096
     return Config(bytes=bytes, prefetch=prefetch, tiles=tiles, unroll=unroll, panel=512 // tiles, block_m=192)
 
 
@@ -48,6 +55,8 @@ def choices(batch: int, m: int, matrix: Packed, lanes: int = 16) -> dict[str, tu
     lanes, prefetch = native.lanes(lanes), (0, 512, 1024, 2048, 4096, 8192)
     if m == 1:
         return {"bytes": (0, 1)[: 1 + _has_bytes(matrix, lanes)], "prefetch": prefetch}
+    if _are_few(m, matrix, lanes):
+        return {"prefetch": prefetch}
     most = max(_MOST_UNROLLED[lanes].values())
     return {
         "prefetch": prefetch,
