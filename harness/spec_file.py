@@ -1,6 +1,7 @@
 """Reads a spec file and applies the command line's overrides. A spec file is trusted Python."""
 
 import functools
+import operator
 import os
 import runpy
 import traceback
@@ -78,7 +79,7 @@ def _anchor_paths(config: config_dict.ConfigDict, folder: Path) -> None:
     for key in _TEXT_KEYS:
         if config.data[key] not in (None, "", spec.SELF, *spec.PINNED_TEXTS):
             config.data[key] = str(folder / os.path.expanduser(config.data[key]))
-    config.evaluation.peers = tuple(str(folder / os.path.expanduser(peer)) for peer in config.evaluation.peers)
+    config.evaluation.peers = tuple(str(folder / os.path.expanduser(peer)) for peer in config.evaluation.peers or ())
     for section, key in ((config.search, "knowledge"), (config.llm, "replay")):
         if section[key]:
             section[key] = str(folder / os.path.expanduser(section[key]))
@@ -95,9 +96,11 @@ def _check_keys(keys: Iterable[str], known: set[str]) -> None:
 
 def _set(config: config_dict.ConfigDict, settings: Mapping[str, Any]) -> None:
     _check_keys(settings, {key for key in _keys(config) if not key.startswith("study.")})
-    for key, value in settings.items():
+    for key, given in settings.items():
+        value = given.tolist() if hasattr(given, "tolist") else given  # From NumPy.
+        is_one_of_many = isinstance(value, str) and isinstance(operator.attrgetter(key)(config), tuple)
         try:
-            config.update_from_flattened_dict({key: value})
+            config.update_from_flattened_dict({key: (value,) if is_one_of_many else value})
         except (TypeError, ValueError) as error:
             raise InputError(f"c.{key} cannot be {value!r}: {error}") from None
 

@@ -13,6 +13,7 @@ from harness.errors import InputError, choices
 
 MOST_RUNS = 256
 _LONGEST_NAME = 100
+_ADDRESSES = ("llm.base_url", "search.cluster")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class Run:
     about: str | None
     swept: tuple[str, ...]  # The keys.
     spec: spec.Spec
+    is_picked: bool  # By `c.study.only`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,10 @@ class Study:
     about: str | None
     runs: tuple[Run, ...]
     claims: tuple[spec.StudyClaim, ...]
+
+    @property
+    def picked(self) -> list[Run]:
+        return [run for run in self.runs if run.is_picked]
 
 
 def expand(
@@ -55,9 +61,9 @@ def expand(
             except InputError as error:
                 raise InputError(f"In the study's run {its_name}: {error}") from None
             if not any((run.arm, run.spec) == (arm, made) for run in runs):
-                runs.append(Run(name=its_name, arm=arm, about=its.about, swept=tuple(axes), spec=made))
-    claims = tuple(claim for claim in study.claims if {claim.run, claim.against} <= arms.keys())
-    return Study(name=name, about=study.about, runs=tuple(runs), claims=claims)
+                picked = not study.only or arm in study.only
+                runs.append(Run(name=its_name, arm=arm, about=its.about, swept=(*axes,), spec=made, is_picked=picked))
+    return Study(name=name, about=study.about, runs=tuple(runs), claims=study.claims)
 
 
 def _arms(study: spec.Study) -> dict[str | None, dict[str, Any]]:
@@ -68,13 +74,15 @@ def _arms(study: spec.Study) -> dict[str | None, dict[str, Any]]:
     for claim in study.claims:
         if claim.run == claim.against:
             raise InputError(f"The study's claim {claim.name!r} compares {claim.run!r} with itself. Name two runs.")
-    return {name: own for name, own in named.items() if name in (study.only or named)} or {None: {}}
+    return {**named} if named else {None: {}}
 
 
 def _name(arm: str | None, point: Mapping[str, Any]) -> str:
-    """One that any file system and address can hold, with none of the user's folders."""
+    """One that any file system and address can hold, with none of the user's folders or servers."""
 
     def shown(key: str, value: Any) -> str:
+        if value and key in _ADDRESSES:
+            return "server"
         if isinstance(value, tuple | list):
             return "-".join(shown(key, item) for item in value) or "none"
         return PurePath(value).name if isinstance(value, str) else f"{key.rpartition('.')[2]}-{value}"

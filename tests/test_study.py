@@ -44,13 +44,22 @@ def test_named_runs_are_made_at_every_point_of_the_sweep(tmp_path):
 
     (only,) = load(
         tmp_path, lines, "--config.seed=3", "--config.budget.bits_per_weight=8", "--config.study.only=two"
-    ).runs
+    ).picked
     assert (only.name, only.spec.seed, only.spec.budget.bits_per_weight) == ("two_a-b.txt", 3, 8.0)
 
 
 def test_names_are_distinct_folders_and_a_repeated_value_is_run_once(tmp_path):
     runs = load(tmp_path, "c.study.sweep = {'model.source': ('a/M', 'b/m', 'a/M', 'c/..', 'd/<i>')}").runs
     assert [run.name for run in runs] == ["M", "m-2", "run", "i"]
+    runs = load(tmp_path, "c.study.sweep = {'llm.base_url': ('http://me:secret@a:1', 'http://b:1')}").runs
+    assert [run.name for run in runs] == ["server", "server-2"]
+
+
+def test_values_as_people_write_them(tmp_path):
+    sweep = "{'seed': numpy.arange(2), 'evaluation.tasks': ('piqa', ()), 'evaluation.peers': (None,)}"
+    runs = load(tmp_path, f"import numpy\nc.study.sweep = {sweep}").runs
+    assert [(run.spec.seed, run.spec.evaluation.tasks) for run in runs[1:3]] == [(0, ()), (1, ("piqa",))]
+    assert comparing.label({"budget.memory": 2**31}) == "memory 2.0 GiB"
 
 
 @pytest.mark.parametrize(
@@ -75,13 +84,16 @@ def test_mistakes_are_named(tmp_path, line, message):
 
 
 @pytest.mark.parametrize("same_windows", [True, False])
-@pytest.mark.parametrize(("of_seeds", "of_windows"), [(0.2, 0.2), (0.2, 0.02), (0.02, 0.2)])
-def test_intervals_over_seeds_cover_a_known_ratio(same_windows, of_seeds, of_windows):
+@pytest.mark.parametrize(
+    ("shape", "of_seeds", "of_windows"),
+    [((5, 16), 0.2, 0.2), ((5, 16), 0.2, 0.02), ((5, 16), 0.02, 0.2), ((10, 4), 0.02, 0.2)],
+)
+def test_intervals_over_seeds_cover_a_known_ratio(same_windows, shape, of_seeds, of_windows):
     rng, covered = np.random.default_rng(0), []
     for _ in range(1500):
-        windows = (1 if same_windows else 5, 16)
-        theirs = np.broadcast_to(rng.lognormal(0, 0.3, windows), (5, 16))
-        noise = rng.normal(0, of_seeds, (5, 1)) + rng.normal(0, of_windows, windows) + rng.normal(0, 0.05, (5, 16))
+        windows = (1, shape[1]) if same_windows else shape
+        theirs = np.broadcast_to(rng.lognormal(0, 0.3, windows), shape)
+        noise = rng.normal(0, of_seeds, (shape[0], 1)) + rng.normal(0, of_windows, windows) + rng.normal(0, 0.05, shape)
         low, high = seeds.ratio(0.8 * theirs * (1 + noise), theirs, same_windows).interval
         covered.append(low <= 0.8 <= high)
     assert 0.93 <= np.mean(covered) <= 0.97
@@ -200,6 +212,27 @@ def test_a_failed_run_leaves_the_others_and_a_planned_one_is_marked(spec_path, t
     report = reading.read(tmp_path / "out")
     assert ([run["name"] for run in report["left_out"]], report["status"]) == (["seed-0"], "planned")
     assert "kl" not in report["groups"][0] and str(tmp_path) not in json.dumps(report)
+
+
+def test_a_study_done_in_parts_keeps_every_run_and_tells_like_named_files_apart(spec_path, tmp_path, in_process):
+    lines = ["c.budget.time = '1 s'", "c.study.runs = {'hf_with_a_name_as_long_as_a_key': {}, 'other': {}}"]
+    lines += ["c.study.sweep = {'data.calibration': ('en/train.txt', 'de/train.txt')}"]
+    command = with_study(spec_path, tmp_path, lines)
+    assert cli.main([*command, "--config.study.only=hf_with_a_name_as_long_as_a_key"]) == 0
+    assert [run["arm"] for run in reading.read(tmp_path / "out")["left_out"]] == ["other"] * 2
+    assert cli.main([*command, "--config.study.only=other"]) == 0
+    report = reading.read(tmp_path / "out")
+    assert [run["settings"]["data.calibration"] for run in report["runs"]] == ["train.txt", "train.txt (2)"] * 2
+    assert len(report["groups"]) == 4
+    assert cli.main([*command, "--config.study.only=other", "--config.seed=1"]) == 0
+    assert len(reading.read(tmp_path / "out")["runs"]) == 2
+
+
+def test_a_claim_between_runs_that_cannot_be_paired_is_refused(spec_path, tmp_path, capsys):
+    lines = ["c.study.runs = {'a': {}, 'b': {'evaluation.windows': 8}}"]
+    lines += ["c.study.claims = ({'name': 'n', 'run': 'a', 'against': 'b'},)"]
+    assert cli.main(with_study(spec_path, tmp_path, lines)) == 2
+    assert "cannot be tested" in capsys.readouterr().err
 
 
 def test_the_papers_claims_are_each_tested_and_fit_a_laptop(monkeypatch, capsys, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -35,6 +36,10 @@ class Folder:
             tables.write(path, self.tabulated)
         for name, run in self.runs.items():
             run.write(path / RUNS / name)
+        if self.runs and self.file == REPORT:
+            with zipfile.ZipFile(path / "reports.zip", "w", zipfile.ZIP_DEFLATED) as bundle:
+                for file in sorted(path.rglob(REPORT)):
+                    bundle.write(file, file.relative_to(path))
 
 
 def is_replication(path: Path) -> bool:

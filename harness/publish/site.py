@@ -90,4 +90,5 @@ def _entries(site: Path) -> list[Entry]:
 
 def _replications(site: Path) -> list[Replication]:
     paths = sorted(site.glob(f"{REPLICATIONS}/[!.]*/**/{replicate.REPLICATION}"))
-    return [Replication(path.parent.relative_to(site).as_posix(), replicate.read(path)) for path in paths]
+    found = (Replication(path.parent.relative_to(site).as_posix(), replicate.read(path)) for path in paths)
+    return list({reading.digest(one.document): one for one in found}.values())  # One may also be inside its study's.

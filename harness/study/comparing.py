@@ -1,7 +1,9 @@
 """A study's figures. They follow from its runs' reports alone, so that anyone can work them out again."""
 
 import dataclasses
+import functools
 import json
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -9,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from harness.evaluate import statistics
+from harness.quantities import format_size
 from harness.report import Section, own_claims, tasks
 from harness.spec import StudyClaim
 from harness.study import seeds
 
 _ARM = "study.runs"  # A named run counts as one more setting.
 _FEWEST_WINDOWS = 4
+_SIZES = ("budget.memory", "budget.cache", "hardware.memory", "hardware.bandwidth")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +41,16 @@ class _Group:
 def label(settings: Mapping[str, Any]) -> str:
     def shown(key: str, value: Any) -> str:
         text = "+".join(map(str, value)) or "none" if isinstance(value, list) else str(value)
+        if key in _SIZES and isinstance(value, int):
+            text = format_size(value)
         return text if key == _ARM else f"{key.rpartition('.')[2]} {text}"
 
     return ", ".join(shown(key, value) for key, value in settings.items()) or "all runs"
+
+
+def value_of(key: str, spec: Section) -> Any:
+    """In a report's spec."""
+    return functools.reduce(operator.getitem, key.split("."), spec)
 
 
 def settings(run: Section) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A study's plan: what its runs cost together, and how small a difference each of its tests could detect."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness import planning
@@ -11,15 +11,15 @@ from harness.plan import cost
 from harness.plan.machine import Machine
 from harness.quantities import GIB, format_duration, format_size
 from harness.report import Section, claims
-from harness.spec import Claim
-from harness.sweeps import Study
+from harness.spec import Claim, Spec, StudyClaim
+from harness.sweeps import Run, Study
 
 _LAPTOP = Machine(cores=4, host_memory=16 * GIB)
 
 
 def plans(study: Study, workspace_root: Path) -> dict[str, planning.Plan]:
     found = {}
-    for run in study.runs:
+    for run in study.picked:
         try:
             found[run.name] = planning.plan(run.spec).with_stored_rates(workspace_root)
         except InputError as error:
@@ -27,10 +27,14 @@ def plans(study: Study, workspace_root: Path) -> dict[str, planning.Plan]:
     return found
 
 
+def _is_doable(plan: planning.Plan) -> bool:
+    return plan.deployment.fits and not plan.cost.missing
+
+
 def section(study: Study, planned: Mapping[str, planning.Plan]) -> Section:
     """It has the keys of its largest run's plan, with the whole study's time, disk and evaluations."""
     runs = {name: plan.section for name, plan in planned.items()}
-    doable = [plan for plan in planned.values() if plan.deployment.fits and not plan.cost.missing]
+    doable = [plan for plan in planned.values() if _is_doable(plan)]
     checkpoints = {plan.spec.model.source: plan.cost.checkpoint_bytes for plan in doable}
     on_laptop = [dataclasses.replace(plan, machine=_LAPTOP).cost for plan in doable]
     return max(runs.values(), key=lambda run: (run["fits"], run["device_bytes"][0])) | {
@@ -43,7 +47,7 @@ def section(study: Study, planned: Mapping[str, planning.Plan]) -> Section:
             "host_bytes": max((one.host_bytes for one in on_laptop), default=0),
         },
         "runs": [{"name": name} | run for name, run in runs.items()],
-        "tests": [*_tests_of_runs(planned), *_tests_between_runs(study)],
+        "tests": [*_tests_of_runs(planned), *_tests_between_runs(study, planned)],
     }
 
 
@@ -59,7 +63,7 @@ def _on_windows(claim: str, run: str, count: int, unit: str = "windows") -> Sect
 def _tests_of_runs(planned: Mapping[str, planning.Plan]) -> Iterator[Section]:
     for run, plan in planned.items():
         spec, items = plan.spec, cost.task_items(plan.spec)
-        for claim in spec.claims if plan.deployment.fits and not plan.cost.missing else ():
+        for claim in spec.claims if _is_doable(plan) else ():
             name = claim.name if isinstance(claim, Claim) else claim
             metric = claim.metric if isinstance(claim, Claim) else _paper_metric(claim, plan)
             if metric in ("accuracy", "relative_accuracy") and items:
@@ -80,16 +84,28 @@ def _paper_metric(claim: str, plan: planning.Plan) -> str | None:
     return "accuracy" if figures["memory_cut"] >= claims.LEAST_CUT else None
 
 
-def _tests_between_runs(study: Study) -> Iterator[Section]:
+def _scored_on(spec: Spec) -> tuple[object, ...]:
+    """What two runs must share to be paired."""
+    text = spec.data.evaluation, spec.evaluation.window, spec.evaluation.windows
+    return spec.model.source, spec.model.revision, *text, spec.seed
+
+
+def _tests_between_runs(study: Study, planned: Mapping[str, planning.Plan]) -> Iterator[Section]:
+    def pairs(claim: StudyClaim, runs: Sequence[Run]) -> list[Spec]:
+        theirs = {_scored_on(run.spec) for run in runs if run.arm == claim.against}
+        return [run.spec for run in runs if run.arm == claim.run and _scored_on(run.spec) in theirs]
+
+    doable = [run for run in study.picked if _is_doable(planned[run.name])]
     for claim in study.claims:
-        ours, theirs = ([r.spec for r in study.runs if r.arm == arm] for arm in (claim.run, claim.against))
-        shared, runs = {s.seed for s in ours} & {s.seed for s in theirs}, f"{claim.run} against {claim.against}"
-        if not shared:
-            raise InputError(f"The study's claim {claim.name!r} cannot be tested. Give its two runs a seed in common.")
-        if len(shared) > 1:
-            yield _on_windows(claim.name, runs, len(shared), "seeds")
-        else:
-            yield _on_windows(claim.name, runs, ours[0].evaluation.windows)
+        if not pairs(claim, study.runs):
+            raise InputError(
+                f"The study's claim {claim.name!r} cannot be tested. Give its two runs the same model, evaluation "
+                "text, window and number of windows, and a seed in common."
+            )
+        if specs := pairs(claim, doable):
+            seeds = len({spec.seed for spec in specs})
+            sample = (seeds, "seeds") if seeds > 1 else (specs[0].evaluation.windows, "windows")
+            yield _on_windows(claim.name, f"{claim.run} against {claim.against}", *sample)
 
 
 def text(plan: Section) -> str:

@@ -1,9 +1,10 @@
 """Does a study's runs in turn, and writes its folder: `runs/NAME/`, `report.json`, `index.html` and `tables/`."""
 
+import collections
 import functools
 import json
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness import pipeline, planning, preflight, progress
@@ -25,12 +26,12 @@ def run(study: Study, out: Path, workspace_root: Path) -> Section:
     if not plan["fits"]:
         raise InputError(f"No run of the study fits. {summary.refusal(plan)}")
     progress.say(forecast.text(plan))
-    possible = {run.name: run.spec for run in study.runs if planned[run.name].deployment.fits}
+    possible = {run.name: run.spec for run in study.picked if planned[run.name].deployment.fits}
     if error := child.attempt(functools.partial(_check_inputs, possible, out, workspace_root)):
         raise error
     (out / RUNS).mkdir(parents=True, exist_ok=True)
     (out / _MARKER).write_text(f"{sections.FORMAT_VERSION}\n")
-    reports, errors = {}, {}
+    reports, errors = _finished_before(study, out), {}
     for number, (name, spec) in enumerate(possible.items(), 1):
         progress.say(f"\nRun {number} of {len(possible)}: {name}")
         if error := child.attempt(functools.partial(pipeline.run, spec, out / RUNS / name, workspace_root)):
@@ -38,8 +39,7 @@ def run(study: Study, out: Path, workspace_root: Path) -> Section:
             errors[name] = error
         else:
             reports[name] = reading.read(out / RUNS / name)
-    report = privacy.scrubbed(_report(study, plan, reports), study.runs[0].spec, (out, workspace_root))
-    _write(out, report)
+    _write(out, report := _report(study, _public_plan(study, plan, (out, workspace_root)), reports))
     if errors:
         kind = InputError if all(isinstance(error, InputError) for error in errors.values()) else FaultError
         causes = "".join(f"\n  {name}: {error}" for name, error in errors.items())
@@ -68,19 +68,51 @@ def _check_inputs(specs: Mapping[str, Spec], out: Path, workspace_root: Path) ->
             raise InputError(f"In the study's run {name}: {error}") from None
 
 
-def _entry(run: Run) -> Section:
-    public = sections.head(run.spec, "planned")["spec"]
-    settings = {key: functools.reduce(operator.getitem, key.split("."), public) for key in run.swept}
-    return {"name": run.name, "arm": run.arm, "about": run.about, "settings": settings}
+def _public(spec: Spec) -> Section:
+    return sections.head(spec, "planned")["spec"]
+
+
+def _finished_before(study: Study, out: Path) -> dict[str, Section]:
+    """Of the runs that are not picked, so that a study can be done in parts."""
+    present = (run for run in study.runs if not run.is_picked and (out / RUNS / run.name / REPORT).is_file())
+    found = ((run, reading.read(out / RUNS / run.name)) for run in present)
+    return {run.name: report for run, report in found if report["spec"] == _public(run.spec)}
+
+
+def _public_plan(study: Study, plan: Section, folders: Sequence[Path]) -> Section:
+    """Names of runs are left as they are: they hold nothing private, and links depend on them."""
+    each = zip(study.picked, plan["runs"], strict=True)
+    runs = [privacy.scrubbed(its, run.spec, folders) | {"name": run.name} for run, its in each]
+    return privacy.scrubbed(plan, study.picked[0].spec, folders) | {"runs": runs, "tests": plan["tests"]}
+
+
+def _entries(runs: Sequence[Run]) -> Iterator[Section]:
+    """A report names a file without its folder. Where that would make two values alike, the later gets a number."""
+    alike = collections.defaultdict[tuple[str, str], list[object]](list)
+    for run in runs:
+        public, settings = _public(run.spec), {}
+        for key in run.swept:
+            value, shown = operator.attrgetter(key)(run.spec), comparing.value_of(key, public)
+            if value not in (values := alike[key, str(shown)]):
+                values.append(value)
+            settings[key] = f"{shown} ({place + 1})" if (place := values.index(value)) else shown
+        yield {"name": run.name, "arm": run.arm, "about": run.about, "settings": settings}
+
+
+def _reason(plan: Section | None) -> str:
+    """An error's own message may name the user's files."""
+    if plan is None:
+        return "It has not been run: c.study.only picked others."
+    return "It failed." if plan["fits"] else summary.refusal(plan)
 
 
 def _report(study: Study, plan: Section, reports: Mapping[str, Section]) -> Section:
-    runs, left_out = [], []
-    for run, its_plan in zip(study.runs, plan["runs"], strict=True):
-        if run.name in reports:
-            runs.append(_entry(run) | {"report_sha256": reading.digest(reports[run.name])})
-        else:  # An error's message may name the user's files.
-            left_out.append(_entry(run) | {"reason": "It failed." if its_plan["fits"] else summary.refusal(its_plan)})
+    runs, left_out, plans = [], [], {run["name"]: run for run in plan["runs"]}
+    for entry in _entries(study.runs):
+        if entry["name"] in reports:
+            runs.append(entry | {"report_sha256": reading.digest(reports[entry["name"]])})
+        else:
+            left_out.append(entry | {"reason": _reason(plans.get(entry["name"]))})
     return {
         "format_version": sections.FORMAT_VERSION,
         "kind": "study",

@@ -23,7 +23,7 @@ def _spread(table: np.ndarray, same_windows: bool) -> tuple[float, float]:
     if not (variance := max(of_seeds + of_windows - noise, of_seeds, of_windows)):
         return 0.0, seeds - 1
     doubt = max(of_seeds, noise) ** 2 / (seeds - 1) + of_windows**2 / (windows - 1)
-    return float(np.sqrt(variance)), max(float(variance**2 / doubt), seeds - 1)
+    return float(np.sqrt(variance)), max(float(variance**2 / doubt), min(seeds, windows) - 1)
 
 
 def _around(value: float, table: np.ndarray, same_windows: bool) -> Finding:
