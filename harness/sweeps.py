@@ -74,7 +74,7 @@ def _arms(study: spec.Study) -> dict[str | None, dict[str, Any]]:
     for claim in study.claims:
         if claim.run == claim.against:
             raise InputError(f"The study's claim {claim.name!r} compares {claim.run!r} with itself. Name two runs.")
-    return {**named} if named else {None: {}}
+    return dict[str | None, dict[str, Any]](named.items()) or {None: {}}
 
 
 def _name(arm: str | None, point: Mapping[str, Any]) -> str:

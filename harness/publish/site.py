@@ -36,7 +36,7 @@ def publish(
         pages[path] = site / REPORTS / digest[:ID_LENGTH]
         if digest not in known:
             known[digest], new[pages[path]] = admission.report(path, found, FORMAT_VERSION, authors)
-    published = {one.sha256 for entry in known.values() for one in (entry, *entry.rows)}
+    published = {*known, *(row.sha256 for entry in known.values() for row in entry.rows)}
     for path in filter(admission.is_replication, paths):
         folder = admission.replication(path)
         if folder.document["report_sha256"] not in published:
