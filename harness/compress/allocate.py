@@ -57,9 +57,7 @@ def tied(solver: Solver, leaders: np.ndarray) -> Solver:
     group = np.unique(leaders, return_inverse=True)[1]
 
     def summed(table: np.ndarray) -> np.ndarray:
-        totals = np.zeros((*table.shape[:-2], group.max() + 1, table.shape[-1]), table.dtype)
-        np.add.at(totals, (..., group, slice(None)), table)
-        return totals
+        return np.stack([table[..., group == i, :].sum(-2) for i in range(group.max() + 1)], -2)
 
     def solve(losses: np.ndarray, costs: np.ndarray, budgets: np.ndarray) -> tuple[np.ndarray, float]:
         choice, gap = solver(summed(losses), summed(costs), budgets)

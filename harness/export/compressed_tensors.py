@@ -77,7 +77,7 @@ def export(folder: Path, destination: Path, report: card.Report | None = None) -
             tables, norm = model.ends()
             weights: dict[str, Any] = {**tables, "norm": norm}
             return {name: weights[tensor.holds[0]] for name, tensor in tensors.ends(arch).items()}
-        (matrices, vectors), values = model.block(layer), {}
+        (matrices, vectors), values = model.block(layer), dict[str, np.ndarray]()
         for name, tensor in tensors.block(arch, _layout(arch), layer).items():
             (ours,) = tensor.holds
             values |= _packed(name, next(matrices[ours])) if ours in matrices else {name: vectors[ours]}

@@ -84,7 +84,7 @@ def _add_rope(writer: gguf.GGUFWriter, arch: Architecture) -> dict[str, np.ndarr
 def _declare(writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: Scheme | None = None) -> None:
     """Without a scheme it is float32."""
     nbytes = kind.nbytes(math.prod(shape[:-1]), shape[-1]) if kind else 4 * math.prod(shape)
-    writer.add_tensor_info(name, shape, np.dtype(np.float32), nbytes, kind and _TYPES[kind.name])
+    writer.add_tensor_info(name, shape, np.dtype(np.float32), nbytes, getattr(_TYPES, kind.name) if kind else None)
 
 
 def _declare_blocks(writer: gguf.GGUFWriter, model: NativeModel) -> None:
