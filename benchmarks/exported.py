@@ -48,8 +48,10 @@ def in_llama_cpp(folder: Path, window: list[int]) -> torch.Tensor | None:
     """It takes text, so this is None if that gives other tokens: a window can begin or end within a character."""
     (folder / "text").write_bytes(tokenizer.decode(window, clean_up_tokenization_spaces=False).encode())
     files = ["--model", folder / "model.gguf", "--binary-file", folder / "text", "--output", folder / "logits"]
-    sizes = ["--ctx-size", str(2 * len(window)), "--threads", str(torch.get_num_threads()), "--no-warmup"]
-    subprocess.run([arguments.llama_cpp.resolve() / "llama-results", *files, *sizes], check=True, capture_output=True)
+    sizes = ["--ctx-size", str(2 * len(window)), "--threads", str(torch.get_num_threads())]
+    done = subprocess.run([arguments.llama_cpp.resolve() / "llama-results", *files, *sizes], capture_output=True)
+    if done.returncode:
+        sys.exit(f"llama-results failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
     found = {tensor.name: tensor.data for tensor in gguf.GGUFReader(folder / "logits").tensors}
     return torch.tensor(found["logits"]).reshape(len(window), -1) if found["tokens"].tolist() == window else None
 
@@ -70,6 +72,7 @@ with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         log_p, log_q = original(row[None]).logits[0, :-1].log_softmax(-1), logits[:-1].log_softmax(-1)
         kl = torch.linalg.vecdot(log_p.exp(), log_p - log_q).mean()
         scored[i] = kl.item(), torch.nn.functional.nll_loss(log_q, row[1:]).item()
+        print(f"Window {i}: KL {kl:.4f}, reported {report['quality']['windows']['kl'][i]:.4f}", file=sys.stderr)
 if not scored:
     sys.exit("No window could be scored.")
 
