@@ -37,7 +37,7 @@ def measure(spec: Spec, entries: Sequence[Entry], long: LongTexts | None, contex
     judge, reach = winner.compressed.job.judge, min(context, winner.model.arch.rope.context)
     contenders = [_contender(entry, spec.workload.batch, cache_capacity(context)) for entry in entries]
     if long and len(windows := long.evaluation.windows[:, :reach]):
-        codecs = [(its := entry.compressed.cache) and its.codec() for entry in entries]  # Without any fold.
+        codecs = [its.codec() if (its := entry.compressed.cache) else None for entry in entries]  # Without any fold.
         alone = _caches_alone(judge, contenders, codecs) if spec.evaluation.cache_alone else []
         found["long_context"] = _by_position(judge, windows, contenders, alone)
     if long and spec.retrieval_contexts:
