@@ -39,12 +39,10 @@ def of_measurements(report: Section, found: Section, replayed: bool) -> Iterator
         elif key in found:
             yield from compare(whole[key])
     if "experts" in found:
-        tokens = min(found["data"]["evaluation"]["tokens"], 4 * found["data"]["evaluation"]["window"])
-        missed = 1 - np.array(found["experts"]["routing_agreement_by_layer"])
-        allowed = tolerances.ROUTING + tolerances.accuracy(missed.max(), tokens)
-        yield whole["experts"]["routing_agreement_by_layer"].near(allowed)
+        yield from _experts(whole["experts"], found["data"]["evaluation"])
     if "cache" in found:
-        yield from (whole["cache"][key].within(share) for key in ("bytes", "planned_bytes", "unpacked_bytes"))
+        sizes = ("bytes", "planned_bytes", "unpacked_bytes", "context", "batch")
+        yield from (whole["cache"][key].within(share) for key in sizes)
         yield whole["cache"]["decoding"]["ratio"].shown()
     yield from _claims(whole["claims"], len(found["peers"]) == len(report["peers"]))
     yield from (whole["speed"][key].shown() for key in ("decode_tokens_per_second", "float32_ratio", "backend"))
@@ -67,6 +65,15 @@ def _quality(model: Pair, data: Section, same_bytes: bool) -> Iterator[Check]:
         yield windows["kl"].near(tolerances.kl(by_window, text["window"]))
         yield windows["loss"].near(tolerances.loss(by_window, text["window"]))
         yield windows["original_loss"].near(tolerances.ORIGINAL_LOSS)
+
+
+def _experts(experts: Pair, text: Section) -> Iterator[Check]:
+    missed, tokens = 1 - min(experts["routing_agreement_by_layer"].found), min(text["tokens"], 4 * text["window"])
+    allowed = tolerances.ROUTING + tolerances.accuracy(missed, tokens)
+    yield experts["routing_agreement_by_layer"].near(allowed)
+    yield experts["routing_agreement_interval"].near(2 * allowed)  # A report lacks the windows' scores for it.
+    if experts["coverage"].found:
+        yield experts["coverage"]["mean"].within(tolerances.ROUTING)
 
 
 def _tasks(tasks: Pair) -> Iterator[Check]:
@@ -99,7 +106,7 @@ def _changed_answers(answers: Pair, flips: float) -> Check:
 
 
 def _long_context(long: Pair, share: float) -> Iterator[Check]:
-    for key in ("window", "windows", "scored_positions"):
+    for key in ("window", "windows", "scored_positions", "bin_centres"):
         yield from long[key].same()
     windows, positions, bins = long["windows"].found, long["scored_positions"].found, len(long["bin_centres"].found)
     yield long["original_loss_by_bin"].near(tolerances.ORIGINAL_LOSS)
@@ -109,7 +116,7 @@ def _long_context(long: Pair, share: float) -> Iterator[Check]:
             by_bin, late = (
                 np.maximum(model[k].found, model["kl"].found) for k in ("kl_by_bin", "last_quarter_kl_by_window")
             )
-            yield model["total_bytes"].within(share)
+            yield from (model[key].within(share + 1e-9) for key in ("total_bytes", "bits_per_weight", "cache_bits"))
             yield model["kl"].near(tolerances.kl(model["kl"].found, windows * positions))
             yield model["last_quarter_kl"].near(tolerances.kl(model["last_quarter_kl"].found, windows * positions / 4))
             yield model["last_quarter_kl_by_window"].near(tolerances.kl(late, positions / 4))
@@ -162,7 +169,7 @@ def _predictions(whole: Pair) -> Iterator[Check]:
     yield _predicted(option["kl"] for option in options)
     sizes = (check for option in options for key in ("stored_bytes", "bytes_per_token") for check in option[key].same())
     yield from (check for check in sizes if not check.agrees)
-    yield _predicted(curve.column("kl") for curve in profile["predicted_curves"].parts())
+    yield _predicted(curve.column(key) for curve in profile["predicted_curves"].parts() for key in curve.found[0])
 
 
 def _search(whole: Pair) -> Iterator[Check]:

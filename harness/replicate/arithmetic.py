@@ -119,6 +119,10 @@ def _method(report: Section, winner: Design) -> Iterator[Check]:
             "routing_agreement": float(np.mean(experts["routing_agreement_by_layer"])),
         }
         yield from _part("experts", experts, found)
+        if coverage := experts["coverage"]:
+            tokens = np.array(coverage["tokens"])
+            counts = {"least": int(tokens.min()), "mean": float(tokens.mean()), "unreached": int((tokens == 0).sum())}
+            yield from _part("experts.coverage", coverage, counts)
 
 
 def _quality(report: Section, designs: dict[str, Design]) -> Iterator[Check]:
