@@ -24,7 +24,7 @@ def of_data(report: Section, data: Section) -> Iterator[Check]:
 def of_measurements(report: Section, found: Section, replayed: bool) -> Iterator[Check]:
     whole, share = Pair.of(report, found, "measured"), tolerances.REPLAYED_SIZE * replayed
     size, same_bytes = whole["size"], report["size"]["artifact_sha256"] == found["size"]["artifact_sha256"]
-    yield from _quality(whole["quality"], found["data"], same_bytes)
+    yield from _quality(whole["quality"], found["data"], same_bytes and "cache" not in found)
     yield size["bits_per_weight"].within(share + 1e-9)
     yield size["artifact_bytes"].within(share + tolerances.ARTIFACT_BYTES)
     yield from size["original_bytes"].same()
@@ -54,13 +54,17 @@ def of_measurements(report: Section, found: Section, replayed: bool) -> Iterator
 
 
 def _quality(model: Pair, data: Section, same_bytes: bool) -> Iterator[Check]:
-    """The very same weights are held to the narrow tolerance that only their scoring needs."""
+    """The very same weights are held to the narrow tolerance that only their scoring needs.
+
+    A packed cache is rounded anew in every scoring, so a model with one does not count as the same.
+    """
     for its, text in ((model, data["evaluation"]), (model["other"], data["other"])):
         kl, windows = its["kl"].found, its["windows"]
         by_window = np.maximum(windows["kl"].found, kl)  # A window that was lucky here need not have been there.
         narrow = tolerances.SAME_WEIGHTS * abs(kl) + tolerances.KL_FLOOR
         yield its["kl"].near(narrow if same_bytes else tolerances.kl(kl, text["tokens"]))
-        yield its["perplexity"].within(np.expm1(tolerances.loss(kl, text["tokens"])))
+        loss = tolerances.ORIGINAL_LOSS + narrow if same_bytes else tolerances.loss(kl, text["tokens"])
+        yield its["perplexity"].within(np.expm1(loss))
         yield its["original_perplexity"].within(tolerances.ORIGINAL_LOSS)
         yield windows["kl"].near(tolerances.kl(by_window, text["window"]))
         yield windows["loss"].near(tolerances.loss(by_window, text["window"]))

@@ -1,7 +1,7 @@
 """How far a replica's figure may be from the report's. docs/replicate.md has the variation that these come from.
 
-Rounding to a few bits is chaotic: one sum in another order flips a code, and feedback spreads that to the rest. So a
-rebuilt model is another draw of the same method, and its figures differ by a little in all, and by the luck of each
+Rounding to a few bits is chaotic: one sum in another order can flip a code, and feedback spreads that. At worst a
+rebuilt model is another draw of the same method, whose figures differ by a little in all, and by the luck of each
 token. Every tolerance rests on what the replica found and on how much it scored, and never on a reported figure.
 """
 
