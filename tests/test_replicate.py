@@ -303,7 +303,7 @@ def test_a_planned_report_is_planned_again(attempt, tmp_path):
 
 
 def test_a_study_is_replicated_run_by_run(report, attempt, tmp_path):
-    runs = [{"name": "a", "arm": None, "about": None, "settings": {}, "report_sha256": reading.digest(report)}]
+    runs = [{"name": "a", "arm": None, "about": None, "settings": {"seed": 0}, "report_sha256": reading.digest(report)}]
     study = {"format_version": 1, "kind": "study", "declared": [], "runs": runs}
     study |= comparing.figures(runs, [], {"a": report})
     (its := tmp_path / "runs" / "a" / "report.json").parent.mkdir(parents=True)
@@ -311,6 +311,7 @@ def test_a_study_is_replicated_run_by_run(report, attempt, tmp_path):
     assert attempt(study)[1]["runs[a]"]["agrees"]
     assert replicate.read(tmp_path / "out" / "runs" / "a")["report_sha256"] == reading.digest(report)
     assert differing(attempt(edited(study, "groups.0.kl", nudged))[1]) == ["groups[all runs].kl"]
+    assert differing(attempt(edited(study, "runs.0.settings.seed", 5))[1]) == ["runs[a].settings.seed"]
     its.write_text(json.dumps(edited(report, "notes", ["Another note."])))
     assert differing(attempt(study)[1]) == ["runs[a].report_sha256"]
     assert not (tmp_path / "out" / "runs" / "a" / "replication.json").exists()

@@ -50,7 +50,13 @@ def of_planned(published: Published, made: Plan) -> list[Check]:
 def of_study(study: Section, reports: dict[str, Section]) -> list[Check]:
     declared = [StudyClaim.model_validate(claim) for claim in study["declared"]]
     whole = Pair.of(study, comparing.figures(study["runs"], declared, reports), "arithmetic")
-    return [check for part in whole.parts() for check in part.same()]
+    labels = (
+        Pair(comparing.unnumbered(value, its), its, "arithmetic", f"runs[{run['name']}].settings.{key}")
+        for run in study["runs"]
+        for key, value in run["settings"].items()
+        for its in [comparing.value_of(key, reports[run["name"]]["spec"])]
+    )
+    return [check for part in (*whole.parts(), *labels) for check in part.same()]
 
 
 def of_measured(published: Published, made: Plan) -> list[Check]:

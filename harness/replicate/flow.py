@@ -156,6 +156,11 @@ def _of_study(published: Published, out: Path, options: Options) -> Section:
     study, checks, reports = published.report, list[Check](), dict[str, Section]()
     paths = {run["name"]: published.path.parent / RUNS / run["name"] for run in study["runs"]}
     for run, (name, path) in zip(study["runs"], paths.items(), strict=True):
+        if not (path / REPORT).is_file():
+            raise InputError(
+                f"A study needs its runs' reports beside its own, and there is no {path / REPORT}. On a published "
+                "site, the study's reports.zip has them all."
+            )
         if reading.is_study(report := reading.read(path)):
             raise InputError(f"{path} holds a study, and a study's runs cannot be studies.")
         checks += Pair(run.get("report_sha256"), reading.digest(report), "inputs", f"runs[{name}].report_sha256").same()
@@ -163,6 +168,8 @@ def _of_study(published: Published, out: Path, options: Options) -> Section:
     if all(check.agrees for check in checks):
         with examining(published.path):
             checks += arithmetic.of_study(study, reports)
+        for name, path in paths.items():  # So that the last run's missing input shows before the first is rebuilt.
+            Published(path / REPORT, reports[name]).spec_here(options.overrides, replay=False)
     for stale in out.glob(f"{RUNS}/*/{_MARKER}"):
         _claim(stale.parent)
     notes = [] if all(check.agrees for check in checks) else ["No run was replicated, as the study's report differs."]

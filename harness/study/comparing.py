@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -51,6 +52,11 @@ def label(settings: Mapping[str, Any]) -> str:
 def value_of(key: str, spec: Section) -> Any:
     """In a report's spec."""
     return functools.reduce(operator.getitem, key.split("."), spec)
+
+
+def unnumbered(setting: Any, value: Any) -> Any:
+    """A setting as its run's spec has it, if it is that `value` with the number that tells like-named files apart."""
+    return value if re.fullmatch(rf"{re.escape(str(value))} \(\d+\)", str(setting)) else setting
 
 
 def settings(run: Section) -> dict[str, Any]:
