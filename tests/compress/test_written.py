@@ -136,7 +136,7 @@ def designed():
     proxy = types.SimpleNamespace(
         profile=types.SimpleNamespace(arch=arch, sensitivity=sensitivity, experts=None, growth=None),
         losses=lambda recipe, variant: sensitivity[..., :1] * 4.0 ** -np.array(kernels.WIDTHS),
-        table_losses=lambda: {16: 0.0} | {bits: 4.0**-bits for bits in kernels.WIDTHS},
+        table_losses=lambda _: {16: 0.0} | {bits: 4.0**-bits for bits in kernels.WIDTHS},
     )
 
     def make(prior, bits=4, **others):
