@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -12,6 +13,8 @@ from harness.models.checkpoint import Checkpoint
 from harness.plan import local
 from harness.workspace import store
 
+SLOW = ["test_run", "test_large", "test_sweep", "test_experts", "test_claims", "test_replicate", "test_triton_compile"]
+SLOW += ["test_devices", "test_full_size", "test_cluster", "test_targets", "test_search", "test_llm", "test_matmul"]
 SPEC = """
 from harness import spec
 
@@ -50,6 +53,14 @@ def pytest_configure(config):
     if local.threads() == 1:  # XLA has a thread for each device at least, and its sums depend on their number.
         os.environ["PJRT_NPROC"] = "2"
     local.start_jax()
+    gc.set_threshold(
+        100_000, 50, 100
+    )  # Traced programs pile up by the million, and each full collection reads them all.
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take whole files, in this order. With the slow ones first, they finish together."""
+    items.sort(key=lambda item: SLOW.index(item.path.stem) if item.path.stem in SLOW else len(SLOW))
 
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)

@@ -336,3 +336,9 @@ def test_the_record_holds_only_text_that_the_model_wrote(report):
     assert sum(len(base64.b64decode(window)) for window in written["windows"]) == 2 * generated_tokens
     wide = np.array([[0, 151_935], [65_536, 7]], np.int32)
     np.testing.assert_array_equal(Written.model_validate(Written.of(wide).section()).tokens(), wide)
+
+
+@pytest.mark.parametrize("name", ["qwen235b_dualA100", "qwen235b_singleA100", "qwen235b_dualA100_vllm"])
+def test_the_shipped_plans_are_current(name, tmp_path):
+    report = Path(__file__).parents[1] / "reports" / name
+    assert cli.main(["replicate", str(report), "--out", str(tmp_path / "out"), "--workspace", str(tmp_path / "w")]) == 0

@@ -30,6 +30,19 @@ def with_study(spec_path, folder, lines):
     return ["run", str(folder / "study.py"), "--out", str(folder / "out"), "--workspace", str(folder / "workspace")]
 
 
+@pytest.fixture
+def in_process(monkeypatch):
+    """A process for each run would trace every program again."""
+
+    def attempt(work):
+        try:
+            work()
+        except (InputError, FaultError) as error:
+            return error
+
+    monkeypatch.setattr(child, "attempt", attempt)
+
+
 def test_named_runs_are_made_at_every_point_of_the_sweep(tmp_path):
     lines = (
         "c.study.sweep = {'budget.bits_per_weight': (3, 4.5), 'data.calibration': ['private/a b.txt']}\n"
@@ -150,12 +163,15 @@ def test_accuracy_is_paired_on_the_items_that_both_runs_answered():
     assert "accuracy" in [table.name for table in page.tabulated(found)]
 
 
-def test_a_process_that_dies_is_a_failure():
+def test_a_child_passes_its_error_on_and_one_that_dies_is_a_failure(spec_path, tmp_path):
+    assert child.attempt(functools.partial(spec_file.load(Path(spec_path)).model_dump)) is None
+    error = child.attempt(functools.partial(spec_file.load, tmp_path / "absent.py"))
+    assert isinstance(error, InputError) and "no spec file" in str(error)
     error = child.attempt(functools.partial(os._exit, 9))
     assert isinstance(error, FaultError) and "status 9" in str(error)
 
 
-def test_a_study_is_run_compared_and_published(spec_path, tmp_path, capfd):
+def test_a_study_is_run_compared_and_published(spec_path, tmp_path, capfd, in_process):
     about = "c.study.about = '<b>ours</b>'"
     lines = ["c.search.start = 'gptq-by-profile'", "c.study.sweep = {'budget.bits_per_weight': (4.3, 6.0, 0.5)}", about]
     assert cli.main(with_study(spec_path, tmp_path, lines)) == 0
@@ -176,17 +192,6 @@ def test_a_study_is_run_compared_and_published(spec_path, tmp_path, capfd):
     (out / "runs" / report["runs"][0]["name"] / "report.json").write_text(json.dumps(small))
     assert cli.main(["publish", str(out), "--site", str(tmp_path / "other")]) == 2
     assert "not the report that its study names" in capfd.readouterr().err
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    def attempt(work):
-        try:
-            work()
-        except (InputError, FaultError) as error:
-            return error
-
-    monkeypatch.setattr(child, "attempt", attempt)
 
 
 def test_the_last_runs_bad_input_is_found_before_the_first_run(spec_path, tmp_path, capsys, in_process):
