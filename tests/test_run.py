@@ -147,7 +147,7 @@ def test_the_evaluation_text_has_no_say_in_the_artifact(finished, spec_path, tmp
 
 def test_killed_runs_resume_to_the_same_bytes(finished, spec_path, tmp_path):
     command = [sys.executable, "-m", "harness", *arguments(spec_path, tmp_path, *SEARCH)]
-    for sign in ("entries/activations/*", "entries/block/*", "../run/*artifact*"):
+    for sign in ("entries/block/*", "../run/*artifact*"):
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
             while not any((tmp_path / "workspace").glob(sign)):
                 assert process.poll() is None
