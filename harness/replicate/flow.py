@@ -37,8 +37,7 @@ def replicate(path: Path, out: Path, options: Options) -> Section:
     report = reading.read(path)
     published = Published(path / REPORT if path.is_dir() else path, report)
     preflight.check_folders(out, options.workspace)
-    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / _MARKER).is_file())):
-        raise InputError(f"{out} holds something that is not a replication. Name a new or empty folder in --out.")
+    folder.check_marked(out, _MARKER, "replication")
     if (out / REPLICATION).exists():
         reading.document(out, REPLICATION, result.FORMAT_VERSION)  # Refuses a newer one.
     made = _of_study(published, out, options) if reading.is_study(report) else _of_run(published, out, options)

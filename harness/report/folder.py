@@ -14,10 +14,15 @@ ARTIFACT = "artifact"
 _MARKER = ".harness-run"
 
 
+def check_marked(out: Path, marker: str, kind: str) -> None:
+    """Raises unless the folder is absent, empty, or has the file that marks it as of this kind."""
+    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / marker).is_file())):
+        raise InputError(f"{out} holds something that is not a {kind}. Name a new or empty folder in --out.")
+
+
 def check(out: Path, *, planned: bool) -> None:
     """Raises unless the run may write here."""
-    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / _MARKER).is_file())):
-        raise InputError(f"{out} holds something that is not a run. Name a new or empty folder in --out.")
+    check_marked(out, _MARKER, "run")
     if (out / _MARKER).exists() and (version := (out / _MARKER).read_text().strip()) not in ("", str(FORMAT_VERSION)):
         raise InputError(f"{out} holds a run of format version {version}. Upgrade harness, or name another --out.")
     if planned and (out / ARTIFACT).exists():

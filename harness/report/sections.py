@@ -33,7 +33,7 @@ def head(spec: Spec, status: str) -> Section:
     return {
         "format_version": FORMAT_VERSION,
         "status": status,
-        "spec": _public(spec),
+        "spec": public(spec),
         "claims": claims.untested(spec.claims),
         "environment": record.environment(),
     }
@@ -50,7 +50,7 @@ def planned(spec: Spec, plan: Section, cost: Cost) -> Section:
     }
 
 
-def _public(spec: Spec) -> Section:
+def public(spec: Spec) -> Section:
     """The resolved spec, without the user's folders or servers."""
     plain = spec.model_dump(mode="json")
     for key in ("calibration", "evaluation", "other", "long"):

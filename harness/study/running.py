@@ -48,12 +48,10 @@ def run(study: Study, out: Path, workspace_root: Path) -> Section:
 
 
 def _check(out: Path, workspace_root: Path) -> None:
-    if out.exists() and (not out.is_dir() or (any(out.iterdir()) and not (out / _MARKER).is_file())):
-        raise InputError(f"{out} holds something that is not a study. Name a new or empty folder in --out.")
+    folder.check_marked(out, _MARKER, "study")
     if (out / REPORT).exists():
         reading.read(out)  # It refuses a newer format.
-    if out.resolve().is_relative_to(workspace_root.resolve()) or workspace_root.resolve().is_relative_to(out.resolve()):
-        raise InputError("--out and --workspace must be separate folders, with neither inside the other.")
+    preflight.check_folders(out, workspace_root)
 
 
 def _check_inputs(specs: Mapping[str, Spec], out: Path, workspace_root: Path) -> None:
@@ -68,15 +66,11 @@ def _check_inputs(specs: Mapping[str, Spec], out: Path, workspace_root: Path) ->
             raise InputError(f"In the study's run {name}: {error}") from None
 
 
-def _public(spec: Spec) -> Section:
-    return sections.head(spec, "planned")["spec"]
-
-
 def _finished_before(study: Study, out: Path) -> dict[str, Section]:
     """Of the runs that are not picked, so that a study can be done in parts."""
     present = (run for run in study.runs if not run.is_picked and (out / RUNS / run.name / REPORT).is_file())
     found = ((run, reading.read(out / RUNS / run.name)) for run in present)
-    return {run.name: report for run, report in found if report["spec"] == _public(run.spec)}
+    return {run.name: report for run, report in found if report["spec"] == sections.public(run.spec)}
 
 
 def _public_plan(study: Study, plan: Section, folders: Sequence[Path]) -> Section:
@@ -90,7 +84,7 @@ def _entries(runs: Sequence[Run]) -> Iterator[Section]:
     """A report names a file without its folder. Where that would make two values alike, the later gets a number."""
     alike = collections.defaultdict[tuple[str, str], list[object]](list)
     for run in runs:
-        public, settings = _public(run.spec), {}
+        public, settings = sections.public(run.spec), {}
         for key in run.swept:
             value, shown = operator.attrgetter(key)(run.spec), comparing.value_of(key, public)
             if value not in (values := alike[key, str(shown)]):
