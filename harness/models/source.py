@@ -9,6 +9,7 @@ import huggingface_hub.utils
 from huggingface_hub import errors as hub_errors
 
 from harness.errors import InputError
+from harness.models import hub
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -95,18 +96,5 @@ def _small_files(source: str, revision: str | None, names: list[str]) -> Path:
 def _download(source: str, revision: str | None, names: list[str]) -> Path:
     if is_local(source):
         return Path(source).expanduser()
-    try:
+    with hub.errors_named(source, "model", revision):
         return Path(str(huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=names)))
-    except hub_errors.HFValidationError:
-        raise InputError(f"The model {source!r} is neither a folder nor a hub id such as 'owner/name'.") from None
-    except hub_errors.GatedRepoError:
-        raise InputError(f"{source} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
-    except hub_errors.RevisionNotFoundError:
-        raise InputError(f"{source} has no revision {revision!r}. Correct c.model.revision.") from None
-    except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
-        raise InputError(
-            f"{source!r} is not a folder, and the hub did not give it ({str(error).splitlines()[0]}). "
-            "Check the name and the network; for a private model, run `hf auth login`."
-        ) from None
-    except Exception as error:  # The hub client lets its HTTP library's errors through.
-        raise OSError(f"the download of {source} failed ({error})") from None
