@@ -10,7 +10,8 @@ import threading
 import urllib.parse
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.constants
+import huggingface_hub.hf_api
 import pytest
 
 _API = re.compile(r"/api/(?P<kind>model|dataset)s/(?P<name>[^/]+/[^/]+)(/(?P<verb>revision|tree)/(?P<revision>[^/]+))?")
@@ -52,7 +53,7 @@ class Hub:
             return self.status or 404, {}, b""
         repository = self._repositories.get((asked["kind"] or "model", asked["name"]))
         if repository is None or repository.access == "private":
-            return 401, {"X-Error-Message": "Invalid username or password."}, b""
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
         if repository.access == "gated" and asked["verb"] == "resolve":
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         revision = urllib.parse.unquote(asked["revision"] or "main")
