@@ -142,6 +142,8 @@ def test_a_time_budget_is_shared_between_tuning_swaps_and_search(llama, share):
 
 def test_devices(llama):
     assert devices.find("A100 80GB") is devices.CATALOGUE["a100-80gb"]
+    assert devices.nearest("NVIDIA A100 80GB PCIe", 80 * GIB) is devices.CATALOGUE["a100-80gb"]
+    assert devices.nearest("NVIDIA RTX A1000", 8 * GIB) is None
     own = plan(llama, {"hardware.device": "mine", "hardware.memory": "48 GiB", "hardware.bandwidth": "900 GB/s"})
     assert own["capacity_bytes"] == 48 * GIB
     with pytest.raises(InputError, match="Did you mean 'h100'"):

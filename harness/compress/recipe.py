@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from harness.compress import alignment
 from harness.compress.operators import (
     OPERATORS,
     AnyOperator,
@@ -188,7 +187,7 @@ class Recipe(pydantic.BaseModel):
         if arch.shards == 1:
             return steps
         aligned = partition(arch, arch.shards).cuts[matrix].aligned(steps.format(WIDTHS[0]))
-        return Steps.of(alignment.narrowed(steps.root, aligned))
+        return Steps.of(step.narrowed(aligned) for step in steps.root)
 
     @property
     def variants(self) -> tuple[Variant, ...]:

@@ -140,10 +140,11 @@ _OBJECTIVES = (
     rf"|(?P<size>{_LEAST} (?:size|memory)|smallest|as (?:small|tiny) as (?:possible|you can)))"
 )
 # Cards that the catalogue lacks are matched too, or they would pass for names and be ignored.
-_CARD = (
-    r"(?:[ahvb][1-9]00|a[1-4]0g?|a[456]000|l40s?|l4|t4|mi[23][05]0x?|(?:rtx|gtx)[ -]?a?[0-9]{4}|[345]0[6-9]0(?! ?tok))"
-    r"(?:[ -]?(?:ti|super|nvl|pcie))?"
+_OTHER_CARDS = (
+    r"[ahvb][1-9]00|a[1-4]0g?|a[456]000|l40s?|l4|t4|mi[23][05]0x?|(?:rtx|gtx)[ -]?a?[0-9]{4}|[345]0[6-9]0(?! ?tok)"
 )
+_KNOWN_CARDS = "|".join(sorted((device.pattern for device in devices.CATALOGUE.values()), key=len, reverse=True))
+_CARD = rf"(?:{_KNOWN_CARDS}|{_OTHER_CARDS})(?:[ -]?(?:ti|super|nvl|pcie))?"
 _DEVICE = (
     rf"(?:(?P<count>[0-9]{{1,6}}|{_WORD})(?: ?[x\u00d7] ?| ))?(?:(?P<before>[0-9]{{1,3}}) ?gi?b )?"
     rf"(?:nvidia )?(?:geforce )?(?P<card>{_CARD})s?(?:[ -]sxm[45]?)?(?: gpus?| cards?)?"

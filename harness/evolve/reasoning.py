@@ -2,7 +2,8 @@
 
 The published edges say what share of each fault an operator cures. That gives every edit an expected gain, and a
 spread. Each trial of the edit then records its surprise, in spreads, and the surprises so far shift the next
-prediction, each by how like the present case its own was. Being in spreads, they carry over to other models.
+prediction, each by how like the present case its own was. Being in spreads, they carry over to other models. An
+operator that has no node starts with no expected gain and a wide spread.
 """
 
 import collections
@@ -29,6 +30,7 @@ _MOST_PRECEDENTS = 3  # up to this many.
 _UNMET = 0.2  # What is left of a cure when the operator lacks one that it needs.
 _CONFLICT = 0.05
 _NOISE = 0.008  # Of the proxy, in a class's log KL.
+_UNKNOWN_SPREAD = 0.05
 _TRIAL_WEIGHT = 6.0  # One trial in the very same case counts this many times as much as the published edges.
 _UNLEARNABLE = 0.05  # The share of an edit's variance that no other case tells of.
 _SAME_WAY = 0.1  # The weight of a trial that turned the same setting the same way, between other values.
@@ -57,6 +59,9 @@ class Reasoner:
             if effect.link.measured is not None:
                 self._effects[effect.link.edit].append(effect)
                 self._turns[effect.link.operator, effect.link.direction] += [effect] * bool(effect.link.direction)
+
+    def knows(self, node: str) -> bool:
+        return node in self.knowledge.operators
 
     def remedies(self, fault: str) -> list[str]:
         """The operators on a path from a fault that a search can use, the strongest first."""
@@ -126,7 +131,7 @@ class Reasoner:
         cures = self._cures[node] or self._cures[edit.node]
         fault = max((f for f in faults if f in cures), key=lambda f: left[f] * cures[f], default=None)
         severity = left[fault] if fault else 0.0
-        spread = _NOISE + 0.5 * abs(published) + 0.08 * severity
+        spread = _NOISE + 0.5 * abs(published) + 0.08 * severity + _UNKNOWN_SPREAD * (not self.knows(node))
         trials, surprise, weight = self._evidence(edit, node, subgoal, beside)
         precedents = self._precedents.get((node, fault or "")) or self._precedents.get((edit.operator, fault or ""))
         return Link(

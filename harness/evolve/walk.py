@@ -105,7 +105,7 @@ class _Walk:
         return {edit.knob: edit.after for edit, gain in zip(move, draws, strict=True) if gain > 0}
 
     def _options(self, tensors: str, base: Member, steps: Steps) -> list[_Option]:
-        """The moves that lie on a path from one of the base's faults."""
+        """The moves that lie on a path from one of the base's faults, and those of which the graph knows nothing."""
         reasoner, doctor = self.view.reasoner, self.view.doctor
         faults, formulas = doctor.faults(base, tensors), {op: list(known) for op, known in reasoner.formulas.items()}
         for_speed = {name for fault in doctor.of_speed(base, tensors) for name in reasoner.remedies(fault)}
@@ -113,7 +113,7 @@ class _Walk:
         for move in self.view.reviewer.moves(self.parent.recipe, tensors, steps, formulas):
             move = (*reasoner.lacking(steps, move[0]), *move)
             links = reasoner.chain(tensors, base.number, steps.root, move, faults)
-            if any(link.fault or link.trials or link.operator in for_speed for link in links):
+            if any(x.fault or x.trials or x.operator in for_speed or not reasoner.knows(x.operator) for x in links):
                 found.append(_Option(move, edits.apply(steps, move), links))
         return [option for option in found if self._allows(tensors, option.steps)]
 

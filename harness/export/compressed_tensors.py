@@ -23,7 +23,7 @@ _ROUTERS = r"re:.*\.(gate|router|router\.layer)$"
 def _layout(arch: Architecture) -> MlpLayout:
     """Each expert's matrices must be tensors of their own. Granite's are not, so they get vLLM's usual names."""
     published = FAMILIES[arch.family].layouts[0]
-    if not arch.experts or any("{e}" in name for name in published):
+    if not FAMILIES[arch.family].stacks_experts:
         return published
     router = next(name for name, holds in published.items() if holds == ("router",))
     module = router.partition(".")[0]

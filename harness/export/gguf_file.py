@@ -14,12 +14,12 @@ from harness.export import card, destination, ggml_blocks
 from harness.export.gguf_tokenizer import Vocabulary
 from harness.export.native import Coded, NativeModel
 from harness.models.architecture import MLP, Architecture
+from harness.models.families import FAMILIES, Gguf
 from harness.plan.runtimes import RUNTIMES, Scheme
 
 _RUNTIME = RUNTIMES["llama.cpp"]
 _FILE = "model.gguf"
 _TYPES = gguf.GGMLQuantizationType
-_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}  # The rest have their own names.
 _NAMES = {
     **{"embedding": "token_embd", "head": "output", "norm": "output_norm"},
     **{name: f"attn_{name}" for name in ("q", "k", "v", "q_norm", "k_norm")},
@@ -29,6 +29,12 @@ _NAMES = {
 _FILE_TYPES = {"Q3_K": "Q3_K_S"}
 
 
+def _runs_as(arch: Architecture) -> Gguf:
+    found = FAMILIES[arch.family].gguf
+    assert found  # The plan refuses this target for any other family.
+    return found
+
+
 def _name(arch: Architecture, ours: str, layer: int | None = None) -> str:
     matrix = ours.removesuffix("_bias")
     name = _NAMES[matrix] + "_exps" * (bool(arch.experts) and matrix in MLP)
@@ -36,8 +42,8 @@ def _name(arch: Architecture, ours: str, layer: int | None = None) -> str:
 
 
 def _paired(arch: Architecture, ours: str, rows: np.ndarray) -> np.ndarray:
-    """Outside Qwen, llama.cpp's RoPE turns neighbouring channels of a head, where ours turns its halves."""
-    if arch.family.startswith("qwen") or ours.removesuffix("_bias") not in ("q", "k"):
+    """In most architectures, llama.cpp's RoPE turns neighbouring channels of a head, where ours turns its halves."""
+    if _runs_as(arch).turns_halves or ours.removesuffix("_bias") not in ("q", "k"):
         return rows
     return rows.reshape(-1, 2, arch.head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
@@ -57,7 +63,7 @@ def _add_shape(writer: gguf.GGUFWriter, arch: Architecture) -> None:
         writer.add_expert_count(arch.experts)
         writer.add_expert_used_count(arch.active_experts)
         writer.add_expert_feed_forward_length(arch.mlp)
-    if arch.family == "granitemoe":
+    if "residual_multiplier" in FAMILIES[arch.family].defaults:
         writer.add_attention_scale(arch.attention_scale)
         writer.add_embedding_scale(arch.embedding_scale)
         writer.add_residual_scale(arch.residual_scale)
@@ -125,7 +131,7 @@ def _add_ends(writer: gguf.GGUFWriter, model: NativeModel, others: dict[str, np.
 def _write(path: Path, model: NativeModel, vocabulary: Vocabulary, title: str) -> None:
     arch, counts = model.arch, model.weights_by_scheme
     commonest = max(counts, key=counts.__getitem__)
-    with contextlib.closing(gguf.GGUFWriter(path, _ARCHITECTURES.get(arch.family, arch.family))) as writer:
+    with contextlib.closing(gguf.GGUFWriter(path, _runs_as(arch).name)) as writer:
         writer.add_name(title)
         writer.add_quantized_by("harness")
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 # A checkpoint's tensor, named from its layer, and the weights of ours that it holds, joined along
 # their rows. `{e}` stands for an expert's number; without it, a tensor holds all the experts.
@@ -32,6 +32,15 @@ def _fused(module: str, router: str) -> MlpLayout:
     }
 
 
+@dataclasses.dataclass(frozen=True)
+class Gguf:
+    """The architecture as which llama.cpp runs a family."""
+
+    name: str
+    turns_halves: bool = False  # Whether its RoPE pairs channels as ours does. Otherwise it pairs neighbours.
+    lacks: tuple[Literal["o's bias", "head_dim", "llama3 RoPE"], ...] = ()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
     # The optional config keys that this family obeys, each with the default that transformers gives it.
@@ -42,18 +51,33 @@ class Family:
     qk_norm: bool = False
     qkv_bias: bool = False
     sliding: Literal["never", "every layer", "by layer type"] = "never"
+    gguf: Gguf | None = None  # Without one, llama.cpp cannot be the target.
+
+    @property
+    def stacks_experts(self) -> bool:
+        """Whether its published checkpoints hold all of a matrix's experts in one tensor."""
+        return self.experts and not any("{e}" in name for name in self.layouts[0])
 
 
 _QWEN = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
 _QWEN_DENSE = _QWEN | {"num_key_value_heads": 32, "max_window_layers": 28, "layer_types": None}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_QWEN_LACKS: Final = ("o's bias", "llama3 RoPE")
 
 FAMILIES: Mapping[str, Family] = {
-    "llama": Family(defaults={"attention_bias": False, "mlp_bias": False}),
-    "mistral": Family(defaults=_MISTRAL | {"sliding_window": 4096}, sliding="every layer"),
-    "qwen2": Family(defaults=_QWEN_DENSE, qkv_bias=True, sliding="by layer type"),
+    "llama": Family(defaults={"attention_bias": False, "mlp_bias": False}, gguf=Gguf("llama")),
+    "mistral": Family(defaults=_MISTRAL | {"sliding_window": 4096}, sliding="every layer", gguf=Gguf("llama")),
+    "qwen2": Family(
+        defaults=_QWEN_DENSE,
+        qkv_bias=True,
+        sliding="by layer type",
+        gguf=Gguf("qwen2", turns_halves=True, lacks=(*_QWEN_LACKS, "head_dim")),
+    ),
     "qwen3": Family(
-        defaults=_QWEN_DENSE | {"head_dim": 128, "attention_bias": False}, qk_norm=True, sliding="by layer type"
+        defaults=_QWEN_DENSE | {"head_dim": 128, "attention_bias": False},
+        qk_norm=True,
+        sliding="by layer type",
+        gguf=Gguf("qwen3", turns_halves=True, lacks=_QWEN_LACKS),
     ),
     "qwen3_moe": Family(
         defaults=_QWEN
@@ -64,6 +88,7 @@ FAMILIES: Mapping[str, Family] = {
         experts=True,
         qk_norm=True,
         sliding="every layer",
+        gguf=Gguf("qwen3moe", turns_halves=True, lacks=_QWEN_LACKS),
     ),
     "mixtral": Family(
         defaults=_MISTRAL
@@ -72,12 +97,14 @@ FAMILIES: Mapping[str, Family] = {
         layouts=(_MIXTRAL_EXPERTS, _fused("mlp", "gate")),
         experts=True,
         sliding="every layer",
+        gguf=Gguf("llama"),
     ),
     "granitemoe": Family(
         defaults={"attention_bias": False, "num_local_experts": 8, "num_experts_per_tok": 2}
         | {"embedding_multiplier": 1.0, "residual_multiplier": 1.0, "attention_multiplier": 1.0, "logits_scaling": 1.0},
         layouts=(_GRANITE_EXPERTS, _fused("block_sparse_moe", "router")),
         experts=True,
+        gguf=Gguf("granitemoe"),
     ),
 }
 

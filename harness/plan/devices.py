@@ -1,6 +1,7 @@
 """The device catalogue. A new device is one line of `CATALOGUE`."""
 
 import dataclasses
+import re
 
 from harness.quantities import GIB, MIB
 
@@ -19,6 +20,11 @@ class Device:
     def overhead(self) -> int:
         """An allowance for the runtime: Python, JAX and compiled code, or the CUDA context and XLA's buffers."""
         return GPU_OVERHEAD if self.is_gpu else 600 * MIB
+
+    @property
+    def pattern(self) -> str:
+        """Matches its name as people and drivers write it, without the size that may end it."""
+        return "[ -]?".join(map(re.escape, re.sub(r"-\d+gb$", "", self.name).split("-")))
 
 
 CATALOGUE = {
@@ -47,10 +53,6 @@ def find(name: str) -> Device | None:
 
 
 def nearest(product: str, memory: int) -> Device | None:
-    """The entry for a product name such as "NVIDIA A100-SXM4-80GB"."""
-    models = [
-        d
-        for d in CATALOGUE.values()
-        if _letters(d.name.removesuffix("-40gb").removesuffix("-80gb")) in _letters(product)
-    ]
+    """The entry for a product name such as "NVIDIA A100-SXM4-80GB". An RTX A1000 is no A100."""
+    models = [device for device in CATALOGUE.values() if re.search(rf"{device.pattern}(?!\d)", product, re.I)]
     return min(models, key=lambda device: abs(device.memory - memory), default=None)

@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from harness.errors import InputError
 from harness.models.architecture import MLP, UNLIMITED, Architecture
+from harness.models.families import FAMILIES
 from harness.spec import Target
 from harness_kernels import CHUNK, Format, round_up
 
@@ -158,8 +159,8 @@ class _Vllm(Runtime):
         return MLP if arch.experts else ()
 
     def readers(self, arch: Architecture) -> tuple[str, ...]:
-        """transformers reads Granite's experts only as one tensor of floats."""
-        return (self.name,) if arch.family == "granitemoe" else (self.name, "transformers")
+        """transformers reads experts that share a tensor, as Granite's do, only as floats."""
+        return (self.name,) if FAMILIES[arch.family].stacks_experts else (self.name, "transformers")
 
 
 class _LlamaCpp(Runtime):
@@ -176,14 +177,16 @@ class _LlamaCpp(Runtime):
         return limit if (limit := min(plain, *arch.windows)) < arch.rope.context else None
 
     def objection(self, arch: Architecture) -> str | None:
-        rope, queries, is_qwen = arch.rope, arch.heads * arch.head_dim, arch.family.startswith("qwen")
+        if (gguf := FAMILIES[arch.family].gguf) is None:
+            return f"harness writes no GGUF for the family {arch.family}"
+        rope, queries = arch.rope, arch.heads * arch.head_dim
         usual_yarn = (rope.beta_fast, rope.beta_slow, rope.truncate) == (32, 1, True)
         unsupported = {
             "norm_topk_prob = false": arch.experts and not arch.normalize_gates,
-            "attention_bias": is_qwen and "o" in arch.biased,
-            "a head_dim of its own": arch.family == "qwen2" and queries != arch.hidden,
+            "attention_bias": "o's bias" in gguf.lacks and "o" in arch.biased,
+            "a head_dim of its own": "head_dim" in gguf.lacks and queries != arch.hidden,
             f"the {rope.rope_type} scaling of RoPE": rope.rope_type == "longrope"
-            or (rope.rope_type == "llama3" and is_qwen)
+            or (rope.rope_type == "llama3" and "llama3 RoPE" in gguf.lacks)
             or (rope.rope_type == "yarn" and not usual_yarn),
         }
         if found := next((what for what, holds in unsupported.items() if holds), None):

@@ -48,9 +48,9 @@ def test_the_shipped_file_passes_a_users_checks_unchanged():
 
 
 @pytest.mark.parametrize("name", SEARCHED)
-def test_each_searched_operator_and_setting_has_a_node(name):
+def test_an_operator_has_nodes_for_itself_and_its_settings_or_none(name):
     settings = {f"{name}.{field}" for field in SEARCHED[name].model_fields if field != "op"}
-    assert {name, *settings} <= set(shipped().operators)
+    assert {node for node in shipped().operators if node.partition(".")[0] == name} in ({name, *settings}, set())
 
 
 def test_no_shipped_fault_or_limit_stands_alone():

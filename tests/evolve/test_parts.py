@@ -48,7 +48,7 @@ def test_every_setting_is_valid_and_can_be_reached_from_a_fault(profiled):
     knobs = {knob for fault in faults for knob in reasoner.remedies(fault)}
     for name, operator in SEARCHED.items():
         for field, values in edits.settings(operator).items():
-            assert f"{name}.{field}" in knobs
+            assert values and (f"{name}.{field}" in knobs or not reasoner.knows(name))
             assert [json.dumps(getattr(operator(**{field: v}), field)) for v in values] == list(map(json.dumps, values))
 
 

@@ -112,7 +112,7 @@ def test_ggml_blocks_hold_exactly_what_the_artifact_does(name):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.gguf])
 def test_llama_cpp_gives_the_same_tokens_and_logits(family, packed, tmp_path):
     import transformers
 
@@ -136,7 +136,7 @@ def test_a_gguf_has_the_weights_the_template_and_a_card(packed, tmp_path):
     assert "| IQ4_NL |" in (tmp_path / "out" / card.NAME).read_text()
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "granitemoe"])
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if not family.stacks_experts])
 def test_transformers_loads_compressed_tensors(family, packed, tmp_path):
     run, tokens = packed(family, "vllm"), tiny.tokens(2, 48)
     out = exported(run, tmp_path / "out", "compressed-tensors")

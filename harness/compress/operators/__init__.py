@@ -1,6 +1,10 @@
-"""The operator library. A new operator is a class, and its place in `AnyOperator`."""
+"""The operator library: every class in this folder that has an `op`. docs/extending.md shows how to add one."""
 
-import typing
+import functools
+import importlib
+import operator
+import pkgutil
+from typing import TYPE_CHECKING
 
 from harness.compress.operators.base import Operator
 from harness.compress.operators.grid import Grid
@@ -14,16 +18,27 @@ from harness.compress.operators.transforms import Hadamard, RowHadamard, Scale
 from harness.compress.operators.trellis import Trellis
 from harness.compress.operators.written import Clip, Levels, Saliency, Written
 
-# In the order in which they apply.
-AnyOperator = (
-    Pool | Shrink | Correct | Sinks | Outliers | Scale | Saliency | Hadamard | RowHadamard | Sparse | Clip
-    | Grid | Table | Levels | Trellis | Native
-    | Nearest | Gptq
-    | LowRank
-)  # fmt: skip
+# Those that other code names. An operator works without being here.
+__all__ = [
+    "Clip", "Correct", "Gptq", "Grid", "Hadamard", "Levels", "LowRank", "Native", "Nearest", "Outliers", "Pool",
+    "RowHadamard", "Saliency", "Scale", "Shrink", "Sinks", "Sparse", "Table", "Trellis",
+]  # fmt: skip
 
-OPERATORS: dict[str, type[Operator]] = {
-    operator.model_fields["op"].default: operator for operator in typing.get_args(AnyOperator)
-}
-SEARCHED = {name: operator for name, operator in OPERATORS.items() if operator.searched}
-WRITTEN = {name: operator for name, operator in OPERATORS.items() if issubclass(operator, Written)}
+
+def _discovered() -> dict[str, type[Operator]]:
+    found: dict[str, type[Operator]] = {}
+    for module in pkgutil.iter_modules(__path__):
+        for kind in vars(importlib.import_module(f"{__name__}.{module.name}")).values():
+            is_operator = isinstance(kind, type(Operator)) and issubclass(kind, Operator)
+            if is_operator and (name := kind.model_fields["op"].default) and found.setdefault(name, kind) is not kind:
+                raise TypeError(f"{found[name].__name__} and {kind.__name__} both have the op {name!r}. Rename one.")
+    return {name: found[name] for name in sorted(found, key=lambda name: (found[name].order, name))}
+
+
+OPERATORS = _discovered()  # In the order in which they apply.
+SEARCHED = {name: kind for name, kind in OPERATORS.items() if kind.searched}
+WRITTEN = {name: kind for name, kind in OPERATORS.items() if issubclass(kind, Written)}
+if TYPE_CHECKING:
+    AnyOperator = Operator
+else:
+    AnyOperator = functools.reduce(operator.or_, OPERATORS.values())

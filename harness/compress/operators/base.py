@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -77,11 +77,16 @@ class Operator(pydantic.BaseModel, abc.ABC):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     op: str = ""
+    order: ClassVar[int]  # Lower ones apply first. Codebooks start at 200, roundings at 300 and repairs at 400.
     searched: ClassVar[bool] = True  # False if a sample of rows cannot show its effect: the search leaves it as it is.
 
     def shape_format(self, format: Format) -> Format:
         """What this operator needs the stored format to hold."""
         return format
+
+    def narrowed(self, aligned: Format) -> Self:
+        """Set to give the groups and blocks of a format, in which none reaches from one device into the next."""
+        return self.model_copy(update={"group": aligned.group}) if "group" in type(self).model_fields else self
 
     @property
     def calibrated(self) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,7 @@ class Grid(Codebook):
     """Evenly spaced levels, with a scale for each group of columns."""
 
     op: Literal["grid"] = "grid"
+    order: ClassVar[int] = 200
     group: Literal[0, 32, 64, 128, 256] = setting(0, [32, 64, 128, 256, 0], "columns per scale; 0 for a whole row")
     symmetric: bool = setting(True, [True, False], "true stores no zero point")
     clip: Literal["none", "weights", "outputs"] = setting(

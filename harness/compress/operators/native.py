@@ -24,6 +24,7 @@ class Native(Codebook):
     """Fixed levels, and scales that both the artifact's bfloat16 and the runtime's own encoding hold exactly."""
 
     op: Literal["native"] = "native"
+    order: ClassVar[int] = 240
     searched: ClassVar[bool] = False
     schemes: tuple[str, ...]  # A width that none of them has gets the next wider one.
     clip: Literal["none", "weights", "outputs"] = "weights"

@@ -20,6 +20,7 @@ class Outliers(Transform):
     """Takes out the weights that stand out from their row, and stores them apart (SqueezeLLM, arXiv 2306.07629)."""
 
     op: Literal["outliers"] = "outliers"
+    order: ClassVar[int] = 50
     share: int = setting(10, [2, 10, 45], "weights in 10,000, at 48 bits each", ge=1, le=500)
 
     def shape_format(self, format: Format) -> Format:
@@ -46,6 +47,7 @@ class LowRank(Repair):
     """Adds the low-rank term that best cancels the error in the outputs (EoRA, arXiv 2410.21271)."""
 
     op: Literal["low_rank"] = "low_rank"
+    order: ClassVar[int] = 400
     searched: ClassVar[bool] = False
     rank: int = pydantic.Field(8, ge=1, le=256)
 

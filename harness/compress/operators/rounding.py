@@ -18,6 +18,7 @@ class Nearest(Rounding):
     """Rounds each weight to its nearest level."""
 
     op: Literal["nearest"] = "nearest"
+    order: ClassVar[int] = 300
     feedback: ClassVar[bool] = False
 
     @property
@@ -41,6 +42,7 @@ class Gptq(Rounding):
     """
 
     op: Literal["gptq"] = "gptq"
+    order: ClassVar[int] = 310
     feedback: ClassVar[bool] = True
     damping: float = setting(0.01, [0.001, 0.01, 0.03, 0.1], "share of the mean diagonal added", gt=0, le=10)
     ordered: bool = setting(True, [True, False], "columns with the largest inputs go first")

@@ -1,7 +1,7 @@
 """2:4 sparsity."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,7 @@ class Sparse(Transform):
     """Keeps two of each four weights, by their size times their input's (SparseGPT, arXiv 2301.00774)."""
 
     op: Literal["sparse"] = "sparse"
+    order: ClassVar[int] = 100
 
     def shape_format(self, format: Format) -> Format:
         return dataclasses.replace(format, sparse=True)

@@ -17,6 +17,7 @@ class Pool(Transform):
     """Fills an expert's Hessian up with the tokens of the others, which count for more the fewer it has of its own."""
 
     op: Literal["pool"] = "pool"
+    order: ClassVar[int] = 10
     strength: float = setting(1.0, [0.25, 0.5, 1.0, 2.0, 4.0], "others' tokens added for each column", gt=0, le=100)
 
     def acts_on(self, arch: Architecture, matrix: str) -> bool:
@@ -39,6 +40,7 @@ class Shrink(Transform):
     """Trusts the measured correlations between inputs less, the fewer tokens were seen."""
 
     op: Literal["shrink"] = "shrink"
+    order: ClassVar[int] = 20
     strength: float = setting(
         0.5, [0.12, 0.25, 0.5, 1.0, 2.0, 4.0], "diagonal added, times columns / tokens", gt=0, le=100
     )
@@ -62,6 +64,7 @@ class Correct(Transform):
     """
 
     op: Literal["correct"] = "correct"
+    order: ClassVar[int] = 30
     searched: ClassVar[bool] = False
     strength: float = pydantic.Field(1.0, gt=0, le=1)
 
@@ -91,6 +94,7 @@ class Sinks(Transform):
     """
 
     op: Literal["sinks"] = "sinks"
+    order: ClassVar[int] = 40
     weight: float = setting(256.0, [16.0, 64.0, 256.0, 1024.0], "tokens that each first token adds", gt=0, le=10_000)
 
     def acts_on(self, arch: Architecture, matrix: str) -> bool:

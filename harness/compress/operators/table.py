@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,7 @@ class Table(Codebook):
     """Uneven levels, placed where the weights are by weighted k-means (SqueezeLLM, arXiv 2306.07629)."""
 
     op: Literal["table"] = "table"
+    order: ClassVar[int] = 210
     group: Literal[0, 32, 64, 128, 256] = setting(0, [32, 64, 128, 256, 0], "columns per scale; 0 for a whole row")
     weighted: bool = setting(True, [True, False], "weights count by the size of their inputs")
 

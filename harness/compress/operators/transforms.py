@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ class Scale(Transform):
     """Activation-aware scaling: gives finer steps to the columns whose inputs are large (AWQ, arXiv 2306.00978)."""
 
     op: Literal["scale"] = "scale"
+    order: ClassVar[int] = 60
     activation: float = setting(0.25, [0.0, 0.12, 0.25, 0.37, 0.5], "power of the input's size", ge=0, le=1)
     weight: float = setting(0.5, [0.0, 0.25, 0.5, 0.75, 1.0], "power of the column's size, divided out", ge=0, le=1)
 
@@ -61,10 +62,14 @@ class Hadamard(Transform):
     """Spreads outliers over blocks of columns, by random signs and a rotation (QuIP#, arXiv 2402.04396)."""
 
     op: Literal["hadamard"] = "hadamard"
+    order: ClassVar[int] = 80
     block: Literal[32, 64, 128, 256, 512, 1024] = setting(512, [32, 128, 512], "largest block that is mixed")
 
     def shape_format(self, format: Format) -> Format:
         return dataclasses.replace(format, scaled=True, hadamard=self.block)
+
+    def narrowed(self, aligned: Format) -> Self:
+        return self.model_copy(update={"block": aligned.hadamard})
 
     @property
     def calibrated(self) -> bool:
@@ -94,11 +99,15 @@ class RowHadamard(Transform):
     """Rotates the outputs too. Rows that matter more to the model can be scaled up first, and so get less error."""
 
     op: Literal["row_hadamard"] = "row_hadamard"
+    order: ClassVar[int] = 90
     block: Literal[16, 32, 64, 128, 256, 512] = setting(128, [32, 128, 512], "largest block of rows that is mixed")
     weighted: bool = setting(True, [True, False], "scale rows by their effect on the model's output")
 
     def shape_format(self, format: Format) -> Format:
         return dataclasses.replace(format, row_hadamard=self.block)
+
+    def narrowed(self, aligned: Format) -> Self:
+        return self.model_copy(update={"block": aligned.row_hadamard})
 
     @property
     def calibrated(self) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +74,7 @@ class Trellis(Codebook):
     """Codes 256 weights together, near the limit for Gaussian ones; it needs a rotation (QTIP, arXiv 2406.11235)."""
 
     op: Literal["trellis"] = "trellis"
+    order: ClassVar[int] = 230
     widen: float = setting(1.0, [0.95, 1.0, 1.05, 1.1], "room beyond the weights' spread, for feedback", ge=0.5, le=2)
 
     def shape_format(self, format: Format) -> Format:

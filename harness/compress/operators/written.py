@@ -58,6 +58,7 @@ class Saliency(Written, Transform):
     )
 
     op: Literal["saliency"] = "saliency"
+    order: ClassVar[int] = 70
     formula: str = _formula(
         "each column's importance",
         "sqrt(activation / weight)",  # SmoothQuant's, and QuIP's rescaling.
@@ -124,6 +125,7 @@ class Clip(Written, Transform):
     )
 
     op: Literal["clip"] = "clip"
+    order: ClassVar[int] = 110
     formula: str = _formula(
         "a factor on each group's scale",
         "1 + 0.4 / bits ** 2",  # Feedback adds most to the spread at narrow widths.
@@ -193,6 +195,7 @@ class Levels(Written, Codebook):
     )
 
     op: Literal["levels"] = "levels"
+    order: ClassVar[int] = 220
     formula: str = _formula(
         "the levels, in units of the RMS",
         # Panter and Dite's cube root of the density, for a Gaussian and a Laplacian, drawn in where levels are few.
