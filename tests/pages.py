@@ -1,5 +1,6 @@
 """The manual's pages, as a Markdown parser reads them."""
 
+import functools
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -7,6 +8,7 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).parents[1]
 
 
+@functools.cache
 def tokens(page):
     return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
 
