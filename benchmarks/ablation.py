@@ -8,10 +8,8 @@ matrices by themselves share one sweep, so their time is that of one block's sta
 
 import argparse
 import json
-import time
 from collections.abc import Callable
 
-import jax
 import numpy as np
 import setting
 
@@ -23,6 +21,7 @@ from harness.compress.operators.base import Codebook, Operator
 from harness.compress.recipe import CLASSES, Recipe, Steps, Tuning, shipped
 from harness.compress.sweep import sweep
 from harness.evaluate import speed, statistics
+from harness.evaluate.timing import seconds
 from harness.workspace import store
 
 ROWS: dict[str, tuple[str | None, Recipe]] = {"gptq": (None, shipped("gptq"))}
@@ -46,12 +45,6 @@ add("output weighting", "trellis", op.RowHadamard(), op.Gptq(block=4, outputs=Tr
 add("correction", "output weighting", op.Correct())
 add("block tuning", "correction", block_tuning=Tuning(passes=1, rate=0.002))
 add("distillation", "correction", distillation=Tuning(passes=1, rate=0.0007))
-
-
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - started
 
 
 def one_block(one: Compressed) -> Callable[[], object]:

@@ -10,7 +10,7 @@ from harness.evaluate.judge import Judge
 from harness.models.architecture import Architecture
 from harness.models.checkpoint import Checkpoint
 from harness.models.spread import Workers, spread
-from harness.plan.cost import draft_windows
+from harness.plan.work import draft_windows
 from harness.workspace import store
 
 

@@ -130,17 +130,9 @@ def solve_all(posed: Problem, many: Sequence[Steps], widths: Sequence[int], lane
     return [solutions[i * len(widths) : (i + 1) * len(widths)] for i in range(len(many))]
 
 
-def solve(
-    steps: Steps,
-    weight: Array,
-    rms: Array,
-    moment: Moment,
-    widths: Sequence[int],
-    seed: int,
-    importance: Importance | None = None,
-) -> list[Solution]:
+def solve(steps: Steps, weight: Array, rms: Array, moment: Moment, widths: Sequence[int], seed: int) -> list[Solution]:
     """`solve_all` for one list of operators."""
-    return solve_all(pose(weight, rms, moment, seed, importance), [steps], widths)[0]
+    return solve_all(pose(weight, rms, moment, seed), [steps], widths)[0]
 
 
 def error(solution: Solution) -> jax.Array:

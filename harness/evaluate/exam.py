@@ -15,10 +15,10 @@ from harness.evaluate.judge import Judge
 from harness.evaluate.likelihood import Answer
 from harness.evaluate.subject import Subject
 from harness.models.tokenizer import Tokenizer
+from harness.plan.work import BATCH_TOKENS, batches_per_pass
 from harness.workspace import store
 
 GROUP_ITEMS = 100
-BATCH_TOKENS = 2**16  # On the device together: enough to fill the chunks of a mixture's experts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,13 +104,12 @@ class Exam:
         return store.key("answer-states", 1, self.original.key, group.key)
 
     def _score(self, model: Subject, groups: Sequence[_Group], name: str) -> None:
-        """A pass over the model takes as many batches as need the host memory of one 16-bit block."""
         if not groups:
             return
-        arch, ends, batches = self._arch, model.ends(), list(_batches(groups))
+        ends, batches = model.ends(), list(_batches(groups))
         original = None if model is self.original else self.original.ends()
         capacity = trees.power_of_two(max(sum(len(group.forest.tokens) for group in batch) for batch in batches))
-        per_pass = max(2 * arch.block_weights // arch.layers // (4 * arch.hidden * BATCH_TOKENS), 1)
+        per_pass = batches_per_pass(self._arch, BATCH_TOKENS)
         passes = [batches[start : start + per_pass] for start in range(0, len(batches), per_pass)]
         for number, its_batches in enumerate(passes, 1):
             forests = [trees.join([group.forest for group in batch]) for batch in its_batches]

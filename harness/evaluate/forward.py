@@ -15,8 +15,9 @@ from harness.models import stream
 from harness.models.architecture import MLP
 from harness.models.block import Block
 from harness.models.decoder import Ends
-from harness.models.layer import CHUNK_ROWS, Layer, chunks
+from harness.models.layer import Layer, chunks
 from harness.models.linear import Linear
+from harness.models.prefill import CHUNK_ROWS
 
 _QUERIES = 128  # At a time: they need no keys from further on.
 _NOWHERE = 2**30  # The node of padding. It reads zeros, and what is written to it is dropped.

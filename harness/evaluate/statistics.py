@@ -186,9 +186,9 @@ def predicted_ratio(windows: int, spread: float = USUAL_SPREAD) -> float:
     return math.expm1(predicted_difference(spread, windows))
 
 
-def predicted_points(items: Sequence[int], flips: float = USUAL_FLIPS) -> float:
+def predicted_points(items: Sequence[int]) -> float:
     """The same for mean accuracy, in percentage points, given each task's number of items."""
-    return 100 * Estimate(0, math.sqrt(sum(flips / count for count in items)) / len(items)).detectable
+    return 100 * Estimate(0, math.sqrt(sum(USUAL_FLIPS / count for count in items)) / len(items)).detectable
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,12 +16,11 @@ from typing import Any
 import networkx as nx
 
 from harness.errors import InputError
-from harness.evolve.knowledge import RELATIONS, Knowledge, Node
+from harness.evolve.knowledge import MOST_SURPRISE, RELATIONS, Knowledge, Node
 from harness.workspace import files
 
 Data = Mapping[str, Any]
 
-_MOST_SURPRISE = 6.0  # As in `reasoning`, which would import JAX. A test keeps the two alike.
 _RELATION_FIELDS = {relation.replace("-", "_") for relation in RELATIONS}
 # What XML cannot hold, would not give back as it was, or a terminal would obey.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -77,7 +76,7 @@ def _reweight(graph: nx.MultiDiGraph) -> None:
 def tally(links: Sequence[Data]) -> dict[str, Any]:
     """Of measured links: their number, their mean gains, and their mean surprise by credit, in spreads."""
     surprises = ((link["measured"] - link["published"]) / link["spread"] for link in links)
-    clipped = [max(-_MOST_SURPRISE, min(surprise, _MOST_SURPRISE)) for surprise in surprises]
+    clipped = [max(-MOST_SURPRISE, min(surprise, MOST_SURPRISE)) for surprise in surprises]
     gains = {key: statistics.fmean(link[key] for link in links) for key in ("predicted", "measured")}
     return {"trials": len(links), **gains, "shift": statistics.fmean(clipped, [link["credit"] for link in links])}
 

@@ -18,6 +18,7 @@ RELATIONS = {
     "limited-by": "limit",
 }
 KINDS = ("method", "operator", "fault", "limit")
+MOST_SURPRISE = 6.0  # In spreads: how far one trial can pull an edge's weight.
 
 
 class Node(pydantic.BaseModel):

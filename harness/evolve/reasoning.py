@@ -20,7 +20,7 @@ from harness.evolve.brief import Context
 from harness.evolve.candidate import Link
 from harness.evolve.edits import Edit
 from harness.evolve.graph import Effect
-from harness.evolve.knowledge import Knowledge
+from harness.evolve.knowledge import MOST_SURPRISE, Knowledge
 
 Faults = Mapping[str, float]
 
@@ -34,7 +34,6 @@ _UNKNOWN_SPREAD = 0.05
 _TRIAL_WEIGHT = 6.0  # One trial in the very same case counts this many times as much as the published edges.
 _UNLEARNABLE = 0.05  # The share of an edit's variance that no other case tells of.
 _SAME_WAY = 0.1  # The weight of a trial that turned the same setting the same way, between other values.
-_MOST_SURPRISE = 6.0
 
 
 class Reasoner:
@@ -172,7 +171,7 @@ class Reasoner:
 
 def surprise(link: Link) -> float:
     """How far the measured gain was from what the published edges suggested, in spreads."""
-    return float(np.clip(((link.measured or 0) - link.published) / link.spread, -_MOST_SURPRISE, _MOST_SURPRISE))
+    return float(np.clip(((link.measured or 0) - link.published) / link.spread, -MOST_SURPRISE, MOST_SURPRISE))
 
 
 def judged(links: Sequence[Link], gain: float) -> list[Link]:
@@ -181,7 +180,7 @@ def judged(links: Sequence[Link], gain: float) -> list[Link]:
     A miss far beyond all their doubts probably has one cause, and nothing says which, so it earns none much credit.
     """
     missed, variance = gain - sum(link.predicted for link in links), sum(link.doubt**2 for link in links)
-    trust = 1.0 if len(links) == 1 else 1 / (1 + (missed**2 / variance / _MOST_SURPRISE) ** 2)
+    trust = 1.0 if len(links) == 1 else 1 / (1 + (missed**2 / variance / MOST_SURPRISE) ** 2)
     shares = ((link, link.doubt**2 / variance) for link in links)
     return [
         link.model_copy(update={"measured": link.predicted + share * missed, "credit": share * trust})

@@ -120,7 +120,7 @@ def _beyond_the_proxy(view: View, recipe: Recipe, long: bool) -> Iterator[Recipe
         fields += [{"router_alignment": True}, *[{"expert_protection": True}] * recipe.by_saliency]
     children = (recipe.model_copy(update=update) for update in fields)
     yield from (c for c in children if edits.of_fields(recipe, c) and not (c.long_calibration and c.block_tuning))
-    if not any(isinstance(step, Correct) for tensors in CLASSES for step in recipe.steps(tensors).root):
+    if not any(recipe.steps(tensors).has(Correct) for tensors in CLASSES):
         yield recipe.model_copy(update={t: Steps.of([*recipe.steps(t).root, Correct(strength=1)]) for t in CLASSES})
 
 

@@ -12,12 +12,11 @@ import harness_kernels as kernels
 from harness.models.architecture import ATTENTION, MATRICES, MLP, Architecture
 from harness.models.block import Block
 from harness.models.linear import Dense, Linear
+from harness.models.prefill import CHUNK_ROWS
 from harness.models.spread import spread
 
 Reader = Callable[[int], Any]  # Gives an expert's matrix [rows, columns]. A dense matrix is expert 0.
 Watch = Callable[[int, np.ndarray, np.ndarray], None]  # Sees an expert, its tokens' gates, and its outputs times those.
-
-CHUNK_ROWS = 512  # One compiled shape serves any number of tokens.
 
 
 def chunks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:

@@ -4,6 +4,7 @@ from harness_kernels import round_up
 
 PREFILL_CHUNK = 128
 FUSED_CHUNK = 512  # The fused layers skip padding, so a long chunk costs a short prompt nothing.
+CHUNK_ROWS = 512  # Of tokens, in a streamed layer: one compiled shape serves any number.
 _LARGEST_TILE = 128
 
 

@@ -10,11 +10,9 @@ from harness.models import source
 from harness.plan.machine import Machine
 from harness.plan.memory import Deployment
 from harness.plan.rates import kv_bytes_per_token
-from harness.plan.work import DOWNLOAD_RATE, LONG_WINDOWS, READ_RATE, SAMPLED_CACHE_LAYERS, Method, Work, draft_windows
+from harness.plan.work import DOWNLOAD_RATE, LONG_WINDOWS, READ_RATE, SAMPLED_CACHE_LAYERS, Method, Work
 from harness.quantities import GIB, format_duration, format_size
 from harness.spec import SELF, Spec
-
-__all__ = ["FLOOR_BUILDS", "Cost", "Effort", "check_disk", "draft_windows", "estimate", "task_items"]
 
 FLOOR_BUILDS = 3  # The most models that are built to meet a floor on quality.
 

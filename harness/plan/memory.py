@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from harness.errors import InputError, choices
-from harness.models.architecture import MATRICES, Architecture
+from harness.models.architecture import Architecture
 from harness.plan import caches, devices, holdings, local, rates
 from harness.plan.devices import Device
 from harness.plan.rates import ASSUMED_DECODING, Decoding, Rates
 from harness.quantities import GIB, MIB, format_size
 from harness.spec import Hardware, Spec
-from harness_kernels import WIDTHS, Codec, Format
+from harness_kernels import Codec, Format
 from harness_kernels.kv.format import Extent
 
 _DEFAULT_CONTEXT = 4096
@@ -24,7 +24,6 @@ _MOST_DEVICES = 64  # That a plan suggests. A mesh has the devices of one machin
 _TABLE_LEAD = 2  # Assumed until the profile decides: the bits that tables have beyond the blocks.
 _CACHE_LEAD = 1  # Likewise: a cache loses what weights would with so many bits more.
 _SPARE_BITS = 0.25  # Of a cache's budget, that are worth a note.
-_TRELLIS = Format(WIDTHS[0], hadamard=512, scaled=True, code="trellis", row_hadamard=128)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,10 +34,7 @@ class Footprint:
     times: Sequence[float]  # To multiply by all of them, in bytes read; likewise.
     least_time: float  # With the quickest codebooks that the recipe allows.
     tables: Mapping[int, int]  # The embedding, or the head, at each width that it may have.
-    # What each matrix may get, at any width and before alignment. By default a trellis, which divides worst.
-    formats: Mapping[str, Sequence[Format]] = dataclasses.field(
-        default_factory=lambda: dict.fromkeys(MATRICES, (_TRELLIS,))
-    )
+    formats: Mapping[str, Sequence[Format]]  # What each matrix may get, at any width and before alignment.
     gaps: Sequence[tuple[int, int]] = ()  # No design has a size that lies strictly between such a pair.
     excess: float = 1.0  # Under a target those are its runtime's bytes. The artifact has about this many for each.
 
@@ -272,19 +268,16 @@ class Deployment:
         """The smallest changes, each to one key, that would make an impossible budget work."""
         if self._bits_allow < self.footprint.least:
             bits = math.ceil(self.arch.bits_per_weight(self.footprint.least) * 100 + 1e-6) / 100
-            option, others = f"c.budget.bits_per_weight = {bits}", dataclasses.replace(self, bits_limit=bits).nearest()
-            return [f"{option}, with {other}" for other in others] or [option]
+            return dataclasses.replace(self, bits_limit=bits)._nearest_after(f"c.budget.bits_per_weight = {bits}")
         if not self._cache_sizes:
             bits = min(self._least_kv_bits, 16)
             wider = dataclasses.replace(self, kv_limit=bits if bits < 16 else None)
-            option, others = f"c.budget.kv_bits = {bits}", wider.nearest()
-            return [f"{option}, with {other}" for other in others] or [option]
+            return wider._nearest_after(f"c.budget.kv_bits = {bits}")
         if self.fits:
             return []
         if self.speed_floor and self._speed_allows < self.footprint.least:
             speed = _round_down(self._speed(self._quickest(self.table_bits) + 2, self.context / 2))
-            option, others = f"c.budget.decode_speed = {speed:g}", dataclasses.replace(self, speed_floor=None).nearest()
-            return [f"{option}, with {other}" for other in others] or [option]
+            return dataclasses.replace(self, speed_floor=None)._nearest_after(f"c.budget.decode_speed = {speed:g}")
         needed = sum(self.parts(self.footprint.least).values())
         amount = f"{math.ceil(10 * needed / GIB) / 10:g} GiB" if needed > 10 * GIB else f"{math.ceil(needed / MIB)} MiB"
         limits = {"c.hardware.memory": self.device.memory, "c.budget.memory": self.memory_limit or needed}
@@ -299,6 +292,10 @@ class Deployment:
         if self.spare_packings and (packed := dataclasses.replace(self, packings=self.spare_packings)).fits:
             options.append(f"c.budget.kv_bits = {math.ceil(100 * packed.kv_bits + 1e-6) / 100}")
         return options
+
+    def _nearest_after(self, change: str) -> list[str]:
+        """`change` led to this deployment, which may need another."""
+        return [f"{change}, with {other}" for other in self.nearest()] or [change]
 
     @property
     def _least_kv_bits(self) -> float:

@@ -5,6 +5,7 @@ import functools
 import math
 
 from harness.models.architecture import ATTENTION, Architecture
+from harness.models.prefill import CHUNK_ROWS
 from harness.plan.devices import GB
 from harness.plan.machine import Machine
 
@@ -20,8 +21,7 @@ _GPU_SECONDS_PER_MATRIX = 0.1  # Rounding is a long chain of small programs, whi
 _FLOPS_PER_ENTRY = 3e3  # To round a weight, or to transform and factor an entry of a Hessian.
 _FLOPS_TO_ENCODE = 2.5e4  # A weight in a trellis.
 _FLOPS_TO_DIAGONALIZE = 20  # Times the cube of its rows: what the profile spends on the outputs of a matrix.
-_CHUNK_ROWS = 512  # An expert's tokens are filled up to a multiple of this.
-_TASK_BATCH = 2**16  # Tokens that stay on a device while a layer's experts visit it.
+BATCH_TOKENS = 2**16  # Of tasks, on a device together: enough to fill the chunks of a mixture's experts.
 _TASK_LOGITS = 0.2  # The share of those that are answers.
 LONG_WINDOWS = 3  # That the cache's profile reads.
 SAMPLED_CACHE_LAYERS = 6  # On which a search tries a cache's recipe.
@@ -32,6 +32,11 @@ MIXTURE_FACTOR = 1.06  # A mixture's operations, over those counted here, as ben
 def draft_windows(arch: Architecture) -> int:
     """Of calibration text, for the quick versions on which designs are compared. An expert gets 4 or so at least."""
     return max(16, 4 * arch.experts // max(arch.active_experts, 1))
+
+
+def batches_per_pass(arch: Architecture, tokens: int) -> int:
+    """One reading of a model scores as many batches of tasks as take the host memory of one 16-bit block."""
+    return max(2 * arch.block_weights // arch.layers // (4 * arch.hidden * tokens), 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,7 +75,7 @@ class Work:
         arch = self.arch
         if not (arch.experts and tokens):
             return arch.layers * tokens
-        each = max(tokens * arch.active_experts / arch.experts + _CHUNK_ROWS / 2, _CHUNK_ROWS)
+        each = max(tokens * arch.active_experts / arch.experts + CHUNK_ROWS / 2, CHUNK_ROWS)
         return arch.layers * arch.experts * each
 
     @functools.cached_property
@@ -97,12 +102,11 @@ class Work:
         return self.forward(tokens) + self.logits(tokens)
 
     def tasks(self, tokens: int, model_bytes: int) -> float:
-        """For one model, which is read once for as many batches as take the host memory of a 16-bit layer."""
-        arch, batches = self.arch, math.ceil(tokens / _TASK_BATCH)
-        per_pass = max(2 * arch.block_weights // arch.layers // (4 * arch.hidden * _TASK_BATCH), 1)
+        """For one model."""
+        arch, batches = self.arch, math.ceil(tokens / BATCH_TOKENS)
         operations = 2 * arch.active_weights * tokens / (_GPU_16_BIT_GAIN if self.machine.cards else 1)
         moved = batches * model_bytes / 4 + 2 * arch.layers * tokens * arch.hidden
-        reading = math.ceil(batches / per_pass) * model_bytes / READ_RATE
+        reading = math.ceil(batches / batches_per_pass(arch, BATCH_TOKENS)) * model_bytes / READ_RATE
         return self._seconds(alone=operations, moved=moved) + _TASK_LOGITS * self.logits(tokens) + reading
 
     def moments(self, tokens: int) -> float:

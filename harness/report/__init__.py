@@ -1,5 +1,6 @@
 """`report.json`, and the page and the summary that are drawn from it alone."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -18,3 +19,18 @@ def with_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> 
     if isinstance(value, list | tuple):
         return type(value)(with_texts(part, change, key) for part in value)
     return change(value, key) if isinstance(value, str) else value
+
+
+def as_json(report: Section) -> str:
+    """Indented, but for a list of figures, which takes one line. A report has a figure for every item of a task."""
+    return _laid_out(json.loads(json.dumps(report, allow_nan=False))) + "\n"
+
+
+def _laid_out(value: Any, indent: str = "\n") -> str:
+    inner = f"{indent} "
+    if value and isinstance(value, dict):
+        parts = (f"{inner}{json.dumps(key)}: {_laid_out(part, inner)}" for key, part in value.items())
+        return f"{{{','.join(parts)}{indent}}}"
+    if isinstance(value, list) and any(isinstance(part, dict | list | str) for part in value):
+        return f"[{','.join(inner + _laid_out(part, inner) for part in value)}{indent}]"
+    return json.dumps(value)

@@ -2,10 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from harness.errors import InputError
-from harness.report import REPORT, Section, page, tables, tabulate
+from harness.report import REPORT, Section, as_json, page, tables, tabulate
 from harness.report.sections import FORMAT_VERSION
 from harness.workspace import files
 
@@ -42,22 +41,10 @@ def retract(out: Path) -> None:
     files.remove(out / tables.FOLDER)
 
 
-def _as_json(value: Any, indent: str = "\n") -> str:
-    """Indented, but for a list of figures, which takes one line. A report has a figure for every item of a task."""
-    inner = f"{indent} "
-    if value and isinstance(value, dict):
-        parts = (f"{inner}{json.dumps(key)}: {_as_json(part, inner)}" for key, part in value.items())
-        return f"{{{','.join(parts)}{indent}}}"
-    if isinstance(value, list) and any(isinstance(part, dict | list | str) for part in value):
-        return f"[{','.join(inner + _as_json(part, inner) for part in value)}{indent}]"
-    return json.dumps(value)
-
-
 def write(out: Path, report: Section) -> None:
-    report = json.loads(json.dumps(report, allow_nan=False))
-    text = _as_json(report)
+    report = json.loads(text := as_json(report))
     html = page.render(report, strict=True)
     claim(out)
-    files.write_text(out / REPORT, text + "\n")
+    files.write_text(out / REPORT, text)
     files.write_text(out / PAGE, html)
     tables.write(out, tabulate.of_report(report, strict=True))

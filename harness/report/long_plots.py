@@ -11,7 +11,7 @@ MOST_MODELS, MOST_LAYERS = 12, 512  # That are drawn.
 _GRIDS_IN_A_ROW = 3
 _LONGEST_NAME = 24
 _MOST_TICKS = 12
-_SMALLEST_KL = 1e-7
+SMALLEST_KL = 1e-7  # For log axes.
 
 
 def grid_inches(report: Section) -> float:
@@ -50,7 +50,7 @@ def position_kl(axes: Axes, report: Section) -> None:
     colors = {model["name"]: f"C{i}" for i, model in enumerate(long["models"])}
     for group, style, suffix in (("models", ".-", ""), ("cache_alone", "--", ", cache alone")):
         for model in long[group][:MOST_MODELS]:
-            kl, name = np.maximum(model["kl_by_bin"], _SMALLEST_KL), model["name"]
+            kl, name = np.maximum(model["kl_by_bin"], SMALLEST_KL), model["name"]
             axes.plot(long["bin_centres"], kl, style, color=colors[name], label=label(name) + suffix)
     log_scale(axes)
     _along_positions(axes, long, "KL to the original (nats)")
@@ -109,10 +109,10 @@ def cache_bits(axes: Axes, report: Section) -> None:
 def split(axes: Axes, report: Section) -> None:
     splits = sorted(report["method"]["split"], key=lambda one: one["cache_bits"])
     bits, weights, cache = np.array([[one[key] for one in splits] for key in ("cache_bits", "weights_kl", "cache_kl")])
-    total, chosen = np.maximum(weights + cache, _SMALLEST_KL), [one["chosen"] for one in splits]
+    total, chosen = np.maximum(weights + cache, SMALLEST_KL), [one["chosen"] for one in splits]
     axes.plot(bits, total, ".-", color="black", label="both")
     for name, kl in (("weights", weights), ("cache", cache)):
-        axes.plot(bits, np.maximum(kl, _SMALLEST_KL), "--", label=name)
+        axes.plot(bits, np.maximum(kl, SMALLEST_KL), "--", label=name)
     axes.plot(bits[chosen], total[chosen], "*", color="C3", markersize=12, label="chosen")
     axes.set(xlabel="bits for each cached value (bits per weight)", ylabel="predicted KL (nats)")
     axes.set_yscale("log")

@@ -17,6 +17,7 @@ from matplotlib.patches import Arc
 
 from harness.models.architecture import MATRICES
 from harness.report import Section, comparisons, drawing, long_plots
+from harness.report.long_plots import SMALLEST_KL
 from harness.report.summary import PARTS
 
 _PROPOSER_STYLES = {"start": ("black", "s"), "graph": ("C0", "o"), "llm": ("C1", "^"), "random": ("C2", "x")}
@@ -37,7 +38,6 @@ _WORST_DRAWN = 1.2  # Times the start's KL. The captions give these three.
 _SHOWN_BITS = 4
 _MOST_ANCESTORS = 60
 _MOST_PROTECTED = 1000
-_SMALLEST_KL = 1e-7  # For log axes.
 
 
 Plot = tuple[Callable[[Axes, Section], None], float | Callable[[Section], float]]  # With its height in inches.
@@ -82,13 +82,13 @@ def _quality(axes: Axes, report: Section) -> None:
     left, right = min(sizes) - 1, max(sizes) + 1
     for i, model in enumerate(models):
         color, curve = f"C{i}", [p for p in curves.get(model["name"], ()) if left <= p["bits_per_weight"] <= right]
-        bits, kls = [p["bits_per_weight"] for p in curve], [max(p["kl"], _SMALLEST_KL) for p in curve]
+        bits, kls = [p["bits_per_weight"] for p in curve], [max(p["kl"], SMALLEST_KL) for p in curve]
         axes.plot(bits, kls, color=color, linestyle="--", linewidth=1)
-        kl = max(model["kl"], _SMALLEST_KL)
+        kl = max(model["kl"], SMALLEST_KL)
         errors = np.abs(np.maximum(model["kl_interval"], kl / 10) - kl)[:, None]  # A log axis cannot reach zero.
         style: Any = {"fmt": "s" if model["role"] == "peer" else "o", "mfc": color if model["front"] else "white"}
         axes.errorbar(sizes[i], kl, errors, color=color, capsize=3, label=long_plots.label(model["name"]), **style)
-    front = sorted((model["bits_per_weight"], max(model["kl"], _SMALLEST_KL)) for model in models if model["front"])
+    front = sorted((model["bits_per_weight"], max(model["kl"], SMALLEST_KL)) for model in models if model["front"])
     bits, kls = map(list, zip(*front, (right, front[-1][1]), strict=True))
     axes.step(bits, kls, where="post", color="0.6", linewidth=1, zorder=1, label="the front")
     axes.set(xlabel="bits per weight", xlim=(left, right))

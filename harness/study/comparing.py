@@ -14,6 +14,7 @@ import numpy as np
 from harness.evaluate import statistics
 from harness.quantities import format_size
 from harness.report import Section, own_claims, tasks
+from harness.report.comparisons import keys
 from harness.spec import StudyClaim
 from harness.study import seeds
 
@@ -112,10 +113,8 @@ def _summary(group: _Group) -> Section:
     kl, perplexity = seeds.mean(_table(reports), same).within(0), seeds.mean(_table(reports, "loss"), same).exp()
     return summary | {
         "text": first["data"]["evaluation"]["name"],
-        "kl": kl.value,
-        "kl_interval": kl.interval and list(kl.interval),
-        "perplexity": perplexity.value,
-        "perplexity_interval": perplexity.interval and list(perplexity.interval),
+        **keys("kl", kl),
+        **keys("perplexity", perplexity),
     }
 
 
@@ -133,8 +132,7 @@ def _compared(ours: _Group, theirs: _Group) -> Section | None:
         "group": ours.name,
         "against": theirs.name,
         "size_ratio": sizes[0] / sizes[1],
-        "kl_ratio": found.value,
-        "kl_ratio_interval": found.interval and list(found.interval),
+        **keys("kl_ratio", found),
         "detectable": found.detectable,
         "seeds": len(pairs),
         "windows": _table(above).shape[1],
@@ -195,11 +193,8 @@ def _judged(claim: StudyClaim, groups: Sequence[_Group]) -> list[Section]:
 
 def _verdict(found: Section, at_most: float) -> Section:
     bounds = found["kl_ratio_interval"]
-    verdict, reason = own_claims.verdict(bounds, None, at_most), None
-    if found["windows"] < _FEWEST_WINDOWS:
-        verdict, reason = "inconclusive", f"A verdict needs at least {_FEWEST_WINDOWS} windows."
-    elif verdict == "inconclusive":
-        reason = "The interval includes the claimed figure."
+    by_interval = own_claims.verdict(bounds, None, at_most)
+    verdict, reason = own_claims.decided(by_interval, found["windows"], _FEWEST_WINDOWS, "windows")
     span = " ({:.3g} to {:.3g})".format(*bounds) if bounds else ""
     sample = f"{found['seeds']} seeds of " * (found["seeds"] > 1) + f"{found['windows']} windows"
     measured = (

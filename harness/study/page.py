@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 
 from harness.quantities import MIB
 from harness.report import Section, long_plots, page, plots, tabulate
+from harness.report.long_plots import SMALLEST_KL
 from harness.report.tables import Number, Table, one_line
 from harness.study import comparing
 
 _MOST_PLOTS = 12
 _MOST_LINES = 12  # In a legend.
 _LONGEST_LABEL = 48
-_SMALLEST_KL = 1e-7  # For the log axis.
 
 
 def _results(report: Section) -> Table:
@@ -98,7 +98,7 @@ def _quality(axes: Axes, panel: Section) -> None:
         its = {key: value for key, value in settings.items() if not key.startswith(("budget.", "seed", "model."))}
         lines[one_line(comparing.label(its))].append(group)
     for name, groups in lines.items():
-        kl = np.maximum([group["kl"] for group in groups], _SMALLEST_KL)
+        kl = np.maximum([group["kl"] for group in groups], SMALLEST_KL)
         errors = np.abs(np.transpose([group["kl_interval"] or [group["kl"]] * 2 for group in groups]) - kl)
         bits = [group["bits_per_weight"] for group in groups]
         axes.errorbar(bits, kl, errors, fmt="o-", linewidth=1, capsize=3, label=f" {name[:_LONGEST_LABEL]}")

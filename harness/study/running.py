@@ -2,14 +2,13 @@
 
 import collections
 import functools
-import json
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness import pipeline, planning, preflight, progress
 from harness.errors import FaultError, InputError
-from harness.report import REPORT, Section, folder, privacy, reading, record, sections, summary, tables
+from harness.report import REPORT, Section, as_json, folder, privacy, reading, record, sections, summary, tables
 from harness.spec import Spec
 from harness.study import RUNS, child, comparing, forecast, page
 from harness.sweeps import Run, Study
@@ -124,6 +123,6 @@ def _report(study: Study, plan: Section, reports: Mapping[str, Section]) -> Sect
 
 def _write(out: Path, report: Section) -> None:
     html = page.render(report)
-    files.write_text(out / REPORT, json.dumps(report, indent=1, allow_nan=False) + "\n")
+    files.write_text(out / REPORT, as_json(report))
     files.write_text(out / folder.PAGE, html)
     tables.write(out, page.tabulated(report))

@@ -76,7 +76,7 @@ class CacheSearch:
     def _next(self) -> CacheCandidate | None:
         """None when every edit of the best few has been tried."""
         if not self.candidates:
-            return self._scored(min(self._start.forms, key=lambda form: self._excess(form)), "start")
+            return self._scored(min(self._start.forms, key=self._excess), "start")
         rng, seen = np.random.default_rng([self._seed, len(self.candidates), 3]), {c.recipe for c in self.candidates}
         (proposer,) = planner.choose(self._proposers, self.candidates[1:], 1, rng)
         effects = [Effect(link, None) for candidate in self.candidates for link in candidate.chain]
