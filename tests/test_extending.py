@@ -1,6 +1,7 @@
 """The examples of docs/extending.md, put where the page says in a copy of the package, and run in another process."""
 
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -46,7 +47,8 @@ def found(tmp_path_factory):
     model.save_pretrained(folder / "model")
     np.save(folder / "tokens.npy", tokens := tiny.tokens(1, 40))
     child = [sys.executable, Path(__file__).with_name("extending_child.py"), *shlex.split(command)[1:]]
-    printed = subprocess.run(child, cwd=folder, stdout=subprocess.PIPE, check=True).stdout
+    on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}  # This process may hold the GPU.
+    printed = subprocess.run(child, cwd=folder, env=on_cpu, stdout=subprocess.PIPE, check=True).stdout
     return json.loads(printed) | {"logits": np.load(folder / "logits.npy"), "expected": tiny.logits(model, tokens)}
 
 

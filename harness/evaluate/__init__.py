@@ -1,1 +1,1 @@
-"""Measuring a packed model: KL to the original, perplexity and speed."""
+"""Measuring a packed model and its kernels: KL to the original, perplexity, tasks, retrieval and speed."""
