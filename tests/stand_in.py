@@ -32,22 +32,56 @@ def sensible(body, edit=None):
     return answer(formula=f"1 + {number} * depth" if "The prior now" in prompt else f"activation ** {number}")
 
 
+def _trickle(handler, done):
+    handler.send_response(200)
+    handler.end_headers()
+    for _ in range(500):
+        handler.wfile.write(b"" if done.wait(0.02) else b" ")
+
+
+def silence(handler, done):
+    done.wait(10)
+
+
+def breaking_off(handler, done):
+    handler.send_response(200)
+    handler.send_header("Content-Length", 1000)
+    handler.end_headers()
+    handler.wfile.write(b'{"choices": [')
+
+
+def flood(status):
+    def write(handler, done):
+        handler.send_response(status)
+        handler.end_headers()
+        for _ in range(256):
+            handler.wfile.write(b" " * 2**20)
+        handler.server.flooded = True
+
+    return write
+
+
 @contextlib.contextmanager
 def serving():
-    """Gives each request the `reply` set on it, or what that makes of its body; for None, a trickle of spaces."""
+    """Gives each chat the `reply` set on it, or what that makes of its body; and `listing` for the list of models.
+
+    A reply is a status and a body, a function above that writes its own, or None for a trickle of spaces.
+    """
     done = threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(running.listing)
+
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             running.requests.append((self.path, self.headers["Authorization"], body))
-            reply = running.reply(body) if callable(running.reply) else running.reply
-            if reply is None:
-                self.send_response(200)
-                self.end_headers()
+            self.answer(running.reply(body) if callable(running.reply) else running.reply)
+
+        def answer(self, reply):
+            if not isinstance(reply, tuple):
                 with contextlib.suppress(ConnectionError):
-                    for _ in range(500):
-                        self.wfile.write(b"" if done.wait(0.02) else b" ")
+                    (reply or _trickle)(self, done)
                 return
             self.send_response(reply[0])
             self.send_header("Content-Type", "application/json")
@@ -58,7 +92,8 @@ def serving():
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.requests, running.reply = [], sensible
+        running.requests, running.reply, running.flooded = [], sensible, False
+        running.listing = 200, json.dumps({"object": "list", "data": [{"id": "m", "object": "model"}]})
         running.options = {"llm__model": "m", "llm__base_url": f"http://127.0.0.1:{running.server_port}/v1"}
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         yield running

@@ -9,6 +9,9 @@ import functools
 import importlib.util
 import itertools
 import os
+import secrets
+import socket
+import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -23,12 +26,44 @@ R = TypeVar("R")
 LOCAL = "local"
 _MOST_DEATHS = 3  # Of actors on one piece of work.
 _START_SECONDS = 120
+_ANSWER_SECONDS = 5
 _CORES_PER_ACTOR = 4  # Without GPUs. One process cannot fill more with programs this small.
 
 
-def check() -> None:
+def check(address: str = LOCAL) -> None:
+    """Joins a cluster of the user's and leaves it again: its first work may be hours away."""
     if importlib.util.find_spec("ray") is None:
         raise InputError("c.search.cluster needs Ray. Install harness with its `ray` extra: pip install '.[ray]'.")
+    if address != LOCAL:
+        with _joined(address):
+            pass
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    """Nothing may import Ray before this: it reads its settings only then."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == LOCAL:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too, this keeps its ports on loopback.
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray would leave one in the home folder.
+    import ray
+
+    options: dict[str, Any] = {"include_dashboard": False} if address == LOCAL else {}
+    try:
+        if (where := urllib.parse.urlsplit(address if "://" in address else f"//{address}")).port:
+            socket.create_connection((where.hostname, where.port), _ANSWER_SECONDS).close()  # Ray tries for minutes.
+        ray.init(address, logging_level="error", log_to_driver=False, **options)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        if address == LOCAL:
+            raise OSError(f"Ray did not start ({error})") from None
+        raise InputError(
+            f"No Ray cluster can be joined at c.search.cluster ({error}). Start one, or set it to {LOCAL!r}."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -59,17 +94,9 @@ class Cluster:
         self._closing.close()
 
     def _connect(self) -> None:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        self._closing.enter_context(_joined(self._address))
         import ray
 
-        options: dict[str, Any] = {"include_dashboard": False} if self._address == LOCAL else {}
-        try:
-            ray.init(self._address, logging_level="error", log_to_driver=False, **options)
-        except (ConnectionError, ValueError) as error:
-            raise InputError(
-                f"No Ray cluster answers at c.search.cluster ({error}). Start one, or set it to {LOCAL!r}."
-            ) from None
-        self._closing.callback(ray.shutdown)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = int(sum(node.get("GPU", 0) for node in nodes))
         hosts = sum(max(int(node["CPU"]) // _CORES_PER_ACTOR, 1) for node in nodes if node.get("CPU", 0) >= 1)
@@ -86,10 +113,10 @@ class Cluster:
 
     def _shared(self, work: Callable[[T], R]) -> Any:
         """Puts it where each node fetches it only once."""
-        import ray
-
         if not (self.actors or self._starting):
             self._connect()
+        import ray
+
         return ray.put(work)
 
     def __call__(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,20 @@ from harness import progress
 from harness.compress import data_free
 from harness.errors import InputError
 from harness.evolve.llm import Exchange, Request
-from harness.models import generation, source
-from harness.models.checkpoint import Checkpoint
+from harness.models import checkpoint, generation, source
 from harness.models.tokenizer import Tokenizer
+from harness.spec import NO_LLM
 
 _REPLY_TOKENS = 400
 _CONTEXT = 4096
+_FAILURES = (InputError, OSError, MemoryError, RuntimeError, ValueError)  # A full card raises a RuntimeError.
+
+
+class _Loaded(NamedTuple):
+    tokenizer: Tokenizer
+    generator: generation.Generator
+    vocabulary: Any  # llguidance's.
+    size: int  # Of the model's vocabulary.
 
 
 @dataclasses.dataclass
@@ -29,24 +37,43 @@ class InProcess:
     def name(self) -> str:
         return Path(self.model).name
 
+    def obstacle(self) -> str | None:
+        try:
+            checkpoint.check(self.model).chat_text([{"role": "user", "content": "Hello"}])
+        except (InputError, OSError) as error:
+            return f'{str(error).rstrip(".")}. To do without it, set c.llm.model = "{NO_LLM}".'
+        return None
+
     @functools.cached_property
-    def _loaded(self) -> tuple[Tokenizer, generation.Generator, Any]:
+    def _loaded(self) -> _Loaded | None:
         import llguidance.hf
 
-        checkpoint = Checkpoint(source.fetch(self.model))
-        tokenizer = Tokenizer(checkpoint.folder)
-        generator = generation.Generator(data_free.eight_bit_decoder(checkpoint, "Loading the LLM"), _CONTEXT)
-        return tokenizer, generator, llguidance.hf.from_tokenizer(tokenizer.backend, n_vocab=checkpoint.arch.vocabulary)
+        try:
+            tokenizer, weights = checkpoint.check(self.model), checkpoint.Checkpoint(source.fetch(self.model))
+            size = weights.arch.vocabulary
+            spelling = llguidance.hf.from_tokenizer(tokenizer.backend, n_vocab=max(size, len(tokenizer.backend)))
+            decoder = data_free.eight_bit_decoder(weights, "Loading the LLM")
+            return _Loaded(tokenizer, generation.Generator(decoder, _CONTEXT), spelling, size)
+        except _FAILURES as error:
+            progress.say(f"The LLM did not load: {error}")  # It can name the user's folders, which reports do not.
+            return None
 
     def __call__(self, request: Request) -> Exchange:
+        if self._loaded is None:
+            return Exchange.unheard(self.name, request, "the LLM did not load")
+        try:
+            return self._exchange(self._loaded, request)
+        except _FAILURES as error:
+            progress.say(f"The LLM failed, and the run goes on: {error}")
+            return Exchange.unheard(self.name, request, "the LLM could not run")
+
+    def _exchange(self, loaded: _Loaded, request: Request) -> Exchange:
         import llguidance
 
-        try:
-            tokenizer, generator, vocabulary = self._loaded
-            prompt = tokenizer.encode_chat(request.messages)
-        except (InputError, OSError) as error:
-            progress.say(f"The LLM did not load. {error}")  # It can name the user's folders, which reports do not.
-            return Exchange.unheard(self.name, request, "the LLM did not load")
+        tokenizer, generator, vocabulary, size = loaded
+        prompt = tokenizer.encode_chat(request.messages)
+        if max(prompt) >= size:
+            return Exchange.unheard(self.name, request, "the LLM's chat template has tokens that its model lacks")
         if len(prompt) + _REPLY_TOKENS > _CONTEXT:
             return Exchange.unheard(self.name, request, "the prompt is too long for the LLM")
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

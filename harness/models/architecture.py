@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -16,6 +16,11 @@ ATTENTION = ("q", "k", "v", "o")
 MLP = ("gate", "up", "down")
 MATRICES = ATTENTION + MLP
 UNLIMITED = 2**30  # The window of a layer that sees everything.
+_MOST_EXPERTS = 2**17  # Over all layers.
+_LARGEST_ROPE_SETTING = 1e30
+
+_Count = Annotated[int, pydantic.Field(gt=0, le=4096)]
+_Width = Annotated[int, pydantic.Field(gt=0, le=2**18)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,16 +113,18 @@ class Architecture:
 class _Config(pydantic.BaseModel):
     """The keys that we obey, in any family."""
 
-    num_hidden_layers: int = pydantic.Field(gt=0, le=4096)
-    hidden_size: PositiveInt
-    num_attention_heads: PositiveInt
-    intermediate_size: PositiveInt
-    vocab_size: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
+    model_config = pydantic.ConfigDict(allow_inf_nan=False)
+
+    num_hidden_layers: _Count
+    hidden_size: _Width
+    num_attention_heads: _Count
+    intermediate_size: _Width
+    vocab_size: int = pydantic.Field(gt=0, le=2**22)
+    num_key_value_heads: _Count | None = None
+    head_dim: _Count | None = None
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
-    num_local_experts: NonNegativeInt = 0
+    num_local_experts: int = pydantic.Field(default=0, ge=0, le=4096)
     num_experts_per_tok: NonNegativeInt = 0
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -134,11 +141,12 @@ class _Config(pydantic.BaseModel):
 
 def from_config(config: Mapping[str, Any], shards: int = 1) -> Architecture:
     """Refuses, by name, an unknown family and any key that asks for maths that the decoder lacks."""
+    for key in ("quantization_config", "quantization", "compression_config"):  # MLX's, and compressed-tensors' old one.
+        if config.get(key):
+            raise InputError(f"The model is already quantized (its config has a {key}). Use the original checkpoint.")
     name = str(config.get("model_type"))
     if name not in FAMILIES:
         raise InputError(f"The model's family (model_type) is {name!r}, which is unknown. {choices(name, FAMILIES)}")
-    if config.get("quantization_config"):
-        raise InputError("The model is already quantized (it has a quantization_config). Use the original checkpoint.")
     family = FAMILIES[name]
     for key, neutral in NEUTRAL.items():
         if key not in family.defaults and config.get(key) not in (None, *neutral):
@@ -175,6 +183,8 @@ def _architecture(name: str, family: Family, values: dict[str, Any]) -> Architec
         raise _unsupported("head_dim", head_dim)
     if family.experts and not 0 < c.num_experts_per_tok <= c.num_local_experts:
         raise _unsupported("num_experts_per_tok", c.num_experts_per_tok)
+    if (experts := c.num_hidden_layers * c.num_local_experts) > _MOST_EXPERTS:
+        raise InputError(f"The model has {experts:,} experts in all, and the limit is {_MOST_EXPERTS:,}.")
     attention_biases = ("q", "k", "v") if family.qkv_bias else ATTENTION * c.attention_bias
     return Architecture(
         family=name,
@@ -192,7 +202,7 @@ def _architecture(name: str, family: Family, values: dict[str, Any]) -> Architec
         biased=attention_biases + MLP * c.mlp_bias,
         qk_norm=family.qk_norm,
         norm_epsilon=c.rms_norm_eps,
-        rope=_rope(values),
+        rope=_rope(values, head_dim),
         windows=_windows(family, c),
         attention_scale=head_dim**-0.5 if c.attention_multiplier is None else c.attention_multiplier,
         embedding_scale=c.embedding_multiplier,
@@ -202,7 +212,7 @@ def _architecture(name: str, family: Family, values: dict[str, Any]) -> Architec
     )
 
 
-def _rope(values: Mapping[str, Any]) -> Rope:
+def _rope(values: Mapping[str, Any], head_dim: int) -> Rope:
     """Older configs have `rope_scaling` beside `rope_theta`; newer ones have all of it in `rope_parameters`."""
     given = values.get("rope_scaling") or values.get("rope_parameters") or {}
     if not isinstance(given, dict):
@@ -212,7 +222,15 @@ def _rope(values: Mapping[str, Any]) -> Rope:
     limit = values.get("max_position_embeddings", 2048)
     outer = {key: values[key] for key in ["original_max_position_embeddings"] if key in values}
     defaults = {"rope_theta": values.get("rope_theta", 1e4), "original_max_position_embeddings": limit}
-    return Rope.model_validate(defaults | given | outer | {"max_position_embeddings": limit})
+    rope = Rope.model_validate(defaults | given | outer | {"max_position_embeddings": limit})
+    for key, value in rope:
+        if isinstance(value, int) and value > UNLIMITED:
+            raise _unsupported(key, value)
+        if isinstance(value, float) and not abs(value) < _LARGEST_ROPE_SETTING:
+            raise _unsupported(key, value)
+        if isinstance(value, tuple) and rope.rope_type == "longrope" and len(value) not in (1, head_dim // 2):
+            raise InputError(f"The model's config.json needs {head_dim // 2} numbers in {key}. Restore the file.")
+    return rope
 
 
 def _windows(family: Family, c: _Config) -> tuple[int, ...]:
@@ -226,4 +244,4 @@ def _windows(family: Family, c: _Config) -> tuple[int, ...]:
     allowed = {"full_attention", "sliding_attention"} if window else {"full_attention"}
     if len(kinds) != len(implied) or set(kinds) - allowed or (family.sliding != "by layer type" and kinds != implied):
         raise _unsupported("layer_types", c.layer_types)
-    return tuple(window if window and kind == "sliding_attention" else UNLIMITED for kind in kinds)
+    return tuple(min(window, UNLIMITED) if window and kind == "sliding_attention" else UNLIMITED for kind in kinds)

@@ -19,10 +19,12 @@ from harness.models.decoder import Decoder, Ends
 from harness.models.families import FAMILIES
 from harness.models.layer import Layer, Reader
 from harness.models.linear import Dense
+from harness.models.tokenizer import Tokenizer
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
 _TYPES = {"BF16": np.dtype(jnp.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+_UNUSED = "rotary_emb.inv_freq"  # Older checkpoints store it.
 
 
 class Checkpoint:
@@ -31,11 +33,11 @@ class Checkpoint:
     def __init__(self, folder: Path, shards: int = 1) -> None:
         self.folder = folder
         self.bytes_read = 0
-        self.arch = architecture.from_config(source.read_json(folder / source.CONFIG), shards)
+        self.arch = architecture.from_config(source.config_in(folder), shards)
         self._shard_of: dict[str, Path] = {}
         self._offsets: dict[str, int] = {}
         headers: dict[str, tuple[tuple[int, ...], str]] = {}
-        for shard in source.shards(folder):
+        for shard in source.checked_shards(folder):
             with _open(shard) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     self._shard_of[name] = shard
@@ -47,22 +49,27 @@ class Checkpoint:
         self.nbytes = self._check(headers)
 
     def _check(self, headers: Mapping[str, tuple[tuple[int, ...], str]]) -> int:
+        for name, (_, dtype) in headers.items():
+            if dtype not in _TYPES and not name.endswith(_UNUSED):
+                cause = "" if dtype == "F64" else ", so the model is already quantized"
+                raise InputError(f"{name} in {self.folder} is {dtype}{cause}. Use a checkpoint in bf16, fp16 or fp32.")
         expected = tensors.ends(self.arch)
         for layer in range(self.arch.layers):
             expected |= tensors.block(self.arch, self._layout, layer)
+        first_type: dict[tuple[str, ...], str] = {}
         for name, tensor in expected.items():
             if name not in headers:
                 raise InputError(f"{self.folder} lacks the tensor {name}, which its config calls for. Fetch it again.")
             shape, dtype = headers[name]
             if shape != tensor.shape:
                 raise InputError(f"{name} in {self.folder} has shape {shape}, but the config gives {tensor.shape}.")
-            if dtype not in _TYPES:
-                raise InputError(f"{name} in {self.folder} is {dtype}. Use a checkpoint in bf16, fp16 or fp32.")
+            if tensor.expert == 0:
+                first_type[tensor.holds] = dtype
+            elif tensor.expert and dtype != first_type[tensor.holds]:  # They are read into one array.
+                raise InputError(f"{name} in {self.folder} is {dtype}, unlike the first expert. Save them in one type.")
         for name in sorted(headers.keys() - expected.keys()):
-            if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
+            if name != "lm_head.weight" and not name.endswith(_UNUSED):
                 raise InputError(f"{self.folder} has a tensor {name} that its config does not account for.")
-            if name == "lm_head.weight" and headers[name][1] not in _TYPES:
-                raise InputError(f"{name} in {self.folder} is {headers[name][1]}. Use one in bf16, fp16 or fp32.")
         return sum(int(np.prod(tensor.shape)) * _TYPES[headers[name][1]].itemsize for name, tensor in expected.items())
 
     @property
@@ -134,6 +141,20 @@ class Checkpoint:
         return Decoder(as_float32(self.ends()), layers)
 
 
+def check(name: str, revision: str | None = None) -> Tokenizer:
+    """Refuses all that can be seen without downloading or reading any weights."""
+    folder = source.without_weights(name, revision)
+    is_whole = source.is_local(name) or all(shard.exists() for shard in source.shards(folder))
+    arch = Checkpoint(folder).arch if is_whole else architecture.from_config(source.config_in(folder))
+    tokenizer = Tokenizer(folder)
+    if tokenizer.largest_ordinary_token >= arch.vocabulary:
+        raise InputError(
+            f"The tokenizer of {name} has {len(tokenizer.backend)} tokens, and the model only {arch.vocabulary}. "
+            "Use the model's own tokenizer."
+        )
+    return tokenizer
+
+
 def as_float32(module: Any) -> Any:
     """Converts the weights once, rather than in every product."""
     return jax.tree.map(lambda a: a.astype(jnp.float32) if jnp.issubdtype(a.dtype, jnp.floating) else a, module)
@@ -154,11 +175,6 @@ def _offsets(shard: Path) -> dict[str, int]:
 
 
 def _open(shard: Path) -> Any:
-    if not shard.exists():
-        raise InputError(
-            f"{shard} is missing. Fetch the model again; if it has only pickled weights (.bin or .pt), "
-            "which harness never loads, save it as safetensors."
-        )
     try:
         return safetensors.safe_open(shard, framework="numpy")
     except safetensors.SafetensorError as error:

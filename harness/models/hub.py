@@ -4,13 +4,27 @@ import contextlib
 from collections.abc import Iterator
 from typing import Literal
 
+import huggingface_hub
 from huggingface_hub import constants, errors
 
 from harness.errors import InputError
 
+Kind = Literal["model", "data set"]
+
+
+def listing(name: str, kind: Kind, revision: str | None = None) -> set[str]:
+    """A repository's files. Ask for them first: a download would wait for ever on a hub that does not answer."""
+    ask = huggingface_hub.model_info if kind == "model" else huggingface_hub.dataset_info
+    try:
+        with errors_named(name, kind, revision):
+            found = ask(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except OSError as error:
+        raise InputError(f"{name!r} is not on this machine, and {error}. Check the name and the network.") from None
+    return {file.rfilename for file in found.siblings or ()}
+
 
 @contextlib.contextmanager
-def errors_named(name: str, kind: Literal["model", "data set"], revision: str | None = None) -> Iterator[None]:
+def errors_named(name: str, kind: Kind, revision: str | None = None) -> Iterator[None]:
     """Goes around calls of the client and nothing else: it takes any error for a failed download."""
     local = "folder" if kind == "model" else "path"
     try:
@@ -27,7 +41,7 @@ def errors_named(name: str, kind: Literal["model", "data set"], revision: str | 
     except errors.RevisionNotFoundError:
         raise InputError(f"{name} has no revision {revision!r}. Name one of its branches, tags or commits.") from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-        raise InputError(f"{name!r} is not a {local}, nor all in the hub's cache, and {_obstacle(error)}") from None
+        raise InputError(f"{name!r} is not on this machine, and {_obstacle(error)}") from None
     except Exception as error:  # The client lets through the errors of its HTTP library and of its downloader.
         raise OSError(f"the download of {name} failed ({_brief(error)})") from None
 

@@ -1,7 +1,11 @@
 """A model's tokenizer, chat template and special tokens."""
 
+import codecs
+import contextlib
 import functools
 import inspect
+import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +15,22 @@ from harness.models import source
 
 _DECODING_CONTEXT = 8  # Some tokenizers drop the space before a text's first token.
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+def copy_unmarked(path: Path, folder: Path) -> None:
+    """Without its byte order mark, which transformers refuses in JSON and would put into prompts from a template."""
+    (folder / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+
+
+@contextlib.contextmanager
+def _unmarked(folder: Path, names: Sequence[str]) -> Iterator[Path]:
+    if not any((folder / name).read_bytes().startswith(codecs.BOM_UTF8) for name in names):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name in names:
+            copy_unmarked(folder / name, Path(copy))
+        yield Path(copy)
 
 
 class Tokenizer:
@@ -23,12 +43,29 @@ class Tokenizer:
     def backend(self) -> Any:
         import transformers
 
-        if not any((self._folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise InputError(f"{self._folder} has no tokenizer. Save the model's tokenizer beside its weights.")
-        try:
-            return transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises the bare type.
-            raise InputError(f"The tokenizer in {self._folder} does not load ({error}). Fetch it again.") from None
+        names = [name for name in source.SUPPORT_FILES if os.path.lexists(self._folder / name)]
+        if not {"tokenizer.json", "tokenizer.model", "vocab.json"}.intersection(names):
+            raise InputError(
+                f"{self._folder} has no tokenizer, or only one in code, which harness never runs. "
+                "Save the model's tokenizer.json beside its weights."
+            )
+        for name in names:
+            source.check_file(self._folder / name)
+        with _unmarked(self._folder, names) as folder:
+            try:
+                return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            except Exception as error:  # The tokenizers library raises the bare type.
+                if "trust_remote_code" in str(error):
+                    raise InputError(
+                        f"The tokenizer in {self._folder} asks for code of its own, which harness never runs. If its "
+                        "tokenizer.json is complete, remove auto_map and tokenizer_class from tokenizer_config.json."
+                    ) from None
+                raise InputError(f"The tokenizer in {self._folder} does not load ({error}). Fetch it again.") from None
+
+    @property
+    def largest_ordinary_token(self) -> int:
+        """Added ones do not count: many a model has no row for its padding token."""
+        return max(set(self.backend.get_vocab().values()) - self.backend.added_tokens_decoder.keys(), default=0)
 
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         return self.backend(text, add_special_tokens=special_tokens, verbose=False).input_ids
@@ -49,8 +86,6 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any] = {}, *, new_turn: bool = True
     ) -> str:
         """`variables` go to the template. Without a new turn, the last message is left open to be continued."""
-        import jinja2
-
         if not self.backend.chat_template:
             raise InputError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
         apply, turn = (
@@ -63,7 +98,7 @@ class Tokenizer:
             raise InputError(f"{reserved[0]!r} cannot be set as a variable of the chat template. Leave it out.")
         try:
             return apply(messages, tokenize=False, **{turn: True}, **variables)
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # A template is a program, run in Jinja's sandbox.
             raise InputError(f"The model's chat template refuses these messages: {error}") from None
 
     def decode(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:

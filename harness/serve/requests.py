@@ -205,6 +205,7 @@ class Chat(Body):
         "tool_choice": ["none", "auto"],
         "parallel_tool_calls": [False, True],
         "store": [False],
+        "service_tier": ["auto", "default"],
         "modalities": [["text"]],
     }
     messages: list[_Message] = Field(min_length=1)
@@ -213,6 +214,10 @@ class Chat(Body):
     top_logprobs: Top = 0
     response_format: _Format = _Format()
     chat_template_kwargs: dict[str, bool | int | str] = {}
+    # Labels, like `user`, which OpenAI has replaced with the first two.
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, str] = {}
 
     def orders(self, model: Model) -> list[Order]:
         if self.top_logprobs and not self.logprobs:

@@ -2,9 +2,14 @@
 
 import collections
 import contextlib
+import ipaddress
+import json
 import os
 import secrets
 import signal
+import socket
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -12,10 +17,21 @@ import pytest
 
 from harness.compress import quantize
 from harness.compress.recipe import shipped
+from harness.errors import InputError
 from harness.evolve import cluster
 from harness.models.checkpoint import Checkpoint
 
 ray = pytest.importorskip("ray")
+
+LISTENING = """
+import json, psutil
+from harness.evolve import cluster
+
+with cluster.at("local") as pool:
+    assert list(pool(abs, [-1])) == [1]
+    every = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    print(json.dumps([one.laddr.ip for its in every for one in its.net_connections() if one.status == "LISTEN"]))
+"""
 
 
 @pytest.fixture
@@ -34,6 +50,7 @@ def two_nodes(monkeypatch):
 
 
 def test_a_worker_killed_in_mid_search_changes_nothing(search, two_nodes, moe):
+    cluster.check(two_nodes)
     wanted, measured, nodes = collections.Counter(), collections.Counter(), set()
 
     def counting(meter):
@@ -70,3 +87,18 @@ def test_a_worker_killed_in_mid_search_changes_nothing(search, two_nodes, moe):
     assert found.candidates == expected.candidates
     assert measured == wanted
     assert set(measured.values()) == {1}
+
+
+def test_a_local_cluster_listens_on_loopback_alone_and_leaves_no_token(tmp_path):
+    command, variables = [sys.executable, "-c", LISTENING], os.environ | {"HOME": str(tmp_path)}
+    printed = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout
+    addresses = {address.removeprefix("::ffff:") for address in json.loads(printed.splitlines()[-1])}
+    assert {ipaddress.ip_address(address).is_loopback for address in addresses} == {True}
+    assert not (tmp_path / ".ray" / "auth_token").exists()
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:{}", "ray://127.0.0.1:{}", "127.0.0.1:port"])
+def test_a_cluster_that_is_not_there_is_refused_at_the_start(address):
+    with socket.socket() as deaf, pytest.raises(InputError, match="No Ray cluster can be joined"):
+        deaf.bind(("127.0.0.1", 0))
+        cluster.check(address.format(deaf.getsockname()[1]))

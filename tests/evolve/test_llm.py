@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import types
 from pathlib import Path
 
 import pytest
-from stand_in import KEY, TOKENS, answer, completion, sensible
+import tiny
+from stand_in import KEY, TOKENS, answer, breaking_off, completion, sensible
 
 from harness import spec_file
 from harness.errors import InputError
@@ -66,6 +68,26 @@ def test_a_useless_llm_costs_only_its_proposals(search, server, tmp_path, reply,
     assert "llm proposer gave nothing usable" in note
     assert failure in note
     assert KEY.encode() not in (tmp_path / "workspace" / "workspace.sqlite").read_bytes()
+
+
+def test_a_server_that_dies_in_mid_search_is_reported_at_once_and_loses_nothing(search, server, monkeypatch, capsys):
+    monkeypatch.setattr(questions, "_FORMULA_SHARE", 0)
+    edit = answer(edits=["rounding: nearest -> gptq"])
+    server.reply = lambda _: edit if len(server.requests) == 1 else breaking_off
+    found = search(2, **ALONE, **server.options)
+    assert capsys.readouterr().err.count("The LLM failed") == 1
+    assert "5 of its 6 proposals failed, most often because the server could not be reached" in found.notes(2)[0]
+    server.reply = sensible
+    resumed = search(2, **ALONE, **server.options)
+    assert (resumed.reused, resumed.evaluations, resumed.candidates[:7]) == (1, 2, found.candidates)
+
+
+def test_an_llm_that_repeats_itself_is_left_out(search, server, monkeypatch):
+    monkeypatch.setattr(questions, "_FORMULA_SHARE", 0)
+    server.reply = answer(edits=["rounding: nearest -> gptq"])
+    found = search(6, search__batch=6, **ALONE, **server.options)
+    assert "it repeats an earlier recipe" in {candidate.failure for candidate in found.candidates}
+    assert "The llm proposer was left out" in found.notes(6)[0]
 
 
 def test_an_error_goes_back_to_the_llm_for_repair(search, server, formulas_only):
@@ -135,9 +157,11 @@ def test_an_llm_that_answered_badly_stays_left_out_and_another_gets_its_turn(sea
     assert search(1, workspace="new", llm__replay=recorded(found, tmp_path), **ALONE).candidates == found.candidates
 
 
-def test_the_grammar_makes_even_a_random_model_choose_valid_edits(search, llama, monkeypatch):
+def test_the_grammar_makes_even_a_random_model_choose_valid_edits(search, llama, monkeypatch, tmp_path):
     monkeypatch.setattr(questions, "_FORMULA_SHARE", 0)
-    found = search(1, **ALONE, llm__model=llama)
+    folder = shutil.copytree(llama, tmp_path / "llm")
+    tiny.edit_json(folder / "tokenizer_config.json", extra_special_tokens=[f"<{n}>" for n in range(50)])  # Too many.
+    found = search(1, **ALONE, llm__model=folder)
     assert found.evaluations == 1
     assert list(json.loads(found.candidates[-1].exchanges[-1].reply)) == ["reason", "edits"]
 

@@ -1,15 +1,21 @@
 """What the decoder cannot run faithfully is refused by name."""
 
+import codecs
+import json
 import shutil
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 import tiny
 
 from harness.errors import InputError
-from harness.models import architecture, source
+from harness.evaluate import peers
+from harness.evolve.local_llm import InProcess
+from harness.models import architecture, checkpoint, source
 from harness.models.checkpoint import Checkpoint
+from harness.models.tokenizer import Tokenizer
 
 LLAMA = tiny.SHAPES | {"model_type": "llama"}
 
@@ -26,6 +32,17 @@ LLAMA = tiny.SHAPES | {"model_type": "llama"}
         ({"residual_multiplier": 0.5}, "residual_multiplier"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": 10**12}, "hidden_size"),
+        ({"intermediate_size": 10**12}, "intermediate_size"),
+        ({"vocab_size": 10**400}, "vocab_size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"head_dim": 2**40}, "head_dim"),
+        ({"model_type": "mixtral", "num_local_experts": 10**9}, "num_local_experts"),
+        ({"model_type": "mixtral", "num_local_experts": 4096, "num_hidden_layers": 4096}, "experts in all"),
+        ({"max_position_embeddings": 10**400}, "max_position_embeddings"),
+        ({"rms_norm_eps": float("inf")}, "rms_norm_eps"),
+        ({"rope_scaling": {"type": "linear", "factor": float("inf")}}, "factor"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1, 2], "long_factor": [1] * 12}}, "12 numbers"),
         ({"rope_scaling": {"type": "mrope"}}, "mrope"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "linear", "factor": 2.0, "alpha": 9}}, "alpha"),
@@ -89,3 +106,131 @@ def test_checkpoints(llama, tmp_path, damage, message):
 def test_a_mistyped_folder(tmp_path):
     with pytest.raises(InputError, match="neither a folder nor a hub id"):
         source.config(str(tmp_path / "missing"))
+
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+WEIGHTS = "model.safetensors"
+HELLO = [{"role": "user", "content": "it was"}]
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "model")
+
+
+def index(*names):
+    return {WEIGHTS: None, source.INDEX: json.dumps({"weight_map": dict(enumerate(names))})}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({WEIGHTS: POINTER}, "model.safetensors is only a Git LFS pointer"),
+        ({"tokenizer.json": POINTER}, "tokenizer.json is only a Git LFS pointer"),
+        ({WEIGHTS: ""}, "model.safetensors is damaged"),
+        ({WEIGHTS: lambda path: path.symlink_to("../../blobs/0")}, "model.safetensors is a link that leads nowhere"),
+        ({"chat_template.jinja": lambda path: path.symlink_to("0")}, "jinja is a link that leads nowhere"),
+        ({"config.json": lambda path: path.mkdir()}, "config.json is not a file"),
+        ({"config.json": "[" * 100_000}, "config.json is not valid JSON"),
+        ({"config.json": None, WEIGHTS: None, "adapter_config.json": "{}"}, "PEFT adapter"),
+        ({"config.json": None, WEIGHTS: None, "model.gguf": ""}, "GGUF"),
+        ({"config.json": None, "snapshots": lambda path: path.mkdir()}, "part of the hub's cache"),
+        ({"tokenizer.json": None}, "has no tokenizer"),
+        (index("../model.safetensors"), "not a safetensors file in its folder"),
+        (index("/model.safetensors"), "not a safetensors file in its folder"),
+        (index("pytorch_model.bin"), "not a safetensors file in its folder"),
+        (index("2.safetensors"), "has no 2.safetensors"),
+        (index(), "no weight_map"),
+    ],
+)
+def test_folders(folder, files, message):
+    for name, content in files.items():
+        (folder / name).unlink(missing_ok=True)
+        if content is not None:
+            content(folder / name) if callable(content) else (folder / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        checkpoint.check(str(folder))
+
+
+def test_a_file_in_place_of_a_folder(llama):
+    with pytest.raises(InputError, match="is a file"):
+        source.config(str(llama / WEIGHTS))
+
+
+def test_a_file_that_is_too_large_or_may_not_be_read(folder, monkeypatch):
+    def deny(*_):
+        raise PermissionError  # Root may read any file.
+
+    with (folder / "config.json").open("r+b") as file:
+        file.truncate(2**30)
+    with pytest.raises(InputError, match="json is over the limit"):
+        source.config(str(folder))
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="json may not be read"):
+        patch.setattr(type(folder), "open", deny)
+        source.config(str(folder))
+
+
+def test_quantized_weights_under_a_plain_config(folder):
+    rewrite(lambda t: t.update({UP.replace("weight", "qweight"): t.pop(UP).astype(np.int32)}))(folder / WEIGHTS)
+    with pytest.raises(InputError, match=r"qweight .* already quantized"):
+        checkpoint.check(str(folder))
+
+
+def test_experts_of_different_types(moe, tmp_path):
+    folder, name = shutil.copytree(moe, tmp_path / "moe"), "model.layers.0.mlp.experts.2.up_proj.weight"
+    rewrite(lambda t: t.update({name: t[name].astype(np.float16)}))(folder / WEIGHTS)
+    with pytest.raises(InputError, match=f"{name} .* unlike the first expert"):
+        Checkpoint(folder)
+
+
+def test_mixed_types_and_the_largest_fp16_are_read_exactly(folder):
+    def mix(tensors):
+        np.put(tensors[UP], 5, 65504)
+        for name in tensors:
+            tensors[name] = tensors[name].astype(np.float16 if "mlp" in name else ml_dtypes.bfloat16)
+        tensors["model.norm.weight"] = tensors["model.norm.weight"].astype(np.float32)
+
+    rewrite(mix)(folder / WEIGHTS)
+    stored, read = safetensors.numpy.load_file(folder / WEIGHTS), Checkpoint(folder).block_arrays(1)
+    for ours, theirs in {"up": UP, "q": "model.layers.1.self_attn.q_proj.weight"}.items():
+        np.testing.assert_array_equal(read[ours][0], stored[theirs], strict=True)
+
+
+def test_a_tokenizer_may_have_added_tokens_that_the_model_lacks_but_no_others(folder):
+    def cut(tensors):
+        tensors |= {name: tensors[name][:260] for name in ("model.embed_tokens.weight", "lm_head.weight")}
+
+    tiny.edit_json(folder / "tokenizer_config.json", extra_special_tokens=[f"<{n}>" for n in range(50)])
+    assert len(checkpoint.check(str(folder)).backend) > tiny.VOCABULARY
+    rewrite(cut)(folder / WEIGHTS)
+    tiny.edit_json(folder / "config.json", vocab_size=260)
+    with pytest.raises(InputError, match="and the model only 260"):
+        checkpoint.check(str(folder))
+
+
+def test_byte_order_marks_change_nothing(folder, llama):
+    for path in Checkpoint(folder).support_files:
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    assert Checkpoint(folder).arch == Checkpoint(llama).arch
+    assert checkpoint.check(str(folder)).encode_chat(HELLO) == Tokenizer(llama).encode_chat(HELLO)
+
+
+def test_code_that_a_checkpoint_names_never_runs(folder, llama, tmp_path):
+    from harness.replicate import independent
+
+    ran = tmp_path / "ran"
+    (folder / "planted.py").write_text(f"open({str(ran)!r}, 'w').close()\nclass Planted: pass\n")
+    classes = dict.fromkeys(["AutoConfig", "AutoModel", "AutoModelForCausalLM"], "planted.Planted")
+    tiny.edit_json(folder / "config.json", auto_map=classes, trust_remote_code=True)
+    named = {"auto_map": {"AutoTokenizer": ["planted.Planted"] * 2}}
+    tiny.edit_json(folder / "tokenizer_config.json", trust_remote_code=True, **named)
+    (folder / "peer.json").write_text('{"name": "peer", "bits_per_weight": 4}')
+    assert checkpoint.check(str(folder)).encode_chat(HELLO) == Tokenizer(llama).encode_chat(HELLO)
+    assert InProcess(str(folder)).obstacle() is None
+    assert peers.load([str(folder)], Checkpoint(llama).arch, ())
+    assert type(independent._load(folder)).__name__ == "LlamaForCausalLM"
+    (folder / "chat_template.jinja").write_text(f"{{{{ lipsum.__globals__.os.mkdir({str(ran)!r}) }}}}")
+    assert "chat template refuses" in InProcess(str(folder)).obstacle()
+    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="Planted")
+    assert "asks for code of its own" in InProcess(str(folder)).obstacle()
+    assert not ran.exists()

@@ -19,6 +19,7 @@ import tiny
 import transformers
 
 from harness import cli
+from harness.evolve import llm
 from harness.serve import app, model, scoring, server, worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
@@ -198,6 +199,12 @@ def test_a_reply_keeps_to_its_schema(client):
         assert (one.finish_reason, type(reply["big"]), reply["name"] in ("né", "b")) == ("stop", bool, True)
 
 
+def test_it_can_be_the_llm_of_a_search(client, monkeypatch):
+    monkeypatch.setattr(llm, "_SHORT_REPLY_TOKENS", CONTEXT // 2)
+    ours, schema = llm.Server("tiny", str(client.base_url), 300), {"enum": ["yes"]}
+    assert ours(llm.Request(HELLO, schema, 0)).reply == '"yes"'
+
+
 def test_clients_join_a_running_batch_and_get_the_text_that_they_would_alone(client, gate):
     def text(number):
         prompt = tiny.text(3 + 5 * number, seed=number)
@@ -281,6 +288,7 @@ def test_what_cannot_be_honoured_is_refused(client, changes, message):
 
 def test_nulls_idle_settings_and_a_byte_order_mark_are_accepted(client):
     body = {"messages": HELLO, "max_tokens": 2, "tools": [], "audio": None, "stream": True, "logit_bias": {"7": 100}}
+    body |= {"safety_identifier": "a", "prompt_cache_key": "b", "metadata": {"c": "d"}, "service_tier": "auto"}
     status, reply = raw(client, "POST", "/v1/chat/completions", json.dumps(body).encode("utf-8-sig"))
     assert (status, reply.count('"content":"\'"'), reply.endswith("\n\ndata: [DONE]\n\n")) == (200, 2, True)
 
