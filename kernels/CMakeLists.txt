@@ -25,12 +25,24 @@ include_directories(SYSTEM "${jaxlib}/include")
 # Fusing only where the source says so keeps the one-row and many-row products bit-identical.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
+option(HARNESS_SANITIZE "Build with AddressSanitizer, for scripts/sanitize" OFF)
+if(HARNESS_SANITIZE)
+  # Checks that are calls, and none of a variable's scope, keep the unrolled loops quick to compile.
+  add_compile_options(-O1 -g1 -fsanitize=address -fno-sanitize-address-use-after-scope
+                      --param=asan-instrumentation-with-call-threshold=0)
+  add_compile_definitions(HARNESS_SANITIZE _GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address)
+endif()
+
 set(arithmetic cpu/activations.cc cpu/attend.cc cpu/encode.cc cpu/hadamard.cc cpu/kv.cc cpu/kv_coded.cc cpu/kv_pack.cc
                cpu/kv_side.cc cpu/layers.cc cpu/online.cc cpu/panel.cc cpu/product.cc cpu/product_grid.cc
                cpu/product_mapped.cc cpu/product_trellis.cc cpu/read.cc)
 add_library(cpu_kernels MODULE cpu/attend_call.cc cpu/encode_call.cc cpu/hadamard_call.cc cpu/kv_call.cc
             cpu/layers_call.cc cpu/product_call.cc cpu/read_call.cc cpu/stack_call.cc cpu/workers.cc ${arithmetic})
 set_target_properties(cpu_kernels PROPERTIES SUFFIX ".so")
+if(HARNESS_SANITIZE)
+  target_sources(cpu_kernels PRIVATE cpu/isolation.cc)
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_library(avx2 STATIC ${arithmetic})

@@ -83,34 +83,31 @@ auto BindInputs() {
 
 }  // namespace
 
-HARNESS_EXPORT(harness_attention);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_attention, Whole, BindInputs().Ret<Heads>().Attr<int64_t>("lanes"));
+HARNESS_EXPORT(harness_attention, Whole, BindInputs().Ret<Heads>().Attr<int64_t>("lanes"))
 
-HARNESS_EXPORT(harness_cached_attention);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_cached_attention, Cached,
-                              BindInputs()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<Scalar>()
-                                  .Arg<Scalar>()
-                                  .Ret<Heads>()
-                                  .Ret<ffi::AnyBuffer>()
-                                  .Ret<ffi::AnyBuffer>()
-                                  .Attr<int64_t>("lanes"));
+HARNESS_EXPORT(harness_cached_attention, Cached,
+               BindInputs()
+                   .Arg<ffi::AnyBuffer>()
+                   .Arg<ffi::AnyBuffer>()
+                   .Arg<Scalar>()
+                   .Arg<Scalar>()
+                   .Ret<Heads>()
+                   .Ret<ffi::AnyBuffer>()
+                   .Ret<ffi::AnyBuffer>()
+                   .Attr<int64_t>("lanes"))
 
-HARNESS_EXPORT(harness_packed_attention);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_packed_attention, Packed,
-                              BindInputs()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<Scalar>()
-                                  .Arg<Scalar>()
-                                  .Arg<Scalar>()
-                                  .RemainingArgs()
-                                  .Ret<Heads>()
-                                  .Ret<ffi::AnyBuffer>()
-                                  .Ret<ffi::AnyBuffer>()
-                                  .Attr<ffi::Span<const int64_t>>("format")
-                                  .Attr<int64_t>("lanes"));
+HARNESS_EXPORT(harness_packed_attention, Packed,
+               BindInputs()
+                   .Arg<ffi::AnyBuffer>()
+                   .Arg<ffi::AnyBuffer>()
+                   .Arg<Scalar>()
+                   .Arg<Scalar>()
+                   .Arg<Scalar>()
+                   .RemainingArgs()
+                   .Ret<Heads>()
+                   .Ret<ffi::AnyBuffer>()
+                   .Ret<ffi::AnyBuffer>()
+                   .Attr<ffi::Span<const int64_t>>("format")
+                   .Attr<int64_t>("lanes"))
 
 }  // namespace harness

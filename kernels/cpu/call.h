@@ -5,10 +5,17 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "isolation.h"
+#include "sanitizer.h"
 #include "xla/ffi/api/ffi.h"
 
 #define HARNESS_PUBLIC extern "C" __attribute__((visibility("default")))
-#define HARNESS_EXPORT(name) HARNESS_PUBLIC XLA_FFI_Error* name(XLA_FFI_CallFrame*)
+#define HARNESS_EXPORT(name, function, ...)                                    \
+  HARNESS_PUBLIC XLA_FFI_Error* name(XLA_FFI_CallFrame* frame) {               \
+    static const ffi::Ffi* const handler = __VA_ARGS__.To(function).release(); \
+    if constexpr (kSanitized) return CallIsolated(*handler, frame);            \
+    return handler->Call(frame);                                               \
+  }
 
 // The fastest build of `function` that this CPU runs, among those whose vectors have at most `lanes` lanes.
 #ifdef HARNESS_HAS_AVX

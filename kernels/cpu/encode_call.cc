@@ -35,17 +35,16 @@ ffi::Error BestPath(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> targets, ffi::
 
 }  // namespace
 
-HARNESS_EXPORT(harness_encode);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_encode, BestPath,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::BufferR2<ffi::F32>>()
-                                  .Arg<ffi::BufferR2<ffi::F32>>()
-                                  .Arg<ffi::BufferR0<ffi::S32>>()
-                                  .Arg<ffi::BufferR1<ffi::S32>>()
-                                  .Arg<ffi::BufferR1<ffi::S32>>()
-                                  .Arg<ffi::BufferR1<ffi::S32>>()
-                                  .Ret<ffi::BufferR2<ffi::S32>>()
-                                  .Attr<int64_t>("lanes"));
+HARNESS_EXPORT(harness_encode, BestPath,
+               ffi::Ffi::Bind()
+                   .Ctx<ffi::ThreadPool>()
+                   .Arg<ffi::BufferR2<ffi::F32>>()
+                   .Arg<ffi::BufferR2<ffi::F32>>()
+                   .Arg<ffi::BufferR0<ffi::S32>>()
+                   .Arg<ffi::BufferR1<ffi::S32>>()
+                   .Arg<ffi::BufferR1<ffi::S32>>()
+                   .Arg<ffi::BufferR1<ffi::S32>>()
+                   .Ret<ffi::BufferR2<ffi::S32>>()
+                   .Attr<int64_t>("lanes"))
 
 }  // namespace harness

@@ -24,13 +24,12 @@ ffi::Error Rotate(ffi::ThreadPool pool, ffi::BufferR1<ffi::F32> x, ffi::ResultBu
 
 }  // namespace
 
-HARNESS_EXPORT(harness_hadamard);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_hadamard, Rotate,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::BufferR1<ffi::F32>>()
-                                  .Ret<ffi::BufferR1<ffi::F32>>()
-                                  .Attr<int64_t>("block")
-                                  .Attr<int64_t>("lanes"));
+HARNESS_EXPORT(harness_hadamard, Rotate,
+               ffi::Ffi::Bind()
+                   .Ctx<ffi::ThreadPool>()
+                   .Arg<ffi::BufferR1<ffi::F32>>()
+                   .Ret<ffi::BufferR1<ffi::F32>>()
+                   .Attr<int64_t>("block")
+                   .Attr<int64_t>("lanes"))
 
 }  // namespace harness

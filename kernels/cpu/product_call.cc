@@ -35,15 +35,14 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::BufferR1
 
 HARNESS_PUBLIC int64_t harness_lanes(int64_t most) { return WidestBuild(most); }
 
-HARNESS_EXPORT(harness_matmul);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_matmul, Matmul,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::BufferR3<ffi::F32>>()
-                                  .Arg<ffi::BufferR1<ffi::S32>>()
-                                  .RemainingArgs()
-                                  .Ret<ffi::BufferR3<ffi::F32>>()
-                                  .Attr<ffi::Span<const int64_t>>("numbers")
-                                  .Attr<int64_t>("lanes"));
+HARNESS_EXPORT(harness_matmul, Matmul,
+               ffi::Ffi::Bind()
+                   .Ctx<ffi::ThreadPool>()
+                   .Arg<ffi::BufferR3<ffi::F32>>()
+                   .Arg<ffi::BufferR1<ffi::S32>>()
+                   .RemainingArgs()
+                   .Ret<ffi::BufferR3<ffi::F32>>()
+                   .Attr<ffi::Span<const int64_t>>("numbers")
+                   .Attr<int64_t>("lanes"))
 
 }  // namespace harness

@@ -59,6 +59,7 @@ class QuadSums {
 
  private:
   HARNESS_INLINE static Ints AddProducts(Ints sum, Shorts codes, const int16_t* four) {
+    ShowLoad(four);
     asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(*reinterpret_cast<const int16_t(*)[2]>(four)));
     return sum;
   }

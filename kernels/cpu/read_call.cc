@@ -20,13 +20,12 @@ ffi::Error Read(ffi::ThreadPool pool, ffi::BufferR1<ffi::U32> words, ffi::Result
 
 }  // namespace
 
-HARNESS_EXPORT(harness_read);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(harness_read, Read,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::BufferR1<ffi::U32>>()
-                                  .Ret<ffi::BufferR0<ffi::U32>>()
-                                  .Attr<int64_t>("streams")
-                                  .Attr<int64_t>("prefetch"));
+HARNESS_EXPORT(harness_read, Read,
+               ffi::Ffi::Bind()
+                   .Ctx<ffi::ThreadPool>()
+                   .Arg<ffi::BufferR1<ffi::U32>>()
+                   .Ret<ffi::BufferR0<ffi::U32>>()
+                   .Attr<int64_t>("streams")
+                   .Attr<int64_t>("prefetch"))
 
 }  // namespace harness

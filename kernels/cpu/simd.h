@@ -6,6 +6,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "sanitizer.h"
+
 #if defined(HARNESS_BUILDING_AVX512)
 #include <immintrin.h>
 #define HARNESS_ISA avx512
@@ -177,6 +179,7 @@ HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
 // `AddPairProducts` with one `pair` for all lanes.
 HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, const int16_t* pair) {
 #ifdef HARNESS_BUILDING_AVX512
+  ShowLoad(pair);
   asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(*reinterpret_cast<const int16_t(*)[2]>(pair)));
   return sum;
 #else

@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import importlib.resources
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,7 +19,9 @@ _REMEDY = (
 
 
 def _path() -> Any:
-    return importlib.resources.files("harness_kernels") / _LIBRARY
+    """`scripts/sanitize` names a build of its own."""
+    other = os.environ.get("HARNESS_CPU_KERNELS")
+    return Path(other) if other else importlib.resources.files("harness_kernels") / _LIBRARY
 
 
 @functools.cache
