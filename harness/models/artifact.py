@@ -12,20 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
+from harness import progress
 from harness.errors import InputError
-from harness.models import architecture, binding, codecs, mixed, source
+from harness.models import architecture, binding, codecs, inventory, manifest, mixed, source
 from harness.models.architecture import Architecture
 from harness.models.decoder import Decoder, Ends
 from harness.models.layer import Layer
 from harness.models.linear import Dense, Quantized
+from harness.models.manifest import FORMAT_VERSION, MANIFEST
 from harness.models.mixed import ExpertFormats, Mixed
 from harness.workspace import arrays, files
 from harness.workspace.arrays import Arrays
-
-# Earlier versions read the same way: 3 has no packed cache, 2 has one format for all of a layer's experts, and 1 has
-# only integer grids.
-FORMAT_VERSION = 4
-MANIFEST = "manifest.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +33,14 @@ class Formats:
     tables: kernels.Format | None  # None keeps the embedding and the head in 16-bit floats.
 
 
-def _stack_names(name: str, formats: ExpertFormats) -> dict[kernels.Format, str]:
-    return {f: f"{name}.{i}" if len(set(formats)) > 1 else name for i, f in enumerate(mixed.distinct(formats))}
-
-
 def flatten(weights: Mapping[str, Mixed | kernels.Packed | np.ndarray]) -> Arrays:
     """Weights as they are stored: `q` becomes `q.words`, `q.scales` and so on; with several formats, `up.0.words`."""
     flat: Arrays = {}
     for name, value in weights.items():
         if isinstance(value, Mixed):
-            flat |= flatten({its: value.stacks[format] for format, its in _stack_names(name, value.formats).items()})
+            flat |= flatten(
+                {its: value.stacks[format] for format, its in mixed.stack_names(name, value.formats).items()}
+            )
         elif isinstance(value, kernels.Packed):
             flat |= {f"{name}.{field}": np.asarray(array) for field, array in value.arrays().items()}
         else:
@@ -54,26 +49,8 @@ def flatten(weights: Mapping[str, Mixed | kernels.Packed | np.ndarray]) -> Array
 
 
 def _mixed(stored: Arrays, name: str, formats: ExpertFormats, rows: int, columns: int) -> Mixed:
-    names = _stack_names(name, formats).items()
+    names = mixed.stack_names(name, formats).items()
     return Mixed(formats, {f: _packed(stored, its, f, (formats.count(f), rows, columns)) for f, its in names})
-
-
-def _described(formats: ExpertFormats) -> dict[str, Any]:
-    """A matrix's entry in the manifest."""
-    used = mixed.distinct(formats)
-    if len(set(formats)) == 1:
-        return dataclasses.asdict(used[0])
-    return {"formats": list(map(dataclasses.asdict, used)), "experts": [f and used.index(f) for f in formats]}
-
-
-def _expert_formats(described: Mapping[str, Any], count: int) -> ExpertFormats:
-    if "experts" not in described:
-        return (kernels.Format(**described),) * count
-    used = [kernels.Format(**one) for one in described["formats"]]
-    formats = tuple(None if number is None else used[number] for number in described["experts"])
-    if len(formats) != count or not any(formats):
-        raise ValueError(f"a matrix has {count} experts, and one at least must have a format")
-    return formats
 
 
 def _packed(stored: Arrays, name: str, format: kernels.Format, shape: tuple[int, int, int]) -> kernels.Packed:
@@ -151,13 +128,13 @@ class PackedModel:
                 arrays.link(stored[layer], path, block)
             else:
                 arrays.write(path, block)
-        blocks = [{name: _described(its) for name, its in block.items()} for block in self.formats.blocks]
+        blocks = [{name: manifest.described(its) for name, its in block.items()} for block in self.formats.blocks]
         formats = {"blocks": blocks, "tables": self.formats.tables and dataclasses.asdict(self.formats.tables)}
         if self.codec:
             arrays.write(folder / "cache", codecs.flatten(self.codec))
             formats["cache"] = dataclasses.asdict(self.codec.format)
-        manifest = {"format_version": FORMAT_VERSION, **about, "formats": formats, "shards": self.arch.shards}
-        (folder / MANIFEST).write_text(json.dumps(manifest, sort_keys=True))
+        written = {"format_version": FORMAT_VERSION, **about, "formats": formats, "shards": self.arch.shards}
+        (folder / MANIFEST).write_text(json.dumps(written, sort_keys=True))
 
 
 def find(run: Path) -> Path:
@@ -169,30 +146,27 @@ def find(run: Path) -> Path:
 
 
 def load(folder: Path) -> PackedModel:
-    manifest = source.read_json(folder / MANIFEST)
-    if (version := manifest.get("format_version")) not in range(1, FORMAT_VERSION + 1):
-        raise InputError(
-            f"The artifact {folder} has format version {version}, and this harness reads up to {FORMAT_VERSION}. "
-            "Upgrade harness."
-        )
-    arch = architecture.from_config(source.read_json(folder / source.CONFIG), manifest.get("shards", 1))
+    """Sizes are checked against the files now, and each array when it is read."""
+    said = manifest.read(folder)
+    arch, tables, cache = _architecture(folder, said), said.formats.tables, said.formats.cache
+    inventory.of_block(folder / "blocks" / "0", arch, {})  # The router bounds the experts, before they are listed.
     try:
-        blocks, tables = manifest["formats"]["blocks"], manifest["formats"]["tables"]
-        formats = Formats(
-            tuple(
-                {name: _expert_formats(blocks[i][name], count) for name, (count, _, _) in arch.matrices.items()}
-                for i in range(arch.layers)
-            ),
-            tables and kernels.Format(**tables),
-        )
-        cache = manifest["formats"].get("cache")
-        codec = cache and codecs.restore(arch, kernels.CacheFormat(**cache), arrays.read(folder / "cache"))
-    except (LookupError, TypeError, ValueError) as error:
-        raise arrays.DamagedError(f"{folder / MANIFEST} is damaged ({error!r})") from None
-    return PackedModel(
-        arch,
-        formats,
-        lambda layer: arrays.read(folder / "blocks" / str(layer)),
-        lambda: arrays.read(folder / "ends"),
-        codec,
-    )
+        formats = Formats(said.blocks(arch), tables)
+    except ValueError as error:
+        raise arrays.DamagedError(f"{folder / MANIFEST} does not fit {source.CONFIG} ({error})") from None
+    blocks = [inventory.of_block(folder / "blocks" / str(i), arch, its) for i, its in enumerate(formats.blocks)]
+    ends = inventory.of_ends(folder / "ends", arch, tables, said.turns_stream)
+    codec = codecs.read(folder / "cache", arch, cache) if cache else None
+    return PackedModel(arch, formats, lambda layer: blocks[layer].read(), ends.read, codec)
+
+
+def _architecture(folder: Path, said: manifest.Manifest) -> Architecture:
+    config = source.read_json(path := folder / source.CONFIG)
+    try:
+        arch = architecture.from_config(config, said.shards)
+    except InputError as error:
+        raise InputError(f"The artifact {folder} cannot be loaded. {error}") from None
+    # A longer context is a fair edit. Nothing else can tell a wrong one that leaves the arrays' shapes as they are.
+    if (original := said.original_sha256.get(source.CONFIG)) and original != files.file_digest(path):
+        progress.say(f"{path} has been edited, so this may not be the model that was measured.")
+    return arch

@@ -1,5 +1,6 @@
 """A packed cache's codec as it is stored."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from harness_kernels.kv import fields
 from harness_kernels.kv.format import Coder
 
 SIDES = ("keys", "values")
+MOST_RECENT = 4096  # Exact tokens. They take their room however short the context is.
+_LARGEST_NUMBER = 2**24  # Of a group's channels, or of a span's tokens.
 
 
 def flatten(codec: kernels.Codec) -> Arrays:
@@ -20,11 +23,27 @@ def flatten(codec: kernels.Codec) -> Arrays:
     return {name: np.asarray(array) for name, array in (parts | {"rows": codec.rows}).items() if array.size}
 
 
-def restore(arch: Architecture, format: kernels.CacheFormat, stored: Arrays) -> kernels.Codec:
-    """Raises `ValueError`, `TypeError` or `LookupError` if the arrays are not those of a codec for this model."""
+def read(folder: Path, arch: Architecture, format: kernels.CacheFormat) -> kernels.Codec:
+    try:
+        return _restored(arch, format, arrays.read(folder))
+    except ValueError as error:
+        raise arrays.DamagedError(f"{folder} is damaged, or is not what manifest.json says ({error})") from None
+
+
+def _restored(arch: Architecture, format: kernels.CacheFormat, stored: Arrays) -> kernels.Codec:
+    bases = {f"{side}.basis" for side in SIDES}
+    names = {"rows", *(f"{side}.{name}" for side in SIDES for name in Coder._fields)}
+    if odd := sorted((stored.keys() | bases) ^ names):
+        raise ValueError(f"{odd[0]!r} is {'missing' if odd[0] in names else 'not expected'}")
+    rows = stored["rows"]
+    if stored["keys.fields"].shape != (arch.layers, arch.kv_heads, 3, arch.head_dim) or rows.dtype != np.int32:
+        raise ValueError("the codec is for another model")
+    # These set the size of every cache that is made. A row holds one channel's code, or its range, at least.
+    if rows.max(initial=0) > 2 * arch.head_dim or format.recent > MOST_RECENT:
+        raise ValueError("it has more rows or recent tokens than any cache has")
+    if max(format.group, format.span) > _LARGEST_NUMBER:
+        raise ValueError(f"its group or its span is over {_LARGEST_NUMBER}")
     none = {"basis": np.zeros((arch.layers, arch.kv_heads, 0, 0), np.uint16)}
     sides: list[dict[str, Any]] = [none | arrays.select(stored, side) for side in SIDES]
     keys, values = (Coder(**parts) for parts in sides)
-    if keys.fields.shape != (arch.layers, arch.kv_heads, 3, arch.head_dim):
-        raise ValueError("the cache's codec is for another model")
-    return fields.codec(format, keys, values, stored["rows"], arch.rope.usual_frequencies(arch.head_dim))
+    return fields.codec(format, keys, values, rows, arch.rope.usual_frequencies(arch.head_dim))

@@ -16,6 +16,11 @@ def distinct(formats: Sequence[kernels.Format | None]) -> list[kernels.Format]:
     return sorted({format for format in formats if format})
 
 
+def stack_names(name: str, formats: ExpertFormats) -> dict[kernels.Format, str]:
+    """Under which a matrix's stacks are stored."""
+    return {f: f"{name}.{i}" if len(set(formats)) > 1 else name for i, f in enumerate(distinct(formats))}
+
+
 def members(formats: Sequence[kernels.Format | None], format: kernels.Format) -> np.ndarray:
     """The experts that have a format, in the order in which its stack holds them."""
     return np.flatnonzero([own == format for own in formats])

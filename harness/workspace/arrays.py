@@ -1,6 +1,7 @@
 """A folder of named arrays, each a checksummed zarr3 array in TensorStore."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Collection, Mapping
@@ -17,6 +18,8 @@ Arrays = dict[str, np.ndarray]
 
 _INDEX = "arrays.json"
 _CHUNK_BYTES = 256 * MIB
+_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+_CHECKSUM_BYTES = 4
 
 
 class DamagedError(InputError):
@@ -49,7 +52,7 @@ def _metadata(array: np.ndarray) -> dict[str, Any]:
         "data_type": array.dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+        "codecs": _CODECS,
     }
 
 
@@ -83,12 +86,31 @@ def link(source: Path, folder: Path, names: Collection[str]) -> None:
 def read(folder: Path, only: Collection[str] | None = None) -> Arrays:
     """All of the arrays, or those that are among `only`."""
     try:
-        names = [name for name in json.loads((folder / _INDEX).read_text()) if only is None or name in only]
-        opening = [ts.open(_spec(folder, name), read=True) for name in names]
-        reading = [store.result().read() for store in opening]
+        names = [name for name in _listed(folder) if only is None or name in only]
+        opening = [ts.open(_spec(folder, name) | {"metadata": {"codecs": _CODECS}}, read=True) for name in names]
+        reading = [_sized(store.result(), folder / name).read() for name, store in zip(names, opening, strict=True)]
         return {name: array.result() for name, array in zip(names, reading, strict=True)}
-    except (ValueError, FileNotFoundError) as error:
+    except (ValueError, RecursionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         raise DamagedError(f"{folder} is damaged ({_brief(error)})") from None
+
+
+def _listed(folder: Path) -> list[str]:
+    names = json.loads((folder / _INDEX).read_bytes())
+    if not isinstance(names, list) or not all(isinstance(name, str) and ".." not in name.split("/") for name in names):
+        raise ValueError(f"{_INDEX} is not a list of names within its folder")
+    if {name.partition("/")[0] for name in names} != {path.name for path in folder.glob("[!.]*/")}:
+        raise ValueError(f"{_INDEX} does not list the arrays that are there")
+    return names
+
+
+def _sized(store: ts.TensorStore, path: Path) -> ts.TensorStore:
+    """TensorStore allocates an array, and sends for all its chunks, before it finds that the files are not theirs."""
+    chunk, sizes = store.chunk_layout.read_chunk.shape or (), [file.stat().st_size for file in path.glob("c*")]
+    count = math.prod(-(-length // step) for length, step in zip(store.shape, chunk, strict=True))
+    size = math.prod(chunk) * store.dtype.numpy_dtype.itemsize + _CHECKSUM_BYTES
+    if len(sizes) != count or set(sizes) - {size}:
+        raise ValueError(f"the files of {path.name!r} do not have the size that its zarr.json says")
+    return store
 
 
 def _brief(error: Exception) -> str:

@@ -96,6 +96,11 @@ class Format:
         return self.code == "trellis" and self.row_hadamard > 1
 
     @property
+    def rows_apart(self) -> bool:
+        """Whether a row can be read without the others, as an embedding's must."""
+        return not (self.code == "trellis" or self.row_hadamard > 1 or self.outliers or self.rank)
+
+    @property
     def zero_step(self) -> float:
         """A stored zero is a byte in fixed point: the bits that a code leaves over are its fraction."""
         return 2.0 ** (self.bits - 8)

@@ -145,7 +145,7 @@ def dequantize(matrix: Packed, index: jax.Array | int = 0) -> jax.Array:
 def take_rows(matrix: Packed, rows: jax.Array, *, backend: Backend = "xla") -> jax.Array:
     """`dequantize(matrix)[rows]`, reading only those rows: an embedding look-up. `backend` undoes the rotation."""
     format = matrix.format
-    if format.code == "trellis" or format.row_hadamard > 1 or format.outliers or format.rank:
+    if not format.rows_apart:
         raise ValueError(f"the rows of {format} are not stored apart")
 
     def of_rows(array: jax.Array) -> jax.Array:

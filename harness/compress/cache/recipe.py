@@ -6,6 +6,7 @@ import pydantic
 
 from harness.compress.operators.base import setting
 from harness.compress.recipe import shipped_file
+from harness.models.codecs import MOST_RECENT
 from harness.plan.caches import Shape
 from harness_kernels.kv.format import CacheFormat, Extent, Scaling
 
@@ -48,7 +49,7 @@ class CacheRecipe(_Settings):
     )
     span: Span = setting(0, [1, 128, 256, 512, 0], "keys keep RoPE only within this many tokens; 0 keeps all of it")
     sinks: int = setting(0, [0, 1, 4, 16], "first tokens that stay exact", ge=0, le=16)
-    recent: int = setting(0, [0, 16, 32, 48, 96], "last tokens that are exact", ge=0, le=4096, multiple_of=16)
+    recent: int = setting(0, [0, 16, 32, 48, 96], "last tokens that are exact", ge=0, le=MOST_RECENT, multiple_of=16)
     page: Literal[16, 32, 64] = setting(
         32, [16, 32, 64], "tokens that are packed together, and share a channel's range"
     )
