@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from fractions import Fraction
 
 KIB, MIB, GIB, TIB = (1024**power for power in (1, 2, 3, 4))
 
@@ -23,12 +24,12 @@ _SECONDS = {
 _TERM = r"\s*([0-9]{1,18}(?:\.[0-9]+)?|\.[0-9]+)\s*([a-z]+)\s*"
 
 
-def _parse(text: str, units: Mapping[str, int], examples: str) -> float:
+def _parse(text: str, units: Mapping[str, int], examples: str) -> Fraction:
     lowered = text.lower()
     terms = re.findall(_TERM, lowered) if len(text) <= 100 else []
     if not terms or re.sub(_TERM, "", lowered) or any(unit not in units for _, unit in terms):
         raise ValueError(f"cannot read {text[:100]!r}; write a number and a unit, such as {examples}")
-    return sum(float(number) * units[unit] for number, unit in terms)
+    return sum((Fraction(number) * units[unit] for number, unit in terms), Fraction())
 
 
 def parse_size(text: str) -> int:
@@ -38,7 +39,7 @@ def parse_size(text: str) -> int:
 
 def parse_duration(text: str) -> float:
     """Seconds. Terms add up, as in `1h 30min`."""
-    return _parse(text, _SECONDS, "'12 h' or '1h 30min'")
+    return float(_parse(text, _SECONDS, "'12 h' or '1h 30min'"))
 
 
 def format_size(size: float) -> str:

@@ -56,9 +56,9 @@ def paths(value, path=()):
 class Mutator:
     """Edits a JSON document. A list's items count as one place, or long lists of numbers would get all the edits."""
 
-    def __init__(self, document, keep=lambda path: True):
-        self._document, kinds = document, collections.defaultdict(list)
-        for path in filter(keep, paths(document)):
+    def __init__(self, document, words=()):
+        self._document, self._words, kinds = document, words, collections.defaultdict(list)
+        for path in paths(document):
             kinds[tuple(key if isinstance(key, str) else 0 for key in path)].append(path)
         self._kinds = list(kinds.values())
 
@@ -79,7 +79,7 @@ class Mutator:
             case int() | float():
                 like = [old + 1, old - 1, 2 * old, old // 2, -old, float(old), *NUMBERS]
             case str():
-                like = [old[:-1], old + old, old.upper(), old.replace("4", "9" * 20), f" {old}\n"]
+                like = [old[:-1], old + old, old.upper(), old.replace("4", "9" * 20), f" {old}\n", *self._words]
             case list():
                 like = [old[:1], old[1:], old[::-1], old + old[:1], [old]]
             case _:

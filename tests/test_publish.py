@@ -107,7 +107,7 @@ def test_what_cannot_be_published_changes_nothing(tmp_path, capsys):
     assert publish(site, run) == 0
     before, new = contents(site), saved(tmp_path / "new", kl=0.4)
     for given, message in [
-        ((site, new, broken), "not a whole report"),
+        ((site, new, broken), "not a valid report"),
         ((site, new, tmp_path / "absent"), "no file"),
         ((site, new, "--url", "example"), "not an address"),
         ((run, new), "not a site"),

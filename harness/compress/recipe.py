@@ -1,9 +1,10 @@
 """A recipe: for each class of tensor, an ordered list of operators. It says how to compress, not to how many bits."""
 
+import contextlib
 import functools
 import importlib.resources
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -175,6 +176,12 @@ class Recipe(pydantic.BaseModel):
             raise ValueError("block_tuning cannot take the windows of long_calibration: its gradients would not fit")
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _leaves_schemes_to_its_target(self) -> Self:
+        if any(self.steps(tensors).has(Native) for tensors in CLASSES):
+            raise ValueError("a recipe cannot name `native`: it takes a grid's place when c.target is another runtime")
+        return self
+
     def steps(self, tensors: str) -> Steps:
         """The operators for a class of tensor, or for one matrix by its name."""
         return getattr(self, CLASS_OF.get(tensors, tensors))
@@ -217,17 +224,37 @@ class Recipe(pydantic.BaseModel):
         return self.model_copy(update={"block_tuning": cut(self.block_tuning), "distillation": cut(self.distillation)})
 
 
-def shipped_file(name: str) -> dict[str, Any]:
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Anyone may add a file to the shipped ones."""
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+        raise InputError(f"The recipe {name}.json is not valid ({cause}). See docs/methods.md.") from None
+    except ValueError as error:
+        raise InputError(f"The recipe {name}.json is not valid ({error}). See docs/methods.md.") from None
+
+
+def shipped_file(name: str, *heirs: str) -> dict[str, Any]:
     """One file may be `like` another, and say only what differs."""
     files = {file.name.removesuffix(".json"): file for file in _SHIPPED.iterdir()}
     if name not in files:
         raise InputError(f"There is no recipe named {name!r}. {choices(name, sorted(files))}")
-    described = json.loads(files[name].read_text())
-    return (shipped_file(described.pop("like")) if "like" in described else {}) | described
+    with reading(name):
+        if name in heirs:
+            raise ValueError("it is `like` itself")
+        if not isinstance(described := json.loads(files[name].read_bytes()), dict):
+            raise ValueError("it is not an object")
+    return (shipped_file(str(described.pop("like")), name, *heirs) if "like" in described else {}) | described
 
 
 def shipped(name: str) -> Recipe:
     """Its part for the weights."""
     described = {key: value for key, value in shipped_file(name).items() if key != "cache"}
     everywhere = described.pop("all", None)  # A file may give the steps that most classes share just once.
-    return Recipe.model_validate(dict.fromkeys(CLASSES, everywhere) | described)
+    with reading(name):
+        if "target" in described:
+            raise ValueError("it names a target, which is for c.target to do")
+        return Recipe.model_validate(dict.fromkeys(CLASSES, everywhere) | described)

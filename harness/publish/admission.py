@@ -1,13 +1,10 @@
 """Reads what is to be published, and makes its pages anew. Only its JSON is taken, so a stranger's page never is."""
 
-import contextlib
 import dataclasses
 import json
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-
-import jinja2
 
 from harness import replicate
 from harness.errors import InputError
@@ -50,33 +47,25 @@ def _folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
-@contextlib.contextmanager
-def _drawing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, jinja2.TemplateError) as error:
-        cause = tables.one_line(f"{type(error).__name__}: {error}")[:200]
-        raise InputError(f"{path} is not a whole report ({cause}). Use the file that harness wrote.") from None
-
-
 def _run(report: Section) -> Folder:
     return Folder(REPORT, report, page.render(report), tabulate.of_report(report))
 
 
 def _runs_of(study: Section, path: Path) -> dict[str, Section]:
-    found = {}
-    for run in study["runs"]:
-        found[run["name"]] = reading.read(its := _folder_of(path) / RUNS / run["name"])
-        if reading.digest(found[run["name"]]) != run.get("report_sha256"):
-            raise InputError(f"{its} is not the report that its study names. Run the study again, to bring it in step.")
-    return found
+    found = replicate.runs.read(study, _folder_of(path))
+    for run in found.values():
+        if run.sha256 != run.named_sha256:
+            raise InputError(
+                f"{run.path} is not the report that its study names. Run the study again, to bring it in step."
+            )
+    return {name: run.report for name, run in found.items()}
 
 
 def report(path: Path, found: Section, version: int, authors: Sequence[str]) -> tuple[entries.Entry, Folder]:
     """`found` is what `path` holds."""
     runs = _runs_of(found, path) if reading.is_study(found) else {}
     name = path.stem if path.is_file() and path.name != REPORT else _folder_of(path).resolve().name
-    with _drawing(path):
+    with reading.examining(path):
         entry = entries.entry(version, name, found, runs, authors)
         if not reading.is_study(found):
             return entry, _run(found)

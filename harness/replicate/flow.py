@@ -12,11 +12,13 @@ from harness.evaluate.judge import Judge
 from harness.models import artifact, source
 from harness.models.checkpoint import Checkpoint
 from harness.plan import local
-from harness.replicate import agreement, arithmetic, independent, inputs, page, rebuild, result
+from harness.planning import Plan
+from harness.replicate import agreement, arithmetic, independent, inputs, page, rebuild, result, runs
 from harness.replicate.pairs import Pair
-from harness.replicate.published import Published, examining
-from harness.replicate.result import REPLICATION, Check, Mode, printable
+from harness.replicate.published import Published
+from harness.replicate.result import REPLICATION, Check, Mode
 from harness.report import REPORT, Section, folder, reading, sections
+from harness.report.reading import examining, printable
 from harness.spec import Spec
 from harness.study import RUNS
 from harness.workspace import files, store
@@ -104,11 +106,7 @@ def _stages(
     is_here = source.is_local(model.source)
     yield checks + (inputs.of_model(published, source.fetch(model.source), workspace) if is_here else [])
 
-    with examining(published.path):
-        made = rebuild.planned(spec, kept)
-        split = rebuild.with_split(made, kept)
-        checks = arithmetic.of_plan(published, split)
-        checks += arithmetic.of_measured(published, split) if all(check.agrees for check in checks) else []
+    made, checks = own_figures(published, spec)
     yield checks
 
     if missing := made.cost.missing:
@@ -137,6 +135,16 @@ def _stages(
     yield checks
 
 
+def own_figures(published: Published, spec: Spec) -> tuple[Plan, list[Check]]:
+    """A measured report's plan, and the checks that need only the model's config."""
+    with examining(published.path):
+        made = rebuild.planned(spec, published.record)
+        split = rebuild.with_split(made, published.record)
+        checks = arithmetic.of_plan(published, split)
+        checks += arithmetic.of_measured(published, split) if all(check.agrees for check in checks) else []
+    return made, checks
+
+
 def _in_transformers(report: Section, found: Section, judge: Judge, texts: Texts, path: Path) -> Iterator[Check]:
     workspace, windows, digest = judge.workspace, texts.evaluation.windows, found["size"]["artifact_sha256"]
     ours, shipped = found["quality"]["windows"], artifact.load(path)
@@ -151,30 +159,20 @@ def _in_transformers(report: Section, found: Section, judge: Judge, texts: Texts
 
 
 def _of_study(published: Published, out: Path, options: Options) -> Section:
-    """Each run's report lies in `runs/NAME` beside the study's."""
-    study, checks, reports = published.report, list[Check](), dict[str, Section]()
-    paths = {run["name"]: published.path.parent / RUNS / run["name"] for run in study["runs"]}
-    for run, (name, path) in zip(study["runs"], paths.items(), strict=True):
-        if not (path / REPORT).is_file():
-            raise InputError(
-                f"A study needs its runs' reports beside its own, and there is no {path / REPORT}. On a published "
-                "site, the study's reports.zip has them all."
-            )
-        if reading.is_study(report := reading.read(path)):
-            raise InputError(f"{path} holds a study, and a study's runs cannot be studies.")
-        checks += Pair(run.get("report_sha256"), reading.digest(report), "inputs", f"runs[{name}].report_sha256").same()
-        reports[name] = report
+    study, checks, found = published.report, list[Check](), runs.read(published.report, published.path.parent)
+    for name, run in found.items():
+        checks += Pair(run.named_sha256, run.sha256, "inputs", f"runs[{name}].report_sha256").same()
     if all(check.agrees for check in checks):
         with examining(published.path):
-            checks += arithmetic.of_study(study, reports)
-        for name, path in paths.items():  # So that the last run's missing input shows before the first is rebuilt.
-            Published(path / REPORT, reports[name]).spec_here(options.overrides, replay=False)
+            checks += arithmetic.of_study(study, {name: run.report for name, run in found.items()})
+        for run in found.values():  # So that the last run's missing input shows before the first is rebuilt.
+            Published(run.path, run.report).spec_here(options.overrides, replay=False)
     for stale in out.glob(f"{RUNS}/*/{_MARKER}"):
         _claim(stale.parent)
     notes = [] if all(check.agrees for check in checks) else ["No run was replicated, as the study's report differs."]
-    for number, (name, path) in enumerate(() if notes else paths.items(), 1):
-        progress.say(f"\nRun {number} of {len(paths)}: {name}")
+    for number, (name, run) in enumerate(() if notes else found.items(), 1):
+        progress.say(f"\nRun {number} of {len(found)}: {name}")
         _claim(out)
-        made = replicate(path, out / RUNS / name, options)
+        made = replicate(run.path, out / RUNS / name, options)
         checks.append(Pair("agrees", page.verdict(made), "runs", f"runs[{name}]").judged(made["agrees"]))
     return result.made(study, printable(study.get("name")), "replay" if options.replay else "rebuild", checks, notes)

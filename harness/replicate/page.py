@@ -2,8 +2,9 @@
 
 import json
 
-from harness.replicate.result import Stage, Value, printable
+from harness.replicate.result import Stage, Value
 from harness.report import Section, page
+from harness.report.reading import printable
 
 _STAGES: dict[Stage, str] = {
     "runs": "The study's runs",

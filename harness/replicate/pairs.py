@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from harness.replicate.result import Check, Stage, Value, printable
+from harness.replicate.result import Check, Stage, Value
+from harness.report.reading import printable
 
 _ROUNDING = 1e-7  # The same arithmetic, by another build of NumPy.
 _NEAR_ZERO = 0.01  # A difference of larger figures carries their rounding.

@@ -3,11 +3,10 @@
 No path, address or cluster in a report is ever used. Local inputs come from the user's overrides alone.
 """
 
-import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -17,8 +16,9 @@ from harness import spec_file
 from harness.data import pinned
 from harness.errors import InputError
 from harness.models import source
-from harness.replicate.result import printable, problem
+from harness.replicate.result import problem
 from harness.report import Section, record
+from harness.report.reading import examining, printable
 from harness.report.record import Digest, Planning, Record
 from harness.spec import NO_LLM, SELF, Spec
 
@@ -34,30 +34,17 @@ class _Checkpoint(pydantic.BaseModel):
     sha256: dict[str, Digest]
 
 
-@contextlib.contextmanager
-def examining(path: Path) -> Iterator[None]:
-    """For quick work on a report's values, where a missing key or an absurd value is the report's fault."""
-    try:
-        yield
-    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise _malformed(path, printable(cause)) from None
-
-
-def _malformed(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is not a valid report ({cause}). Use the file that harness wrote.")
-
-
 @dataclasses.dataclass(frozen=True)
 class Published:
     path: Path
     report: Section
 
     def _part(self, key: str, kind: type[Model]) -> Model:
-        try:
-            return kind.model_validate(self.report.get(key))
-        except pydantic.ValidationError as error:
-            raise _malformed(self.path, problem(error, key)) from None
+        with examining(self.path):
+            try:
+                return kind.model_validate(self.report.get(key))
+            except pydantic.ValidationError as error:
+                raise ValueError(problem(error, key)) from None
 
     @property
     def is_planned(self) -> bool:

@@ -8,6 +8,7 @@ import pydantic
 
 from harness.errors import InputError
 from harness.report import Section, reading, record
+from harness.report.reading import printable
 
 REPLICATION = "replication.json"
 FORMAT_VERSION = 1
@@ -78,9 +79,3 @@ def problem(error: pydantic.ValidationError, *within: str) -> str:
     """The first one, with its place."""
     first = error.errors()[0]
     return printable(": ".join(filter(None, [".".join(map(str, [*within, *first["loc"]])), first["msg"]])))
-
-
-def printable(text: object, most: int = 300) -> str:
-    """A stranger's text, made fit for a terminal."""
-    whole = "".join(letter if letter.isprintable() else "?" for letter in str(text)[: most + 1])
-    return whole if len(whole) <= most else whole[: most - 3] + "..."

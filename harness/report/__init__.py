@@ -4,12 +4,17 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import jinja2
+
 REPORT = "report.json"
 
 Section = dict[str, Any]  # A report, or a part of one.
 
 # What comes of using a part of a stranger's report that is absent, or of another type or shape.
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, MemoryError)
+MALFORMED = (
+    *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError),
+    *(RecursionError, MemoryError, jinja2.TemplateError),
+)
 
 
 def with_texts(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:

@@ -53,7 +53,7 @@ def render(report: Section, *, strict: bool = False) -> str:
     def part(what: str, caller: jinja2.runtime.Macro, otherwise: str | None = None) -> str:
         try:
             return caller()
-        except (jinja2.TemplateError, *MALFORMED):
+        except MALFORMED:
             if strict:
                 raise
             return _GAP.format(what) if otherwise is None else otherwise

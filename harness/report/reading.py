@@ -1,15 +1,17 @@
 """Reads a `report.json`, which may come from anyone."""
 
+import contextlib
 import hashlib
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
 from harness.quantities import MIB, format_size
-from harness.report import REPORT, Section
+from harness.report import MALFORMED, REPORT, Section
 from harness.report.sections import FORMAT_VERSION
 
 LARGEST_FILE = 64 * MIB
@@ -35,6 +37,22 @@ def digest(report: Section) -> str:
     """The SHA-256 of its canonical JSON, so that white space, encoding and the order of keys do not count."""
     plain = json.loads(json.dumps(report))  # As it would be read: with lists for tuples, and text for keys.
     return hashlib.sha256(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def examining(path: Path) -> Iterator[None]:
+    """For quick work on a report's values, where a missing key or an absurd value is the report's fault."""
+    try:
+        yield
+    except MALFORMED as error:
+        cause = printable(f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__)
+        raise InputError(f"{path} is not a valid report ({cause}). Use the file that harness wrote.") from None
+
+
+def printable(text: object, most: int = 300) -> str:
+    """A stranger's text, made fit for a terminal."""
+    whole = "".join(letter if letter.isprintable() else "?" for letter in str(text)[: most + 1])
+    return whole if len(whole) <= most else whole[: most - 3] + "..."
 
 
 def document(path: Path, name: str, newest: int) -> Section:

@@ -5,7 +5,7 @@ from typing import Literal, Self, get_args
 import pydantic
 
 from harness.compress.operators.base import setting
-from harness.compress.recipe import shipped_file
+from harness.compress.recipe import reading, shipped_file
 from harness.models.codecs import MOST_RECENT
 from harness.plan.caches import Shape
 from harness_kernels.kv.format import CacheFormat, Extent, Scaling
@@ -91,7 +91,8 @@ class CacheRecipe(_Settings):
 def shipped(name: str) -> CacheRecipe | None:
     """A shipped recipe's part for the cache."""
     described = shipped_file(name).get("cache")
-    return CacheRecipe.model_validate(described) if described else None
+    with reading(name):
+        return None if described is None else CacheRecipe.model_validate(described)
 
 
 def usual() -> CacheRecipe:
