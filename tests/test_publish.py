@@ -114,6 +114,8 @@ def test_what_cannot_be_published_changes_nothing(tmp_path, capsys):
     ]:
         assert publish(*given) == 2 and message in capsys.readouterr().err
     assert contents(site) == before
+    (site / "site.json").write_text('{"format_version": 1, "title": null}')
+    assert publish(site, new) == 2 and "(title: " in capsys.readouterr().err
     (site / "site.json").write_text('{"format_version": 2}')
     assert publish(site, new) == 2 and "format version 2" in capsys.readouterr().err
 

@@ -156,6 +156,8 @@ def load(folder: Path) -> PackedModel:
         raise arrays.DamagedError(f"{folder / MANIFEST} does not fit {source.CONFIG} ({error})") from None
     blocks = [inventory.of_block(folder / "blocks" / str(i), arch, its) for i, its in enumerate(formats.blocks)]
     ends = inventory.of_ends(folder / "ends", arch, tables, said.turns_stream)
+    if not cache and (folder / "cache").exists():
+        raise arrays.DamagedError(f"{folder / MANIFEST} gives no format for the cache that lies beside it")
     codec = codecs.read(folder / "cache", arch, cache) if cache else None
     return PackedModel(arch, formats, lambda layer: blocks[layer].read(), ends.read, codec)
 

@@ -104,9 +104,11 @@ def read(folder: Path) -> Manifest:
             "Upgrade harness."
         )
     try:
-        return Manifest.model_validate_json(
-            json.dumps(document)
-        )  # Only from JSON does a strict model fill dataclasses.
+        # Only from JSON does a strict model fill dataclasses.
+        said = Manifest.model_validate_json(json.dumps(document))
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise DamagedError(f"{path} is damaged ({'.'.join(map(str, problem['loc']))}: {problem['msg']})") from None
+    if version > 1 and said.formats.model_dump(serialize_as_any=True) != {"cache": None} | document["formats"]:
+        raise DamagedError(f"{path} is damaged (a format lacks one of its keys)")  # The default may fit the arrays too.
+    return said

@@ -12,6 +12,7 @@ from harness.errors import InputError
 from harness.publish import admission, index
 from harness.publish.entries import ID_LENGTH, Entry
 from harness.publish.index import REPLICATIONS, REPORTS, Replication, Settings
+from harness.replicate.result import problem
 from harness.report import reading
 from harness.report.folder import PAGE
 from harness.workspace import files
@@ -67,9 +68,9 @@ def _check(site: Path) -> None:
 def _read(kind: type[Stored], path: Path) -> Stored:
     try:
         return kind.model_validate(reading.document(path, path.name, FORMAT_VERSION))
-    except pydantic.ValidationError:
+    except pydantic.ValidationError as error:
         raise InputError(
-            f"{path} is damaged, or harness did not write it. Restore it, or name another --site."
+            f"{path} is damaged, or harness did not write it ({problem(error)}). Restore it, or name another --site."
         ) from None
 
 

@@ -105,7 +105,8 @@ def _listed(folder: Path) -> list[str]:
 
 def _sized(store: ts.TensorStore, path: Path) -> ts.TensorStore:
     """TensorStore allocates an array, and sends for all its chunks, before it finds that the files are not theirs."""
-    chunk, sizes = store.chunk_layout.read_chunk.shape or (), [file.stat().st_size for file in path.glob("c*")]
+    chunk = [length or 1 for length in store.chunk_layout.read_chunk.shape or ()]
+    sizes = [file.stat().st_size for file in path.glob("c*")]
     count = math.prod(-(-length // step) for length, step in zip(store.shape, chunk, strict=True))
     size = math.prod(chunk) * store.dtype.numpy_dtype.itemsize + _CHECKSUM_BYTES
     if len(sizes) != count or set(sizes) - {size}:

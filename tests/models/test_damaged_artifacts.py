@@ -1,6 +1,7 @@
 """Artifacts whose metadata is wrong are refused by name, before they cost memory. `scripts/sanitize` runs these."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 
@@ -86,27 +87,29 @@ def assert_refused(folder, message):
         ("dense", "manifest.json", (*UP, "bits"), 4.0, "bits"),
         ("dense", "manifest.json", (*UP, "rank"), 10**12, "too little"),
         ("dense", "manifest.json", (*UP, "rank"), 0, "'up.left' is not expected"),
+        ("dense", "manifest.json", ("formats", "blocks", 0, "q", "hadamard"), REMOVED, "lacks one of its keys"),
         ("dense", "manifest.json", (*UP, "extra"), 1, "extra"),
         ("dense", "manifest.json", ("formats", "blocks", 1), REMOVED, "each of 2 layers"),
         ("dense", "manifest.json", ("formats", "tables"), {}, "bits"),
-        ("dense", "manifest.json", ("formats", "tables"), {"bits": 8}, "'embedding' is not expected"),
+        ("dense", "manifest.json", ("formats", "tables"), dataclasses.asdict(Format(8)), "'embedding' is not expected"),
         ("mixture", "manifest.json", ("formats", "tables"), {"bits": 8, "code": "trellis"}, "rows apart"),
         ("mixture", "manifest.json", (*UP, "experts", 0), -1, "experts"),
         ("mixture", "manifest.json", (*UP, "experts", 0), 2, "each of the formats"),
         ("mixture", "manifest.json", (*UP, "experts", 0), None, "up.1"),
         ("mixture", "manifest.json", (*UP, "experts", 0), REMOVED, "3 experts"),
-        ("cache", "manifest.json", CACHE, {"recent": 2**40}, "recent tokens"),
+        ("cache", "manifest.json", (*CACHE, "recent"), 2**40, "recent tokens"),
         ("cache", "manifest.json", (*CACHE, "span"), 2**40, "span"),
+        ("cache", "manifest.json", CACHE, REMOVED, "no format for the cache"),
         ("cache", "manifest.json", (*CACHE, "span"), 1, "basis"),
         ("cache", "manifest.json", (*CACHE, "group"), 1, "outside its page"),
         ("dense", "config.json", ("num_hidden_layers",), 1, "each of 1 layers"),
-        ("dense", "config.json", ("hidden_size",), 96 * 10**9, "too little"),
+        ("dense", "config.json", ("hidden_size",), 96_000, "too little"),
         ("dense", "config.json", ("hidden_size",), "wide", "hidden_size"),
         ("dense", "config.json", ("vocab_size",), 299, "'embedding' is float16"),
-        ("dense", "config.json", ("intermediate_size",), 10**15, "too little"),
+        ("dense", "config.json", ("intermediate_size",), 10**5, "too little"),
         ("dense", "config.json", ("tie_word_embeddings",), True, "'head' is not expected"),
         ("dense", "config.json", ("model_type",), "llama", "'k_bias' is not expected"),
-        ("mixture", "config.json", ("num_experts",), 10**12, "too little"),
+        ("mixture", "config.json", ("num_experts",), 4000, "too little"),
         ("cache", "config.json", ("num_key_value_heads",), 1, "another model"),
         ("dense", WORDS, ("shape", 0), 10**12, "size that its zarr.json says"),
         ("dense", WORDS, ("shape", 2), 11, r"is uint32\[1, 6, 11, 16\], not uint32\[1, 6, 12, 16\]"),
