@@ -16,6 +16,7 @@ import numpy as np
 
 from harness.compress import gradients, importance, moments, saliency
 from harness.compress.job import Job
+from harness.compress.operators import common
 from harness.compress.operators.base import Importance
 from harness.compress.original import NORM_OF
 from harness.compress.quantize import Moment, column_rms, unit_rows
@@ -32,7 +33,7 @@ from harness.workspace.scan import scan
 
 SAMPLED_LAYERS = 4
 SAMPLED_ROWS = 128
-_VERSION = 5
+_VERSION = 6
 _SAMPLED_LOADS = (0.5, 0.75, 0.25, 0.6)  # In each sampled layer, the quantile of the sampled expert's tokens.
 _GAIN_EXPERTS = 4  # In each layer, on which the gains of treating rows are measured.
 _SHRINKAGE = 0.25  # As in the `shrink` operator: without it, few tokens would make feedback look perfect.
@@ -286,11 +287,16 @@ def _sample_rows(name: str, weight: jax.Array, norm: jax.Array | None, seed: int
 
 @jax.jit
 def _sensitivity(curvature: jax.Array, shrinkage: float) -> jax.Array:
-    """Independent noise meets the curvature's mean eigenvalue; perfect feedback, their geometric mean."""
+    """Independent noise meets the curvature's mean eigenvalue; perfect feedback, their geometric mean.
+
+    Where many inputs are dead, they are left out. They would pull that mean far below what any rounding reaches, and a
+    curve that is measured against it would then overstate the loss of every other layer.
+    """
     diagonal = jnp.diag(curvature)
-    diagonal += _FLOOR * jnp.median(diagonal) + 1e-30
-    spread = jax.lax.rsqrt(diagonal)
+    live = common.live(diagonal)
+    diagonal += _FLOOR * common.usual(diagonal) + 1e-30
+    spread = live * jax.lax.rsqrt(diagonal)
     correlation = curvature * spread * spread[:, None] + (shrinkage + _FLOOR) * jnp.eye(len(curvature))
-    log_determinant = 2 * jnp.log(jnp.diag(jnp.linalg.cholesky(correlation))).sum() + jnp.log(diagonal).sum()
+    logs = 2 * jnp.log(jnp.diag(jnp.linalg.cholesky(correlation))) + jnp.log(diagonal)
     independent = diagonal.sum()
-    return jnp.stack([independent, jnp.fmin(len(curvature) * jnp.exp(log_determinant / len(curvature)), independent)])
+    return jnp.stack([independent, jnp.fmin(live.sum() * jnp.exp(logs.mean(where=live)), independent)])

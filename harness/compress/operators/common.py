@@ -8,6 +8,8 @@ from harness.compress.operators.base import TINY, Alphabet, Problem, Rounded, as
 from harness_kernels import round_up
 
 SMALLEST_SCALE = 1e-36  # Still a normal bfloat16.
+_DEAD = 1e-5  # Of the energy of a loud input.
+_FEW_DEAD = 1 / 16
 
 
 def extend(
@@ -37,6 +39,17 @@ def error_weights(problem: Problem, by_inputs: bool) -> jax.Array:
     """How much each weight's squared error counts in a fit: [rows or 1, columns]."""
     energy = jnp.diag(problem.hessian) if by_inputs else jnp.ones(len(problem.hessian))
     return (energy / (energy.max() + TINY) + 1e-12) * problem.counted
+
+
+def live(energy: jax.Array) -> jax.Array:
+    """Which inputs count. A few dead ones do no harm, and so count too."""
+    dead = energy < _DEAD * jnp.maximum(jnp.quantile(energy, 0.9), _DEAD * energy.max())
+    return ~dead | (dead.mean() < _FEW_DEAD)
+
+
+def usual(energy: jax.Array) -> jax.Array:
+    """For floors and ridges. The plain median would be zero where most inputs are dead."""
+    return jnp.nanmedian(jnp.where(live(energy), energy, jnp.nan))
 
 
 def rms(array: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pydantic
 
+from harness.compress.operators import common
 from harness.compress.operators.base import TINY, Problem, Transform, setting
 from harness.models.architecture import MLP, Architecture
 
@@ -78,7 +79,7 @@ class Correct(Transform):
 @jax.jit
 def _corrected(weight: jax.Array, hessian: jax.Array, drift: jax.Array, strength: float) -> jax.Array:
     energy = jnp.diag(hessian)
-    spread = jax.lax.rsqrt(energy + _RIDGE * jnp.median(energy) + TINY)
+    spread = jax.lax.rsqrt(energy + _RIDGE * common.usual(energy) + TINY)
     sizes, directions = jnp.linalg.eigh(hessian * spread * spread[:, None])
     whitening = spread[:, None] * directions * jax.lax.rsqrt(jnp.maximum(sizes, 0) + _RIDGE)
     one, other = jnp.matmul(drift, whitening, precision="highest")
