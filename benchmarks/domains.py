@@ -7,14 +7,13 @@ import argparse
 import json
 from pathlib import Path
 
-import numpy as np
 import setting
 
 from harness.compress import refine
 from harness.compress.compressed import Compressed
 from harness.compress.design import design
 from harness.compress.sweep import sweep
-from harness.data import files, windows
+from harness.data import files, rows, tokenizing, windows
 from harness.evaluate import statistics
 from harness.models.tokenizer import Tokenizer
 
@@ -24,7 +23,7 @@ with setting.opened(parser) as s:
     job, spec, limits = s.job, s.plan.spec, s.plan.deployment.limits
     texts = {s.texts.evaluation.name: s.texts.evaluation.windows}
     for path in s.arguments.texts:
-        tokens = np.array(Tokenizer(job.checkpoint.folder).encode(files.read(path)), np.int32)
+        tokens = tokenizing.tokens(files.pieces([path], rows.Reading()), Tokenizer(job.checkpoint.folder).encode)
         whole = windows.cut(tokens, spec.evaluation.window, str(path))
         texts[path.name] = whole[windows.spaced(len(whole), spec.evaluation.windows)]
     emphasis, _ = refine.swap(job, s.proxy, s.plan.start, limits, spec.search.swaps)

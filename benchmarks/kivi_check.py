@@ -20,7 +20,7 @@ import transformers
 from harness.compress.cache import recipe
 from harness.compress.cache.fitting import Fit
 from harness.compress.cache.profile import Moments
-from harness.data import files, pinned, stretches
+from harness.data import pinned, stretches
 from harness.models import source, stream
 from harness.models.checkpoint import Checkpoint, as_float32
 from harness.models.tokenizer import Tokenizer
@@ -43,7 +43,7 @@ torch.set_grad_enabled(False)
 checkpoint = Checkpoint(source.fetch(arguments.model, None))
 arch, kivi, late = checkpoint.arch, recipe.shipped("kivi"), arguments.context // 4
 model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
-book = np.array(Tokenizer(checkpoint.folder).encode(files.read(pinned.fetch("pride-and-prejudice"))))
+book = np.array(Tokenizer(checkpoint.folder).encode(pinned.fetch("pride-and-prejudice").read_text("utf-8-sig")))
 windows = stretches.spread(book, arguments.windows, arguments.context)
 
 

@@ -1,16 +1,20 @@
 """The `harness` command: finds the subcommands, runs one, and turns its failure into an exit status."""
 
+import _thread
 import argparse
 import importlib
 import io
 import os
 import pkgutil
-import sqlite3
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 from harness import commands, progress
-from harness.errors import FaultError, InputError
+from harness.errors import InputError, explained
+
+_interrupted = threading.Event()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,33 +36,53 @@ def _import_transformers_without_torch() -> None:
         del sys.modules["torch"]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 done, 1 a failure, 2 bad input or an impossible budget."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that torch is missing.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # A model can write what the locale cannot spell.
+def _heed_interrupts() -> None:
+    """Libraries turn a `KeyboardInterrupt` into errors of their own, and Python drops one that lands in a finalizer."""
+
+    def interrupt(*_: object) -> None:
+        _interrupted.set()
+        raise KeyboardInterrupt
+
+    def dropped(what: "sys.UnraisableHookArgs") -> None:
+        if what.exc_type is KeyboardInterrupt:
+            threading.Timer(0.01, _thread.interrupt_main).start()
+        else:
+            sys.__unraisablehook__(what)
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A job in the background ignores it.
+        signal.signal(signal.SIGINT, interrupt)
+        sys.unraisablehook = dropped
+
+
+def _act(argv: Sequence[str] | None) -> None:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     if rest and "overrides" not in arguments:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.overrides = rest
-    if argv is None and arguments.without_torch:  # The process is ours alone.
+    if argv is None and arguments.without_torch:
         _import_transformers_without_torch()
+    arguments.action(arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 done, 1 a failure, 2 bad input or an impossible budget, 130 interrupted."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that torch is missing.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model can write what the locale cannot spell.
+    if argv is None:  # The process is ours alone.
+        _heed_interrupts()
     try:
-        arguments.action(arguments)
-    except InputError as error:
-        progress.say(f"error: {error}")
-        return 2
-    except FaultError as error:
-        progress.say(f"error: {error}")
-        return 1
+        _act(argv)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
         return 1
-    except (OSError, sqlite3.Error) as error:
-        progress.say(f"error: {error}. Finished work is kept: mend this, then repeat the command.")
-        return 1
-    except KeyboardInterrupt:
-        progress.say("Interrupted. Finished work is kept: repeat the command to go on.")
-        return 130
+    except (KeyboardInterrupt, Exception) as error:
+        if isinstance(error, KeyboardInterrupt) or _interrupted.is_set():
+            progress.say("Interrupted. Finished work is kept: repeat the command to go on.")
+            return 130
+        if not (known := explained(error)):
+            raise
+        progress.say(f"error: {known}")
+        return 2 if isinstance(known, InputError) else 1
     return 0

@@ -1,7 +1,12 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
+import errno
+import sqlite3
 from collections.abc import Iterable
+
+_BAD_PATH = (errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EROFS)
+_KEPT = "Finished work is kept"
 
 
 class InputError(Exception):
@@ -9,7 +14,7 @@ class InputError(Exception):
 
 
 class FaultError(Exception):
-    """This machine computes wrong results, or a report does not replicate. The exit status is 1."""
+    """This machine fails or computes wrong results, or a report does not replicate. The exit status is 1."""
 
 
 def choices(wrong: str, known: Iterable[str]) -> str:
@@ -17,3 +22,28 @@ def choices(wrong: str, known: Iterable[str]) -> str:
     names = list(known)
     nearest = difflib.get_close_matches(wrong, names, n=1)
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {', '.join(names)}."
+
+
+def explained(error: Exception) -> InputError | FaultError | None:
+    """What to tell the user of an error, or None if it is a bug."""
+    code = getattr(error, "errno", None)
+    name = getattr(error, "sqlite_errorname", "")
+    if isinstance(error, InputError | FaultError):
+        return (InputError if isinstance(error, InputError) else FaultError)(str(error))
+    if code in (errno.ENOSPC, errno.EDQUOT) or name == "SQLITE_FULL":
+        return FaultError(f"The disk is full ({error}). {_KEPT}: make room, then repeat the command.")
+    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return InputError(
+            f"The workspace's database is damaged ({error}). Restore its workspace.sqlite, or move that away: the "
+            "profile and the packed layers are then reused, but the searches are forgotten."
+        )
+    if code in _BAD_PATH or name.startswith("SQLITE_READONLY"):
+        return InputError(f"{error}. Name another path, or change its permissions.")
+    if isinstance(error, sqlite3.OperationalError):
+        return FaultError(f"The workspace's database failed ({error}). {_KEPT}: check its disk, then try again.")
+    if isinstance(error, OSError):
+        return FaultError(f"{error}. {_KEPT}: mend this, then repeat the command.")
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error)):
+        cause = str(error).partition("\n")[0] or "on the host"
+        return FaultError(f"Memory ran out ({cause}). {_KEPT}: free some, or ask for fewer or shorter windows.")
+    return None

@@ -3,6 +3,7 @@
 Every stage looks in the workspace first, so running it again is also how a run resumes.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,16 +22,14 @@ from harness.compress.proxy import Proxy
 from harness.compress.sweep import sweep
 from harness.data import stretches
 from harness.data.texts import Library, LongTexts, Texts
-from harness.errors import InputError
+from harness.errors import FaultError, InputError
 from harness.evolve import cluster, knowledge_file
 from harness.evolve.finals import Finals
 from harness.evolve.search import Search
 from harness.evolve.trials import Trials
-from harness.export.gguf_tokenizer import Vocabulary
 from harness.measurement import measure
 from harness.models import source
 from harness.models.checkpoint import Checkpoint
-from harness.models.tokenizer import Tokenizer
 from harness.plan.cost import Effort
 from harness.plan.memory import Limits
 from harness.planning import Plan, plan
@@ -40,8 +39,6 @@ from harness.report.search import section as search_section
 from harness.spec import SELF, Spec
 from harness.workspace import files, store
 from harness.workspace.arrays import DamagedError
-
-_MOST_REPAIRS = 20
 
 T = TypeVar("T")
 
@@ -64,13 +61,15 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
     spec = planned.spec
     if not planned.deployment.fits:
         raise InputError(summary.refusal(planned.section))
+    folder.check(out, planned=bool(planned.cost.missing))
     if planned.cost.missing:
-        return _stop(planned, out, {})
-    folder.check(out, planned=False)
+        with folder.claimed(out):
+            return _stop(planned, out, {})
     planned = preflight.with_texts_at_hand(planned)
     preflight.check_inputs(planned, out, workspace_root)
-    folder.claim(out)
-    with store.open_workspace(workspace_root) as workspace:
+    with store.open_workspace(workspace_root) as workspace, contextlib.ExitStack() as held:
+        mending(lambda: preflight.check_texts(planned, workspace))
+        held.enter_context(folder.claimed(out))
         preflight.check_disk(planned, out, workspace)
         planned = preflight.with_measured_rates(planned, workspace)
         progress.say(summary.of_plan(planned.section))
@@ -83,8 +82,7 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
             progress.say(summary.of_rehearsal(rehearsal["rehearsal"], planned.section))
             preflight.check_disk(planned, out, workspace)
         checkpoint = Checkpoint(source.fetch(spec.model.source, spec.model.revision), spec.hardware.count)
-        if spec.target == "llama.cpp":
-            Vocabulary(checkpoint.folder, checkpoint.arch.vocabulary)  # It refuses now what the export would.
+        checkpoint.check_values(workspace)
         report = mending(lambda: stages(planned, workspace, checkpoint, out)) | rehearsal
         folder.write(out, report := privacy.scrubbed(report, spec, (out, workspace_root)))
         workspace.trim(spec.budget.cache)
@@ -102,12 +100,15 @@ def _stop(planned: Plan, out: Path, rehearsal: Section) -> Section:
 
 def mending(work: Callable[[], T]) -> T:
     """The workspace drops an entry that it finds damaged, so another pass rebuilds it."""
-    for _ in range(_MOST_REPAIRS):
+    seen = set[str]()
+    while True:
         try:
             return work()
         except DamagedError as error:
+            if error.damage in seen:
+                raise FaultError(f"{error.damage}, even after it was rebuilt. Check the disk.") from None
+            seen.add(error.damage)
             progress.say(f"Rebuilding: {error.damage}")
-    return work()
 
 
 def prepare(
@@ -116,15 +117,11 @@ def prepare(
     """The texts, and the part of them that compression may see. An `earlier` run's own text is not sampled again."""
     spec, model = planned.spec, store.key("model", 1, checkpoint.digests(workspace))
     library = Library(
-        spec=spec,
-        workspace=workspace,
+        corpus=preflight.corpus(planned, workspace, checkpoint.folder),
         model=model,
-        vocabulary=checkpoint.arch.vocabulary,
-        tokenizer=Tokenizer(checkpoint.folder),
         load_writer=lambda: data_free.eight_bit_decoder(checkpoint, "Loading the model to write text"),
         can_write=(earlier or planned.cost).can_write_text,
         recorded={role: written.tokens() for role, written in earlier.written.items()} if earlier else None,
-        context=max(min(planned.deployment.context, checkpoint.arch.rope.context), 2),
     )
     texts, long, seen = library.texts(), None, None
     if planned.profiles_cache or spec.long_windows or spec.retrieval_contexts:

@@ -7,20 +7,20 @@ import huggingface_hub.constants
 import psutil
 
 from harness import measurement, rehearsal
-from harness.data import pinned, texts
+from harness.data import pinned
+from harness.data.corpus import Corpus, located
 from harness.errors import InputError
 from harness.evaluate import device_rates, rig
 from harness.evolve import cluster, knowledge_file, llm
-from harness.models import architecture, source
-from harness.plan import cost, local, machine, rates
+from harness.export.gguf_tokenizer import Vocabulary
+from harness.models import architecture, checkpoint, source
+from harness.plan import cost, disk, local, machine, rates
 from harness.planning import Plan
 from harness.quantities import format_size
 from harness.report import Section, summary
 from harness.spec import PINNED_TEXTS, SELF
-from harness.workspace import files, store
+from harness.workspace import arrays, files, store
 from harness_kernels import fallback_reason
-
-_REHEARSAL = "rehearsal"  # A folder in the workspace.
 
 
 def with_measured_rates(planned: Plan, workspace: store.Workspace) -> Plan:
@@ -57,26 +57,48 @@ def with_texts_at_hand(planned: Plan) -> Plan:
 def check_folders(out: Path, workspace_root: Path) -> None:
     if out.resolve().is_relative_to(workspace_root.resolve()) or workspace_root.resolve().is_relative_to(out.resolve()):
         raise InputError("--out and --workspace must be separate folders, with neither inside the other.")
+    for path in (out, workspace_root):
+        arrays.check_path(path)
 
 
 def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
     spec, costs = planned.spec, planned.cost
     check_folders(out, workspace_root)
-    texts.check(spec)
+    named = located(spec)
     knowledge_file.load(spec.search.knowledge)
-    llm.connect(spec.llm)
+    llm.check(spec)
     if spec.search.cluster:
-        cluster.check()
-    if SELF in texts.sources(spec).values() and not costs.can_write_text:
+        cluster.check(spec.search.cluster)
+    if not named.keys() >= {"calibration", "evaluation", "other"} and not costs.can_write_text:
         raise InputError(
             "The model is too large to write its own text here. Set c.data.calibration and c.data.evaluation."
         )
     if spec.model.config:
         _check_config(planned)
+    checkpoint.check(spec.model.source, spec.model.revision)
     if costs.is_large:
         _check_free_memory(costs)
     local.start_jax(shared=bool(spec.search.cluster))
     measurement.check_inputs(spec, planned.deployment.arch)
+
+
+def corpus(planned: Plan, workspace: store.Workspace, model: Path) -> Corpus:
+    arch = planned.deployment.arch
+    return Corpus(
+        spec=planned.spec,
+        workspace=workspace,
+        model=model,
+        vocabulary=arch.vocabulary,
+        context=max(min(planned.deployment.context, arch.rope.context), 2),
+    )
+
+
+def check_texts(planned: Plan, workspace: store.Workspace) -> None:
+    """And the tokenizer, which is all of the model that this needs."""
+    model = source.without_weights(planned.spec.model.source, planned.spec.model.revision)
+    corpus(planned, workspace, model).check(planned.cost.can_write_text)
+    if planned.spec.target == "llama.cpp":
+        Vocabulary(model, planned.deployment.arch.vocabulary)  # It refuses now what the export would.
 
 
 def _check_config(planned: Plan) -> None:
@@ -108,7 +130,7 @@ def check_disk(planned: Plan, out: Path, workspace: store.Workspace) -> None:
     """Once for a plan, so that a run which has filled the disk can still finish."""
     key = store.key("disk", 2, planned.spec, planned.cost.workspace_bytes, out.resolve())
     if not workspace.recall(key):
-        cost.check_disk(_disk_needs(planned, out, workspace))
+        disk.check(_disk_needs(planned, out, workspace))
         workspace.remember({key: True})
 
 
@@ -136,5 +158,5 @@ def rehearsed(planned: Plan, workspace: store.Workspace) -> tuple[Plan, Section]
     text = (spec.data.calibration_windows, spec.data.search_windows, spec.evaluation.window)
     layout = (planned.deployment.limits, spec.hardware.count, rehearsal.devices())
     key = store.key("rehearsal", 1, planned.config, planned.start, text, layout)
-    found = workspace.fact(key, lambda: rehearsal.rehearse(planned, workspace.root / _REHEARSAL))
+    found = workspace.fact(key, lambda: rehearsal.rehearse(planned, workspace.root / store.REHEARSAL))
     return dataclasses.replace(planned, pace=found["pace"]), {"rehearsal": found}

@@ -20,6 +20,8 @@ __all__ = ["Spec", "check", "defaults"]
 
 SELF = "self"
 PINNED_TEXTS = ("wikitext2-valid", "wikitext2-test", "pride-and-prejudice")  # Names, where a text is otherwise a path.
+HUB_TEXT = "hf://datasets/"  # How the address of a data set on the hub starts.
+HUB_ID = r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}"
 NO_LLM = "none"
 CONFIG_OWNER = "_name_or_path"  # The key in which transformers notes whose config it is.
 _USUAL_VARIANTS = 12
@@ -55,6 +57,13 @@ def _names(given: Any) -> Any:
     if not isinstance(given, tuple | list) or not all(isinstance(name, str) for name in given):
         return given
     return tuple(dict.fromkeys(" ".join(given).replace(",", " ").split()))
+
+
+def _with_commas(given: Any) -> Any:
+    """Like `_names`, for names that may hold spaces."""
+    if not isinstance(given, tuple | list) or not all(isinstance(name, str) for name in given):
+        return given
+    return tuple(dict.fromkeys(filter(None, map(str.strip, ",".join(given).split(",")))))
 
 
 Size = Annotated[int, Field(gt=0), _typed_as_text(parse_size)]
@@ -106,6 +115,7 @@ class Data(_Section):
     evaluation: Name = SELF
     other: Name | None = None  # Text of another kind; by default the technical sample that ships with harness.
     long: Name | None = None  # For measuring long contexts; by default the evaluation text.
+    columns: Annotated[tuple[Name, ...], BeforeValidator(_with_commas)] = ()  # Of a table, if not the usual ones.
     calibration_windows: Windows = 32
     search_windows: Windows = 8
     generated_windows: Annotated[int, Field(ge=0, le=65_536)] | None = None

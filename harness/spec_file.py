@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+import re
 import runpy
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +17,9 @@ from harness import spec, sweeps
 from harness.errors import InputError, choices
 
 _TEXT_KEYS = ("calibration", "evaluation", "other", "long")
+_DATA_SET_PAGE = re.compile(
+    rf"https://huggingface\.co/datasets/(?P<name>{spec.HUB_ID})(/(tree|blob|resolve)/(?P<rest>[^?]+))?/?(\?.*)?"
+)
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> spec.Spec:
@@ -77,15 +81,27 @@ def _keys(config: config_dict.ConfigDict, prefix: str = "") -> set[str]:
 def _anchor_paths(config: config_dict.ConfigDict, folder: Path) -> None:
     """Relative paths in a spec start from its folder. Those in overrides start from the working directory."""
     for key in _TEXT_KEYS:
-        if config.data[key] not in (None, "", spec.SELF, *spec.PINNED_TEXTS):
-            config.data[key] = str(folder / os.path.expanduser(config.data[key]))
+        config.data[key] = _text(config.data[key], folder)
     config.evaluation.peers = tuple(str(folder / os.path.expanduser(peer)) for peer in config.evaluation.peers or ())
     for section, key in ((config.search, "knowledge"), (config.llm, "replay")):
         if section[key]:
             section[key] = str(folder / os.path.expanduser(section[key]))
     for section, key in ((config.model, "source"), (config.llm, "model")):
-        if section[key] and (folder / section[key]).is_dir():
+        if section[key] and (section[key].startswith(".") or (folder / section[key]).is_dir()):
             section[key] = str(folder / section[key])
+
+
+def _text(name: str | None, folder: Path) -> str | None:
+    """A path from `folder`. A data set's id or page on the hub becomes its address."""
+    if not name or name in (spec.SELF, *spec.PINNED_TEXTS) or name.startswith(spec.HUB_TEXT):
+        return name
+    if page := _DATA_SET_PAGE.fullmatch(name):
+        return f"{spec.HUB_TEXT}{page['name']}{'@' + page['rest'] if page['rest'] else ''}"
+    if "://" in name:
+        raise InputError(f"harness does not fetch {name}. Download it, or name a data set on the hub.")
+    path = folder / os.path.expanduser(name)
+    is_id = re.fullmatch(spec.HUB_ID, name, re.ASCII) and not path.suffix[1:].isalpha() and not path.parent.is_dir()
+    return spec.HUB_TEXT + name if is_id else str(path)
 
 
 def _check_keys(keys: Iterable[str], known: set[str]) -> None:
@@ -119,3 +135,6 @@ def _override(config: config_dict.ConfigDict, overrides: Sequence[str]) -> None:
         raise InputError(f"Bad override: {error}") from None
     if stray:
         raise InputError(f"Unexpected argument {stray[0]!r}. Overrides look like --config.KEY=VALUE.")
+    for key in _TEXT_KEYS:
+        if f"data.{key}" in _overridden(overrides):
+            config.data[key] = _text(config.data[key], Path())

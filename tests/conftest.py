@@ -13,8 +13,9 @@ from harness.models.checkpoint import Checkpoint
 from harness.plan import local
 from harness.workspace import store
 
-SLOW = ["test_run", "test_large", "test_sweep", "test_experts", "test_claims", "test_replicate", "test_triton_compile"]
-SLOW += ["test_devices", "test_full_size", "test_cluster", "test_targets", "test_search", "test_llm", "test_matmul"]
+SLOW = ["test_run", "test_faults", "test_large", "test_cases", "test_sweep", "test_experts", "test_claims"]
+SLOW += ["test_replicate", "test_triton_compile", "test_devices", "test_full_size", "test_cluster", "test_targets"]
+SLOW += ["test_search", "test_llm", "test_matmul"]
 SPEC = """
 from harness import spec
 
@@ -65,6 +66,15 @@ def pytest_collection_modifyitems(items):
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def blank_plots(request):
+    """Plots are still made, but laying them out takes most of a second for each report. The page's tests do that."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.stem != "test_page":
+            patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 import dataclasses
 import functools
 import http.server
-import json
 import shutil
 import threading
 import typing
@@ -15,42 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import spec_file
-from harness.data import files, pinned, tasks, texts, windows
+from harness.data import pinned, tasks, texts, windows
+from harness.data.corpus import Corpus
 from harness.errors import InputError
 from harness.models.tokenizer import Tokenizer
 from harness.spec import PINNED_TEXTS, TaskName
-
-
-def test_files_as_people_save_them(tmp_path):
-    (tmp_path / "a.txt").write_bytes("\ufeffcafé\r\n日本語\r\n".encode())
-    assert files.read(tmp_path / "a.txt") == "café\n日本語\n"
-    rows = [
-        {"text": "one\u2028line"},
-        {"text": " "},
-        {"text": None},
-        {"messages": [{"role": "user", "content": c} for c in "ab"]},
-    ]
-    (tmp_path / "a.JSONL").write_bytes(
-        ("\ufeff" + "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in rows)).encode()
-    )
-    assert files.read(tmp_path / "a.JSONL") == "one\u2028line\n\na\nb"
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", b" \n", "holds no text"),
-        ("a.txt", "café".encode("latin-1"), "UTF-8"),
-        ("a.txt", "text".encode("utf-16-le"), "UTF-8"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
-        ("a.jsonl", b'{"body": "a"}', 'line 1 needs a "text"'),
-        ("a.parquet", b"PAR1", "Save it as"),
-    ],
-)
-def test_bad_files_are_named(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=f"{name}.*{message}"):
-        files.read(tmp_path / name)
 
 
 @given(st.integers(2, 200), st.integers(1, 100), st.integers(1, 100))
@@ -60,16 +28,23 @@ def test_calibration_and_search_never_share_a_window(total, calibration, search)
     assert len({*first.flat, *second.flat}) == len(first) + len(second) == min(total, calibration + search)
 
 
+@given(st.integers(0, 2**32 - 1), st.sampled_from([2, 12, 50_000]))
+def test_overlap_is_what_brute_force_finds(seed, vocabulary):
+    rng = np.random.default_rng(seed)
+    held, pool = (rng.integers(0, vocabulary, shape, np.int32) for shape in ((3, 48), (20, 40)))
+    for window in pool:
+        length = rng.integers(29, 41)
+        to, start = rng.integers(0, 41 - length), rng.integers(0, 49 - length)
+        window[to : to + length] = held[rng.integers(3), start : start + length]
+    runs = {tuple(w[i : i + 32]) for w in held for i in range(17) if len(set(w[i : i + 32])) >= 8}
+    expected = [any(tuple(w[i : i + 32]) in runs for i in range(9)) for w in pool]
+    assert windows.overlapping(pool, held).tolist() == expected
+
+
 def load(workspace, llama, spec_path, **paths):
     spec = spec_file.load(Path(spec_path), [f"--config.data.{role}={path}" for role, path in paths.items()])
-    options = {
-        "model": "m",
-        "vocabulary": tiny.VOCABULARY,
-        "tokenizer": Tokenizer(llama),
-        "load_writer": pytest.fail,
-        "can_write": False,
-    }
-    return texts.Library(spec=spec, workspace=workspace, **options).texts()
+    named = Corpus(spec=spec, workspace=workspace, model=llama, vocabulary=tiny.VOCABULARY)
+    return texts.Library(corpus=named, model="m", load_writer=pytest.fail, can_write=False).texts()
 
 
 def test_evaluation_windows_are_evenly_spaced_and_kept_from_calibration(workspace, llama, spec_path, tmp_path):

@@ -20,7 +20,7 @@ from harness.errors import InputError
 from harness.evolve.search import Search
 from harness.models import artifact, source
 from harness.models.generation import Generator
-from harness.plan import cost, devices, machine
+from harness.plan import cost, devices, disk, machine
 from harness.quantities import GIB
 from harness.workspace import files
 
@@ -49,6 +49,7 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     monkeypatch.setattr(pinned, "_download", refuse)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("MPLCONFIGDIR", matplotlib.get_cachedir())  # Or it would list the fonts again.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv(pinned.FOLDER_VARIABLE, raising=False)
@@ -170,6 +171,7 @@ def hub(monkeypatch, moe, spec_path, tmp_path):
     monkeypatch.setattr(cost, "_LARGE_BYTES", 0)
     monkeypatch.setattr(source, "config", lambda *_: config)
     monkeypatch.setattr(source, "cached_bytes", lambda *_: GIB * len(fetched))
+    monkeypatch.setattr(source, "without_weights", lambda *_: moe)
     monkeypatch.setattr(source, "fetch", lambda *_: fetched.append(moe) or moe)
     monkeypatch.setattr("jax.clear_caches", lambda: None)  # Or every later test would trace its programs again.
     (tmp_path / "spec.py").write_text(
@@ -247,7 +249,7 @@ def test_this_machines_pace_and_cache_say_nothing_of_other_hardware(monkeypatch,
 def test_the_disk_check_counts_what_is_stored_and_what_cannot_be_linked(spec_path, workspace, tmp_path, monkeypatch):
     def needs(*overrides):
         planned, found = planning.plan(spec_file.load(Path(spec_path), overrides)), {}
-        monkeypatch.setattr(cost, "check_disk", found.update)
+        monkeypatch.setattr(disk, "check", found.update)
         preflight.check_disk(planned, out, workspace)
         return found[workspace.root], found[out] / planned.cost.artifact_bytes
 

@@ -11,6 +11,7 @@ import harness_kernels as kernels
 from harness import long_context, spec_file
 from harness.compress import quantize, sizes, tables
 from harness.data import retrieval, stretches, texts, windows
+from harness.data.corpus import Corpus
 from harness.errors import InputError
 from harness.evaluate import cache, quality, recall, speed, statistics, subject
 from harness.evaluate.judge import Judge
@@ -45,25 +46,17 @@ def spec_with(spec_path, **overrides):
     return spec_file.load(Path(spec_path), [f"--config.{k.replace('__', '.')}={v}" for k, v in overrides.items()])
 
 
-def long_texts(workspace, tokenizer, spec, context):
-    library = texts.Library(
-        spec=spec,
-        workspace=workspace,
-        model="model/tiny",
-        vocabulary=tiny.VOCABULARY,
-        tokenizer=tokenizer,
-        load_writer=None,
-        can_write=False,
-        context=context,
-    )
+def long_texts(workspace, llama, spec, context):
+    corpus = Corpus(spec=spec, workspace=workspace, model=llama, vocabulary=tiny.VOCABULARY, context=context)
+    library = texts.Library(corpus=corpus, model="model/tiny", load_writer=None, can_write=False)
     return (short := library.texts()), library.long(short)
 
 
-def test_long_texts_are_disjoint_even_from_one_file(workspace, tokenizer, spec_path, tmp_path):
+def test_long_texts_are_disjoint_even_from_one_file(workspace, llama, tokenizer, spec_path, tmp_path):
     (book := tmp_path / "book.txt").write_text(tiny.text(6000, seed=3))
     spec = spec_with(spec_path, data__calibration=book, data__long=book, evaluation__long_windows=3)
     spec = spec.model_copy(update={"data": spec.data.model_copy(update={"calibration_windows": 200})})  # Most of it.
-    short, long = long_texts(workspace, tokenizer, spec, 256)
+    short, long = long_texts(workspace, llama, spec, 256)
     parts = [text.windows for text in (long.calibration, long.search, long.evaluation)]
     assert [part.shape for part in parts] == [(2, 256), (1, 256), (3, 256)] and not long.notes
     assert not windows.overlapping(parts[0], parts[1]).any()
@@ -71,21 +64,19 @@ def test_long_texts_are_disjoint_even_from_one_file(workspace, tokenizer, spec_p
     assert not any(windows.overlapping(text.windows, parts[2]).any() for text in (short.calibration, short.search))
     assert all(tokenizer.decode(window) in book.read_text() for part in parts for window in part)
     with pytest.raises(InputError, match=r"c\.data\.long"):
-        long_texts(workspace, tokenizer, spec, len(tokenizer.encode(book.read_text())))
+        long_texts(workspace, llama, spec, len(tokenizer.encode(book.read_text())))
 
 
-def test_only_evaluation_depends_on_the_number_of_long_windows(workspace, tokenizer, spec_path):
-    none, two = (
-        long_texts(workspace, tokenizer, spec_with(spec_path, evaluation__long_windows=n), 160) for n in (0, 2)
-    )
+def test_only_evaluation_depends_on_the_number_of_long_windows(workspace, llama, spec_path):
+    none, two = (long_texts(workspace, llama, spec_with(spec_path, evaluation__long_windows=n), 160) for n in (0, 2))
     assert (len(none[1].evaluation.windows), len(two[1].evaluation.windows)) == (0, 2)
     for role in ("calibration", "search"):
         np.testing.assert_array_equal(getattr(none[1], role).windows, getattr(two[1], role).windows)
     np.testing.assert_array_equal(none[1].haystack, two[1].haystack)
 
 
-def test_short_texts_give_what_they_can(workspace, tokenizer, spec_path):
-    _, long = long_texts(workspace, tokenizer, spec_with(spec_path, evaluation__long_windows=2), 100_000)
+def test_short_texts_give_what_they_can(workspace, llama, spec_path):
+    _, long = long_texts(workspace, llama, spec_with(spec_path, evaluation__long_windows=2), 100_000)
     assert len(long.evaluation.windows) == 1 and len(long.notes) == 3
 
 

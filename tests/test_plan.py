@@ -7,7 +7,7 @@ import pytest
 
 from harness import cli, planning, spec
 from harness.errors import InputError
-from harness.plan import cost, devices, local
+from harness.plan import cost, devices, disk, local
 from harness.quantities import GIB, MIB
 
 QWEN3_235B = {
@@ -166,9 +166,9 @@ def test_a_gpu_that_jax_cannot_use_is_reported(tmp_path, monkeypatch):
 
 def test_folders_on_one_disk_share_its_space(tmp_path):
     most = int(0.7 * shutil.disk_usage(tmp_path).free)
-    cost.check_disk({tmp_path / "a" / "b": most})
+    disk.check({tmp_path / "a" / "b": most})
     with pytest.raises(InputError, match="Free some"):
-        cost.check_disk({tmp_path / "a" / "b": most, tmp_path / "c": most})
+        disk.check({tmp_path / "a" / "b": most, tmp_path / "c": most})
 
 
 def test_what_this_machine_cannot_run_is_planned(large, spec_path, tmp_path, capsys):

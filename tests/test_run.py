@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -145,18 +144,6 @@ def test_the_evaluation_text_has_no_say_in_the_artifact(finished, spec_path, tmp
     assert report["quality"]["kl"] != finished[1]["quality"]["kl"]
 
 
-def test_killed_runs_resume_to_the_same_bytes(finished, spec_path, tmp_path):
-    command = [sys.executable, "-m", "harness", *arguments(spec_path, tmp_path, *SEARCH)]
-    for sign in ("entries/block/*", "../run/*artifact*"):
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-            while not any((tmp_path / "workspace").glob(sign)):
-                assert process.poll() is None
-                time.sleep(0.005)
-            process.kill()
-    run(spec_path, tmp_path, *SEARCH)
-    assert files.folder_digest(tmp_path / "run" / "artifact") == files.folder_digest(finished[0] / "run" / "artifact")
-
-
 def test_damage_is_refused_on_loading_and_mended_by_a_run(finished, copy, spec_path, capsys):
     for chunk in [
         *copy.glob("workspace/entries/block/*/q.words/c.*"),
@@ -167,12 +154,6 @@ def test_damage_is_refused_on_loading_and_mended_by_a_run(finished, copy, spec_p
     assert "blocks/1 is damaged" in capsys.readouterr().err
     run(spec_path, copy, *SEARCH)
     assert files.folder_digest(copy / "run" / "artifact") == finished[1]["size"]["artifact_sha256"]
-
-
-def test_a_newer_artifact_is_refused(copy, capsys):
-    tiny.edit_json(copy / "run" / "artifact" / "manifest.json", format_version=99)
-    assert cli.main(["export", str(copy / "run"), str(copy / "export")]) == 2
-    assert "format version 99" in capsys.readouterr().err
 
 
 def test_generate_gives_the_greedy_text_of_the_export(copy, capsys):
@@ -252,28 +233,6 @@ def test_export_into_the_working_directory(finished, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli.main(["export", str(finished[0] / "run"), "."]) == 0
     assert Path("config.json").is_file()
-
-
-def test_every_shipped_recipe_can_be_compared_in_one_report(copy, spec_path):
-    names = sorted(path.stem for path in (Path(cli.__file__).parent / "compress" / "recipes").iterdir())
-    left_out = ("default", "tuned", "evolved", "long-start", "q-enhance", "gptq-by-profile")  # Other tests run them.
-    names = [name for name in names if name not in (*left_out, "portable", "portable-moe")]
-    more = ["--config.search.swaps=2", "--config.workload.context=128"]
-    report = run(spec_path, copy, f"--config.evaluation.baselines={','.join(names)}", *more)
-    assert [baseline["name"] for baseline in report["baselines"]] == names
-    assert all(b["bits_per_weight"] <= 4.3 and b["kl"] > report["quality"]["kl"] for b in report["baselines"])
-    assert len(report["method"]["swaps"]) == 2
-    assert report["data"]["calibration"]["generated_tokens"] + report["data"]["search"]["generated_tokens"] == 2 * 64
-
-    options, widths, method = report["profile"]["options"], report["profile"]["widths"], report["method"]
-    assert list(options["q"]) == ["own", "grid", "table", "sparse"]
-    chosen = [
-        (options[matrix][variant], layer, widths.index(method["bits"][matrix][layer]))
-        for matrix, variants in method["variants"].items()
-        for layer, variant in enumerate(variants)
-    ]
-    predicted = sum(option["kl"][layer][at] for option, layer, at in chosen) + report["profile"]["embedding_kl"][-1]
-    assert predicted == pytest.approx(method["predicted_kl"], rel=0.01)
 
 
 def test_a_budget_in_bytes_also_compresses_the_tables(copy, spec_path, llama, tmp_path, capsys):

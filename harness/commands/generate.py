@@ -31,6 +31,8 @@ def main(arguments: argparse.Namespace) -> None:
         prompt = tokenizer.encode_chat([{"role": "user", "content": text}])
     else:
         prompt = tokenizer.encode(text, special_tokens=True) or [tokenizer.start_token]
+    if max(prompt, default=0) >= model.arch.vocabulary:
+        raise InputError(f"The model has no token {tokenizer.decode([max(prompt)], special_tokens=True)!r}. Remove it.")
     if (room := model.arch.rope.context - len(prompt)) < 1:
         raise InputError(
             f"The prompt has {len(prompt)} tokens, and the model's context is {model.arch.rope.context}. Shorten it."

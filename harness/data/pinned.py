@@ -78,6 +78,10 @@ class AlteredError(InputError):
         self.sha256 = sha256
 
 
+def cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "harness", "data")
+
+
 def fetch(name: str) -> Path:
     """The verified file of one of the catalogue's names."""
     pin = CATALOGUE[name]
@@ -89,8 +93,7 @@ def fetch(name: str) -> Path:
                 found,
             )
         return given
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    cached = cache / "harness" / "data" / pin.sha256[:16] / pin.file
+    cached = cache() / pin.sha256[:16] / pin.file
     if not cached.is_file() or file_digest(cached) != pin.sha256:
         try:
             _download(pin, cached)

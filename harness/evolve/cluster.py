@@ -30,7 +30,7 @@ _ANSWER_SECONDS = 5
 _CORES_PER_ACTOR = 4  # Without GPUs. One process cannot fill more with programs this small.
 
 
-def check(address: str = LOCAL) -> None:
+def check(address: str) -> None:
     """Joins a cluster of the user's and leaves it again: its first work may be hours away."""
     if importlib.util.find_spec("ray") is None:
         raise InputError("c.search.cluster needs Ray. Install harness with its `ray` extra: pip install '.[ray]'.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.plan import cost
+from harness.plan import disk
 from harness.workspace import files
 
 _STAGING = ".export"  # Inside the destination, because that may be a mount or the working directory.
@@ -34,7 +34,7 @@ def renamed(parent: Path, names: Mapping[str, str], nbytes: int, last: str) -> I
 
 @contextlib.contextmanager
 def _staged(staging: Path, nbytes: int, names: Mapping[str, str], last: str) -> Iterator[Path]:
-    cost.check_disk({staging.parent: nbytes})
+    disk.check({staging.parent: nbytes})
     with files.building(staging) as partial:
         yield partial
     for path in sorted(staging.iterdir(), key=lambda path: path.name == last):

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from harness import progress
 from harness.export import card, destination
-from harness.models import artifact, source
+from harness.models import artifact, source, tokenizer
 from harness.workspace.arrays import Arrays
 
 
@@ -37,7 +37,7 @@ def write(
         (partial / source.INDEX).write_text(json.dumps(index, indent=2))
         for name in source.SUPPORT_FILES:
             if (folder / name).exists():
-                shutil.copyfile(folder / name, partial / name)
+                tokenizer.copy_unmarked(folder / name, partial)
         (partial / card.NAME).write_text(its_card, encoding="utf-8")
         config = source.read_json(folder / source.CONFIG) | dict(settings)
         (partial / source.CONFIG).write_text(json.dumps(config, indent=2))

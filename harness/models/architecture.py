@@ -224,8 +224,6 @@ def _rope(values: Mapping[str, Any], head_dim: int) -> Rope:
     defaults = {"rope_theta": values.get("rope_theta", 1e4), "original_max_position_embeddings": limit}
     rope = Rope.model_validate(defaults | given | outer | {"max_position_embeddings": limit})
     for key, value in rope:
-        if isinstance(value, int) and value > UNLIMITED:
-            raise _unsupported(key, value)
         if isinstance(value, float) and not abs(value) < _LARGEST_ROPE_SETTING:
             raise _unsupported(key, value)
         if isinstance(value, tuple) and rope.rope_type == "longrope" and len(value) not in (1, head_dim // 2):

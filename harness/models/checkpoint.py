@@ -84,6 +84,15 @@ class Checkpoint:
         paths = progress.track(self.support_files + source.shards(self.folder), "Hashing the checkpoint")
         return {path.name: workspace.file_digest(path) for path in paths}
 
+    def check_values(self, workspace: store.Workspace) -> None:
+        """Finds a NaN now, and not on reaching its layer. Each shard is read while hashing has it in the file cache."""
+        for shard in progress.track(sorted(set(self._shard_of.values())), "Checking the weights"):
+            if not workspace.recall(key := store.key("finite", 1, workspace.file_digest(shard))):
+                for name in (name for name, its in self._shard_of.items() if its == shard):
+                    if not name.endswith(_UNUSED):
+                        self._checked(name)
+                workspace.remember({key: True})
+
     def _mapped(self, name: str) -> np.ndarray:
         """It takes none of this process's memory once it is let go, and the system's file cache makes that cheap."""
         shape, dtype = self._headers[name]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pydantic
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
 Rotary = tuple[jax.Array, jax.Array]  # Cosines and sines, [t, 1, head_dim / 2].
 
@@ -22,19 +22,19 @@ _NEEDS = {
 class Rope(pydantic.BaseModel):
     """A config's `rope_parameters`. An unknown key there would change the maths, so it is an error."""
 
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope"] = "default"
-    rope_theta: PositiveFloat
-    max_position_embeddings: PositiveInt
-    original_max_position_embeddings: PositiveInt
+    rope_theta: float = pydantic.Field(gt=1)
+    max_position_embeddings: int = pydantic.Field(ge=2, le=2**30)
+    original_max_position_embeddings: int = pydantic.Field(ge=2, le=2**30)
     partial_rotary_factor: float = pydantic.Field(default=1.0, ge=1.0, le=1.0)
     factor: PositiveFloat | None = None
     attention_factor: float | None = None
     low_freq_factor: float = 0.0
     high_freq_factor: float = 0.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True

@@ -71,11 +71,6 @@ def is_local(source: str) -> bool:
     return Path(os.path.expanduser(source)).is_dir()
 
 
-def canonical(source: str) -> str:
-    """One spelling for a model, however its folder was named."""
-    return str(Path(source).expanduser().resolve()) if is_local(source) else source
-
-
 def config(source: str, revision: str | None = None) -> dict[str, Any]:
     """The model's config; no weights are fetched."""
     return config_in(_small_files(source, revision, [CONFIG]))

@@ -1,11 +1,8 @@
 """What a run takes on a machine: memory, disk and time. All of it is predicted."""
 
 import dataclasses
-import shutil
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-from harness.errors import InputError
 from harness.models import source
 from harness.plan.machine import Machine
 from harness.plan.memory import Deployment
@@ -255,23 +252,3 @@ def _long_seconds(spec: Spec, work: Work, models: int, profiles_cache: bool, spl
     probes = 2 * spec.cache_evaluations * SAMPLED_CACHE_LAYERS / work.arch.layers + 2 * (1 + models)
     designing = profiles_cache * (LONG_WINDOWS * one + (probes + 4 * LONG_WINDOWS) * work.probing)
     return designing + scored * (one + work.logits(min(work.window, 2048))) + asked * one
-
-
-def _existing(path: Path) -> Path:
-    return next(p for p in (path, *path.resolve().parents) if p.exists())
-
-
-def _same_disk(one: Path, other: Path) -> bool:
-    """Neither need exist yet."""
-    return _existing(one).stat().st_dev == _existing(other).stat().st_dev
-
-
-def check_disk(needs: Mapping[Path, int]) -> None:
-    """Raises unless each folder's file system has room for what all the folders on it need."""
-    for path in needs:
-        needed = sum(size for other, size in needs.items() if _same_disk(path, other))
-        if needed > (free := shutil.disk_usage(_existing(path)).free):
-            raise InputError(
-                f"The run needs about {format_size(needed)} on the disk of {path}, which has {format_size(free)} free. "
-                "Free some, or move --workspace, --out or the hub's cache (HF_HOME) to a larger disk."
-            )

@@ -20,7 +20,7 @@ _MOST_CPU_BANDWIDTH = 60 * GB
 _UNKNOWN_GPU_BANDWIDTH = 500 * GB
 _CPU_INFO, _CPU_CACHES = Path("/proc/cpuinfo"), Path("/sys/devices/system/cpu")
 _LEAST_CACHE, _MOST_CACHE = 32 * MIB, 256 * MIB
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))  # v2, v1
 GPU_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"  # So that results repeat.
 
 
@@ -52,9 +52,8 @@ def cpu_multiplies_bfloat16() -> bool:
 
 
 def cpu() -> Device:
-    memory = psutil.virtual_memory().total
-    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
+    limits = (path.read_text().strip() for path in _CGROUP_LIMITS if path.exists())
+    memory = min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
     return Device("local", memory, min(cores() * _BANDWIDTH_PER_CORE, _MOST_CPU_BANDWIDTH), is_gpu=False)
 
 

@@ -1,7 +1,6 @@
 """Reads what is to be published, and makes its pages anew. Only its JSON is taken, so a stranger's page never is."""
 
 import dataclasses
-import json
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from harness import replicate
 from harness.errors import InputError
 from harness.publish import entries
-from harness.report import REPORT, Section, page, reading, tables, tabulate
+from harness.report import REPORT, Section, as_json, page, reading, tables, tabulate
 from harness.report.folder import PAGE
 from harness.study import RUNS
 from harness.study import page as study_page
@@ -27,7 +26,7 @@ class Folder:
 
     def write(self, path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
-        (path / self.file).write_text(json.dumps(self.document, indent=1) + "\n", encoding="utf-8")
+        (path / self.file).write_text(as_json(self.document), encoding="utf-8")
         (path / PAGE).write_text(self.html, encoding="utf-8")
         if self.tabulated:
             tables.write(path, self.tabulated)

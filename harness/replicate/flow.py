@@ -1,7 +1,6 @@
 """A replication: the inputs' hashes, the report's own arithmetic, and only then the heavy work."""
 
 import dataclasses
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,14 +16,13 @@ from harness.replicate import agreement, arithmetic, independent, inputs, page, 
 from harness.replicate.pairs import Pair
 from harness.replicate.published import Published
 from harness.replicate.result import REPLICATION, Check, Mode
-from harness.report import REPORT, Section, folder, reading, sections
+from harness.report import REPORT, Section, as_json, folder, reading, sections
 from harness.report.reading import examining, printable
 from harness.spec import Spec
 from harness.study import RUNS
 from harness.workspace import files, store
 
 _MARKER = ".harness-replication"
-_OWN_WORKSPACES = "replications"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +43,7 @@ def replicate(path: Path, out: Path, options: Options) -> Section:
     made = _of_study(published, out, options) if reading.is_study(report) else _of_run(published, out, options)
     _claim(out)
     files.write_text(out / folder.PAGE, page.render(made))
-    files.write_text(out / REPLICATION, json.dumps(made, indent=1, allow_nan=False) + "\n")
+    files.write_text(out / REPLICATION, as_json(made))
     return made
 
 
@@ -91,9 +89,8 @@ def _own_workspace(published: Published, options: Options) -> Path:
     if not store.exists(options.workspace):
         with store.open_workspace(options.workspace):
             pass
-    return (
-        options.workspace / _OWN_WORKSPACES / (reading.digest(published.report)[:16] if options.replay else "rebuilt")
-    )
+    name = reading.digest(published.report)[:16] if options.replay else "rebuilt"
+    return options.workspace / store.REPLICATIONS / name
 
 
 def _stages(

@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
-from harness.data import pinned, tasks
+from harness.data import pinned, sources, tasks
 from harness.errors import InputError
 from harness.evaluate import peers
 from harness.models import source
 from harness.replicate.pairs import Pair
-from harness.replicate.published import Published, examining
+from harness.replicate.published import Published
 from harness.replicate.result import Check
 from harness.report import REPORT, folder, record
+from harness.report.reading import examining
 from harness.spec import Spec
 from harness.workspace import files, store
 
@@ -42,12 +43,10 @@ def of_files(published: Published, spec: Spec, workspace: store.Workspace) -> li
     checks, kept = [], published.record
     for key, name in record.named_files(spec).items():
         try:
-            if not (path := record.locate(key, name)).is_file():
-                raise InputError(f"There is no file at {path}. Correct --config.{key}.")
-            found = workspace.file_digest(path)
+            found = record.locate(key, name).digest(workspace)
         except pinned.AlteredError as error:
             found = error.sha256
-        checks += _hashed(f"{key} ({Path(name).name})", kept.inputs.get(key), found)
+        checks += _hashed(f"{key} ({sources.public_name(name)})", kept.inputs.get(key), found)
     for name in tasks.pins(spec.evaluation.tasks):
         try:
             found = workspace.file_digest(pinned.fetch(name))

@@ -1,6 +1,7 @@
 """A stranger's report, checked for form; and the spec that repeats it here.
 
-No path, address or cluster in a report is ever used. Local inputs come from the user's overrides alone.
+No path, server or cluster in a report is ever used, but only names on the hub. Local inputs come from the user's
+overrides alone.
 """
 
 import dataclasses
@@ -20,10 +21,10 @@ from harness.replicate.result import problem
 from harness.report import Section, record
 from harness.report.reading import examining, printable
 from harness.report.record import Digest, Planning, Record
-from harness.spec import NO_LLM, SELF, Spec
+from harness.spec import HUB_ID, HUB_TEXT, NO_LLM, SELF, Spec
 
 SOURCE, PEERS = "model.source", "evaluation.peers"
-_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
+_HUB_ID = re.compile(HUB_ID, re.ASCII)
 _REVISION = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}", re.ASCII)
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
@@ -127,6 +128,8 @@ class Published:
             return None
         if self.is_planned:  # Planning reads no text.
             return next(iter(pinned.TEXTS))
+        if key != record.KNOWLEDGE and (address := self.record.data_sets.get(key, "")).startswith(HUB_TEXT):
+            return address
         public = (its for its, pin in pinned.TEXTS.items() if pin.sha256 == self.record.inputs.get(key) or its == name)
         if key == record.KNOWLEDGE or not (found := next(public, None)):
             raise _needs(key, name, "FILE")

@@ -15,14 +15,15 @@ from pydantic import Field
 from harness.compress.cache.recipe import CacheRecipe
 from harness.compress.compressed import Compressed
 from harness.compress.recipe import Recipe
-from harness.data import pinned, tasks, texts
+from harness.data import pinned, sources, tasks
+from harness.errors import InputError
 from harness.plan import local
 from harness.plan.cost import Effort
 from harness.plan.devices import Device
 from harness.plan.memory import Deployment, Limits
 from harness.plan.rates import Rates
 from harness.report import Section
-from harness.spec import SELF, Spec
+from harness.spec import HUB_TEXT, SELF, Spec
 from harness.workspace import store
 
 _LIBRARIES = ("harness", "jax", "jaxlib", "flax", "numpy", "scipy", "optax", "transformers", "tokenizers")
@@ -114,6 +115,7 @@ class Record(Planning):
     limits: Limits
     cache_bytes: int | None  # If the allocator split the memory.
     inputs: dict[str, Digest]  # The files that the spec names, by its key.
+    data_sets: dict[str, str] = {}  # The addresses of those that are on the hub, with their commits.
     public: dict[str, pinned.Pin]  # For readers. A replication trusts only the addresses that it was installed with.
     written: dict[str, Written]  # By the text's role.
     emphasis: float | list[list[float]]  # That the swaps gave the allocator, by layer and matrix.
@@ -122,14 +124,18 @@ class Record(Planning):
 
 
 def named_files(spec: Spec) -> dict[str, str]:
-    """The texts and the knowledge that a spec names, by its key: each a path or a pinned text's name."""
+    """The texts and the knowledge that a spec names, by its key: each a path, a name or an address."""
     named = {f"data.{role}": getattr(spec.data, role) for role in ("calibration", "evaluation", "other", "long")}
     named = {key: name for key, name in named.items() if name not in (None, SELF)}
     return named | ({KNOWLEDGE: spec.search.knowledge} if spec.search.knowledge else {})
 
 
-def locate(key: str, name: str) -> Path:
-    return Path(os.path.expanduser(name)) if key == KNOWLEDGE else texts.locate(name)
+def locate(key: str, name: str) -> sources.Source:
+    if key != KNOWLEDGE:
+        return sources.locate(name, key.removeprefix("data."))
+    if not (path := Path(os.path.expanduser(name))).is_file():
+        raise InputError(f"There is no file at {path}. Correct c.{key}.")
+    return sources.Source(path.name, name, {path.name: path})
 
 
 def of_run(
@@ -143,6 +149,7 @@ def of_run(
     baselines: Mapping[str, Compressed],
 ) -> Record:
     files = named_files(spec)
+    found = {key: locate(key, name) for key, name in files.items()}
     used = [*files.values(), *tasks.pins(spec.evaluation.tasks)]
     return Record(
         device=deployment.device,
@@ -151,7 +158,8 @@ def of_run(
         effort=effort,
         limits=deployment.limits,
         cache_bytes=deployment.cache_choice,
-        inputs={key: winner.job.workspace.file_digest(locate(key, name)) for key, name in files.items()},
+        inputs={key: its.digest(winner.job.workspace) for key, its in found.items()},
+        data_sets={key: its.name for key, its in found.items() if its.name.startswith(HUB_TEXT)},
         public={name: pinned.CATALOGUE[name] for name in used if name in pinned.CATALOGUE},
         written={role: Written.of(tokens) for role, tokens in written.items()},
         emphasis=np.asarray(emphasis).tolist(),

@@ -13,6 +13,7 @@ from harness.compress.design import Design
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import CLASSES
 from harness.compress.refine import Swap
+from harness.data import sources
 from harness.data.texts import LongTexts, Text, Texts
 from harness.evaluate import statistics
 from harness.evaluate.quality import Scores
@@ -55,7 +56,7 @@ def public(spec: Spec) -> Section:
     plain = spec.model_dump(mode="json")
     for key in ("calibration", "evaluation", "other", "long"):
         if plain["data"][key] not in (None, SELF):
-            plain["data"][key] = Path(plain["data"][key]).name
+            plain["data"][key] = sources.public_name(plain["data"][key])
     for section, key in (("model", "source"), ("llm", "model")):
         if source.is_local(name := plain[section][key]) or Path(name).is_absolute():
             plain[section][key] = Path(name).expanduser().resolve().name

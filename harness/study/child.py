@@ -1,20 +1,19 @@
 """Work in a process of its own, which gives back all its memory and its devices when it ends."""
 
 import multiprocessing
-import sqlite3
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from harness.errors import FaultError, InputError
+from harness.errors import FaultError, InputError, explained
 
 
 def _do(work: Callable[[], object], sender: Connection) -> None:
     try:
         work()
-    except InputError as error:
-        sender.send(InputError(str(error)))
-    except (FaultError, OSError, sqlite3.Error) as error:
-        sender.send(FaultError(str(error)))
+    except Exception as error:
+        if not (known := explained(error)):
+            raise
+        sender.send(known)
     except KeyboardInterrupt:
         pass  # The parent got it too, and says so.
     else:

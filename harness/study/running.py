@@ -12,7 +12,7 @@ from harness.report import REPORT, Section, as_json, folder, privacy, reading, r
 from harness.spec import Spec
 from harness.study import RUNS, child, comparing, forecast, page
 from harness.sweeps import Run, Study
-from harness.workspace import files
+from harness.workspace import files, store
 
 _MARKER = ".harness-study"
 
@@ -60,7 +60,10 @@ def _check_inputs(specs: Mapping[str, Spec], out: Path, workspace_root: Path) ->
             planned = planning.plan(spec)
             folder.check(out / RUNS / name, planned=bool(planned.cost.missing))
             if not planned.cost.missing:
-                preflight.check_inputs(preflight.with_texts_at_hand(planned), out / RUNS / name, workspace_root)
+                planned = preflight.with_texts_at_hand(planned)
+                preflight.check_inputs(planned, out / RUNS / name, workspace_root)
+                with store.open_workspace(workspace_root) as workspace:
+                    pipeline.mending(functools.partial(preflight.check_texts, planned, workspace))
         except InputError as error:
             raise InputError(f"In the study's run {name}: {error}") from None
 

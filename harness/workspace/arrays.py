@@ -1,8 +1,10 @@
 """A folder of named arrays, each a checksummed zarr3 array in TensorStore."""
 
+import errno
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -20,6 +22,7 @@ _INDEX = "arrays.json"
 _CHUNK_BYTES = 256 * MIB
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 _CHECKSUM_BYTES = 4
+_NOT_THE_DATAS_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES)
 
 
 class DamagedError(InputError):
@@ -30,7 +33,14 @@ class DamagedError(InputError):
         self.damage = damage
 
 
+def check_path(folder: Path) -> None:
+    """TensorStore would take a backslash for a slash, and so write elsewhere."""
+    if found := re.search(r"\\|[\udc80-\udcff]|\.__lock(/|$)", folder.resolve().as_posix()):
+        raise InputError(f"Arrays cannot be stored under {str(folder.resolve())!a}. Use a path with no {found[0]!a}.")
+
+
 def _spec(folder: Path, name: str) -> dict[str, Any]:
+    check_path(folder)
     return {
         "driver": "zarr3",
         "kvstore": {"driver": "file", "path": f"{folder.resolve()}/{name}/"},
@@ -65,7 +75,7 @@ def write(folder: Path, arrays: Mapping[str, Any]) -> None:
         for writing in [store.result().write(a) for store, a in zip(opening, values.values(), strict=True)]:
             writing.result()
     except ValueError as error:  # TensorStore's type for a full disk too.
-        raise OSError(f"cannot write {folder}: {_brief(error)}") from None
+        raise _system_error(error, folder) or OSError(f"cannot write {folder}: {_brief(error)}") from None
     (folder / _INDEX).write_text(json.dumps(sorted(values)))
 
 
@@ -91,6 +101,8 @@ def read(folder: Path, only: Collection[str] | None = None) -> Arrays:
         reading = [_sized(store.result(), folder / name).read() for name, store in zip(names, opening, strict=True)]
         return {name: array.result() for name, array in zip(names, reading, strict=True)}
     except (ValueError, RecursionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        if (failure := _system_error(error, folder)) and failure.errno in _NOT_THE_DATAS_FAULT:
+            raise failure from None
         raise DamagedError(f"{folder} is damaged ({_brief(error)})") from None
 
 
@@ -112,6 +124,12 @@ def _sized(store: ts.TensorStore, path: Path) -> ts.TensorStore:
     if len(sizes) != count or set(sizes) - {size}:
         raise ValueError(f"the files of {path.name!r} do not have the size that its zarr.json says")
     return store
+
+
+def _system_error(error: Exception, folder: Path) -> OSError | None:
+    """TensorStore gives its number only in the text."""
+    found = re.search(r"\[os_error_code='(\d+)'\]", str(error))
+    return OSError(int(found[1]), os.strerror(int(found[1])), str(folder)) if found else None
 
 
 def _brief(error: Exception) -> str:

@@ -5,8 +5,10 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+
+import filelock
 
 
 @contextlib.contextmanager
@@ -37,6 +39,21 @@ def remove(folder: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
     if folder.exists():
         shutil.rmtree(folder.rename(old))
+
+
+@contextlib.contextmanager
+def locked(path: Path, if_held: Callable[[], None]) -> Iterator[None]:
+    """Waits for the lock, which the system takes back from a process that dies."""
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        if_held()
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -76,5 +93,8 @@ def file_digest(path: Path) -> str:
 
 def folder_digest(folder: Path) -> str:
     """The SHA-256 of a `sha256sum` listing of the folder's files."""
-    listing = "".join(f"{file_digest(path)}  {path.relative_to(folder).as_posix()}\n" for path in _files(folder))
-    return hashlib.sha256(listing.encode()).hexdigest()
+    return listing_digest({path.relative_to(folder).as_posix(): file_digest(path) for path in _files(folder)})
+
+
+def listing_digest(digests: Mapping[str, str]) -> str:
+    return hashlib.sha256(os.fsencode("".join(f"{its}  {name}\n" for name, its in digests.items()))).hexdigest()

@@ -43,11 +43,7 @@ _BUSY_SECONDS = 60
 def connect(path: Path) -> sqlite3.Connection:
     """Opens the database, creating it or bringing it up to date."""
     database = sqlite3.connect(path, timeout=_BUSY_SECONDS)
-    try:
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-    except sqlite3.DatabaseError as error:
-        database.close()
-        raise InputError(f"{path} is damaged ({error}). Restore it, or name a new --workspace.") from None
+    (version,) = database.execute("PRAGMA user_version").fetchone()
     if version > len(MIGRATIONS):
         database.close()
         raise InputError(

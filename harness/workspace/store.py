@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NewType, TypeVar
 
-import filelock
 import numpy as np
 import pydantic_core
 
@@ -20,6 +19,7 @@ from harness.workspace import arrays, files, schema
 Key = NewType("Key", str)
 T = TypeVar("T")
 
+REHEARSAL, REPLICATIONS = "rehearsal", "replications"  # Folders beside the entries.
 _DATABASE = "workspace.sqlite"
 _LOCK = "workspace.lock"
 
@@ -112,50 +112,57 @@ class Workspace:
         identity = key("digest", 1, path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         return self.fact(identity, lambda: files.file_digest(path))
 
-    def trim(self, cap: int) -> None:
-        """Drops the entries unused for longest, down to `cap` bytes. What this run used stays."""
-        entries = list(self.root.glob("entries/*/*"))
-        for path in self._used.intersection(entries):
-            os.utime(path)
+    def surplus(self, cap: int) -> list[Path]:
+        """The entries unused for longest, which keep the rest from fitting `cap` bytes; and what kills have left."""
+        entries, dropped = list(self.root.glob("entries/*/[!.]*")), list(self.root.glob("entries/*/.*"))
         sizes = {path: files.folder_size(path) for path in entries}
         excess = sum(sizes.values()) - cap
         for path in sorted(sizes.keys() - self._used, key=lambda path: path.stat().st_mtime):
-            if excess > 0:
-                files.remove(path)
+            if excess > 0 or not cap:
+                dropped.append(path)
                 excess -= sizes[path]
+        return [path for path in dropped if path.is_dir()]
+
+    def trim(self, cap: int) -> None:
+        """What this run used stays."""
+        for path in filter(Path.exists, self._used):
+            os.utime(path)
+        for path in self.surplus(cap):
+            files.remove(path)
 
 
 @contextlib.contextmanager
-def open_workspace(root: Path) -> Iterator[Workspace]:
+def open_workspace(root: Path, *, wait: bool = True) -> Iterator[Workspace]:
     """Opens or creates a workspace, for one run at a time."""
-    if root.exists() and (not root.is_dir() or (any(root.iterdir()) and not _is_workspace(root))):
+    if root.exists() and (not root.is_dir() or (any(root.iterdir()) and not is_workspace(root))):
         raise InputError(f"{root} holds something that is not a workspace. Name a new or empty folder in --workspace.")
     root.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(root / _LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
+
+    def if_held() -> None:
+        if not wait:
+            raise InputError(f"A run is using {root}. Stop it, or wait until it ends.")
         progress.say(f"Another run is using {root}; waiting for it. To run beside it, name another --workspace.")
-        lock.acquire()
-    try:
-        with contextlib.closing(schema.connect(root / _DATABASE)) as database:
-            yield Workspace(root, database)
-    finally:
-        lock.release()
+
+    with files.locked(root / _LOCK, if_held), contextlib.closing(schema.connect(root / _DATABASE)) as database:
+        yield Workspace(root, database)
 
 
 @contextlib.contextmanager
 def inspect(root: Path) -> Iterator[Workspace]:
     """Opens a workspace to look into it, even while a run is using it."""
-    if not exists(root):
-        raise InputError(f"There is no workspace at {root}. Name the folder that a run used in --workspace.")
+    require(root)
     with contextlib.closing(schema.connect(root / _DATABASE)) as database:
         yield Workspace(root, database)
+
+
+def require(root: Path) -> None:
+    if not exists(root):
+        raise InputError(f"There is no workspace at {root}. Name the folder that a run used in --workspace.")
 
 
 def exists(root: Path) -> bool:
     return (root / _DATABASE).is_file()
 
 
-def _is_workspace(root: Path) -> bool:
+def is_workspace(root: Path) -> bool:
     return (root / _DATABASE).exists() or (root / _LOCK).exists()

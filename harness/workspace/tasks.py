@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import secrets
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -115,7 +116,8 @@ class Board:
 
         def renew() -> None:
             while not done.wait(LEASE_SECONDS / 4):
-                with self.workspace.reopened() as own, own.database as database:
+                # If the database fails, the worker's own next write says so.
+                with contextlib.suppress(sqlite3.Error), self.workspace.reopened() as own, own.database as database:
                     database.execute(statement, (time.time() + LEASE_SECONDS, self.project, worker))
 
         (thread := threading.Thread(target=renew, daemon=True)).start()

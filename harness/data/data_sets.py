@@ -1,0 +1,115 @@
+"""Data sets on the Hugging Face hub, named as `hf://datasets/owner/name[@revision][/path]`."""
+
+import fnmatch
+import functools
+import hashlib
+import itertools
+import json
+import posixpath
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import huggingface_hub
+
+from harness.data import files, pinned
+from harness.errors import InputError
+from harness.models import hub
+from harness.quantities import MIB, format_size
+from harness.spec import HUB_ID, HUB_TEXT
+from harness.workspace import files as stored
+
+_ADDRESS = re.compile(rf"{HUB_TEXT}(?P<name>{HUB_ID})(@(?P<revision>refs/\w+/\w+|[^/]+))?(/(?P<path>.*?))?/*", re.ASCII)
+_ENOUGH = 32 * MIB  # Files are downloaded in order until they have this much.
+# The words that the `datasets` library takes for a split, in a file's name or a folder's.
+_SPLITS = {
+    split: re.compile(rf"(^|[-._ 0-9/])({words})[-._ 0-9/]")
+    for split, words in (
+        ("train", "train|training"),
+        ("validation", "validation|valid|dev|val"),
+        ("test", "test|testing|eval|evaluation"),
+    )
+}
+_METADATA = ("config.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
+_NOTICES = ("readme", "license", "licence")
+_NAMES_SHOWN = 8
+
+Listing = tuple[str, dict[str, int]]  # A commit, and the sizes of files.
+
+
+def text_files(names: Iterable[str]) -> list[str]:
+    """Those that hold a folder's or a data set's text, in order. Its notices count only if there is nothing else."""
+    known = sorted(name for name in names if files.is_known(Path(name)) and Path(name).name not in _METADATA)
+    return [name for name in known if Path(name).stem.lower() not in _NOTICES] or known
+
+
+def fetch(address: str, role: str, largest: int) -> tuple[str, dict[str, Path]]:
+    """The address with its commit, and the first files of the split that suits the role."""
+    if not (parts := _ADDRESS.fullmatch(address)):
+        raise InputError(f"{address!r} is not a data set's address, such as '{HUB_TEXT}owner/name@revision/folder'.")
+    name, path = parts["name"], parts["path"] or ""
+    commit, sizes = _listing(name, parts["revision"], path)
+    usable = [file for file in text_files(sizes) if file == path or Path(file).stem.lower() not in _NOTICES]
+    if not usable:
+        raise InputError(f"{address} has no .txt, .jsonl, .csv or .parquet file. Look up its files on the hub.")
+    split, chosen = _split(usable, role)
+    if "*" not in path and (split or sum(map(sizes.__getitem__, chosen)) > _ENOUGH):
+        _check_one_subset(address, path, chosen)
+    before = itertools.accumulate(map(sizes.__getitem__, chosen), initial=0)
+    taken = [file for file, size in zip(chosen, before, strict=False) if size < _ENOUGH]
+    if (size := sum(map(sizes.__getitem__, taken))) > largest:
+        raise InputError(
+            f"{taken[-1]} of {address} would make {format_size(size)}, and the limit is {format_size(largest)}. "
+            "End the address with a smaller file."
+        )
+    with hub.errors_named(name, "data set", commit):
+        download = functools.partial(huggingface_hub.hf_hub_download, name, repo_type="dataset", revision=commit)
+        return f"{HUB_TEXT}{name}@{commit}/{path}".rstrip("/"), {file: Path(str(download(file))) for file in taken}
+
+
+def _split(names: Collection[str], role: str) -> tuple[str | None, list[str]]:
+    """Calibration takes the training split and the other roles the test split, or else the nearest that there is."""
+    splits = {name: next((split for split, words in _SPLITS.items() if words.search(name)), None) for name in names}
+    order = ("train", None, "validation", "test") if role == "calibration" else ("test", "validation", None, "train")
+    split = next(split for split in order if split in splits.values())
+    return split, [name for name in names if splits[name] == split]
+
+
+def _check_one_subset(address: str, path: str, names: Iterable[str]) -> None:
+    inside = (name.removeprefix(path).lstrip("/").partition("/") for name in names)
+    if len(subsets := sorted({first for first, slash, _ in inside if slash})) > 1:
+        shown = ", ".join(subsets[:_NAMES_SHOWN]) + ", ..." * (len(subsets) > _NAMES_SHOWN)
+        raise InputError(f"{address} has several parts: {shown}. Name one, as in {address.rstrip('/')}/{subsets[0]}")
+
+
+@functools.cache
+def _listing(name: str, revision: str | None, path: str) -> Listing:
+    """A process sees one commit throughout. The listing is kept on disk, so that a run can resume with no network."""
+    kept = pinned.cache() / "listings" / hashlib.sha256(json.dumps([name, revision, path]).encode()).hexdigest()[:32]
+    try:
+        with hub.errors_named(name, "data set", revision):
+            listing = _ask(name, revision, path)
+    except (InputError, OSError):
+        if not kept.is_file():
+            raise
+        return tuple(json.loads(kept.read_bytes()))
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    stored.write_text(kept, json.dumps(listing))
+    return listing
+
+
+def _ask(name: str, revision: str | None, path: str) -> Listing:
+    """Only what `path` matches is listed, since a whole data set can have a hundred thousand files."""
+    seconds = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+    commit = str(huggingface_hub.dataset_info(name, revision=revision, expand=["sha"], timeout=seconds).sha)
+    tree = functools.partial(huggingface_hub.list_repo_tree, name, repo_type="dataset", revision=commit)
+    sizes = {}
+    try:
+        for entry in tree(posixpath.dirname(path) or None):
+            if entry.path == path or fnmatch.fnmatchcase(entry.path, path or "*"):
+                for file in [entry] if hasattr(entry, "size") else tree(entry.path, recursive=True):
+                    if isinstance(file, huggingface_hub.RepoFile) and not Path(file.path).name.startswith("."):
+                        sizes[file.path] = file.size
+    except huggingface_hub.errors.EntryNotFoundError:
+        pass  # No such folder, which the caller says.
+    return commit, sizes

@@ -1,0 +1,323 @@
+"""Texts as people bring them: each gives the clean file's tokens, or a message with the place and the cause."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
+import pytest
+import stand_in_hub
+import tiny
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import cli, spec_file
+from harness.data import data_sets, files, rows, sources, tokenizing
+from harness.data.corpus import Corpus
+from harness.errors import InputError
+from harness.models.tokenizer import Tokenizer
+
+DOCUMENTS = ['She said "yes", and left; later', "two\nlines\tand a tab", "日本語、العربية\u2028🙂", "=1+1", "NA", "007"]
+CLEAN = "\n\n".join(DOCUMENTS)
+CHAT = [{"role": "user", "content": "is it"}, {"role": "assistant", "content": "it is"}]
+
+
+def jsonl(records, **options):
+    return "".join(json.dumps(record, **options) + "\n" for record in records)
+
+
+def table(records, **dialect):
+    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | dialect).writerows(records)
+    return text.getvalue()
+
+
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), stream := io.BytesIO(), row_group_size=4)
+    return stream.getvalue()
+
+
+def arrow(**columns):
+    with pyarrow.ipc.new_stream(stream := io.BytesIO(), (made := pyarrow.table(columns)).schema) as writer:
+        writer.write(made)
+    return stream.getvalue()
+
+
+def windows_saved(text):
+    return "\ufeff" + text.replace("\n", "\r\n")
+
+
+def read(folder, name, content, columns=()):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return text_of(folder / name, columns)
+
+
+def text_of(source, columns=(), role="calibration"):
+    return "".join(files.pieces(sources.locate(str(source), role).files.values(), rows.Reading(columns)))
+
+
+RECORDS = [{"id": n, "text": text} for n, text in enumerate(DOCUMENTS)]
+CELLS = [["id", "text"], *enumerate(DOCUMENTS)]
+SAME = {
+    "a.txt": CLEAN,
+    "windows.txt": windows_saved(CLEAN),
+    "old mac.md": CLEAN.replace("\n", "\r"),
+    "no suffix": CLEAN,
+    "a.txt.bz2": bz2.compress(CLEAN.encode()),
+    "a.jsonl": jsonl(RECORDS),
+    "windows.JSONL": windows_saved(jsonl(RECORDS, ensure_ascii=False)).rstrip(),
+    "blanks.ndjson": "\n \n".join(jsonl([r, {"text": None}, {"text": " "}, {}]) for r in RECORDS),
+    "joined.jsonl": "".join("\ufeff" + jsonl([record]) for record in RECORDS),
+    "inner returns.jsonl": jsonl({"Text": text.replace("\n", "\r\n")} for text in DOCUMENTS),
+    "strings.jsonl": jsonl(DOCUMENTS),
+    "a.json.gz": gzip.compress(jsonl(RECORDS).encode()),
+    "a.jsonl.zst": pyarrow.compress(jsonl(RECORDS).encode(), "zstd", asbytes=True),
+    "a.csv": table(CELLS),
+    "windows.csv": windows_saved(table(CELLS)),
+    "semicolons.csv": "sep=;\n" + table(CELLS, delimiter=";"),
+    "quoted.csv": table(CELLS, quoting=csv.QUOTE_ALL),
+    "titled.csv": table([["Notes, 2026", ""], [], ["", ""], ["ID", " Text "], *CELLS[1:], ["", ""], []]),
+    "padded.csv": table([[*row, "", ""] for row in CELLS]),
+    "spaced.csv": "id, text\n" + "".join(f"1, {table([[text]], quoting=csv.QUOTE_ALL)}" for text in DOCUMENTS),
+    "joined.csv": table(CELLS[:3]) + table(CELLS[:1] + CELLS[3:]),
+    "one column.csv": table([["text"], *([text] for text in DOCUMENTS)]),
+    "one bare column.csv": f"text\n{DOCUMENTS[0]}\n" + table([text] for text in DOCUMENTS[1:]),
+    "a.tsv": table(CELLS, delimiter="\t"),
+    "a.parquet": parquet(text=[*DOCUMENTS[:3], None, "", *DOCUMENTS[3:]], id=range(8)),
+    "bytes.parquet": parquet(content=[text.encode() for text in DOCUMENTS]),
+    "a.arrow": arrow(id=range(6), text=DOCUMENTS),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_a_file_reads_like_the_clean_one(tmp_path, name):
+    assert read(tmp_path, name, SAME[name]) == CLEAN
+
+
+REFUSED = {
+    "a.txt": (b"one\ntwo\ncaf\xe9\n", "line 3: the byte 0xE9 is not UTF-8"),
+    "far.txt": (b"words\n" * 20_000 + b"\xff", "line 20001: the byte 0xFF"),
+    "utf-16.txt": ("text".encode("utf-16"), "line 1: .*UTF-8"),
+    "no mark.txt": ("text".encode("utf-16-le"), "line 1: .*UTF-8"),
+    "a.docx": (b"PK", r"save it as \.txt"),
+    "cut.txt.gz": (gzip.compress(CLEAN.encode())[:40], "cannot be read"),
+    "a.jsonl": ('{"text": "a"}\n\n{"text": ', "line 3: it is not JSON"),
+    "latin.jsonl": (b'{"text": "a"}\n{"text": "\xe9"}', "line 2: the byte 0xE9"),
+    "other.jsonl": ('{"body": "a"}', r"line 1: there is no column 'text'.*'body'.*c\.data\.columns"),
+    "number.jsonl": ('{"text": "a"}\n{"text": 5}', "line 2: text is 5"),
+    "chat.jsonl": ('{"messages": [{"speaker": "a"}]}', 'line 1: .*"role"'),
+    "deep.jsonl": ("[" * 100_000, "line 1: it is not JSON"),
+    "array.json": (json.dumps(RECORDS, indent=1), "line 1: it is not JSON.*on one line"),
+    "a.csv": ("\nkind,body\ntext,hello\n", "line 2: there is no column 'text'.*'kind', 'body'"),
+    "no header.csv": ("one\ntwo\n", "line 1: there is no column"),
+    "twice.csv": ("text,Text\na,b\n", "line 1: there are 2 columns"),
+    "comma.csv": ('id,text\n1,"a\nb"\n2,well, then\n', "line 4: it has 3 cells"),
+    "break.csv": ("id,text\n1,a\nb\n", "line 3: it has 1 cells"),
+    "open.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: it is not valid CSV"),
+    "a.parquet": (parquet(text=DOCUMENTS)[:-9], r"cannot be read as a \.parquet file"),
+    "other.parquet": (parquet(body=DOCUMENTS), "there is no column.*'body'"),
+    "tokens.parquet": (parquet(text=[[], [1, 2]]), "row 2: text holds 1"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_bad_file_is_named_with_the_line_and_the_cause(tmp_path, name):
+    content, message = REFUSED[name]
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(tmp_path, name, content)
+
+
+@given(st.lists(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff")), max_size=5))
+def test_any_text_survives_each_format(tmp_path_factory, documents):
+    folder, expected = tmp_path_factory.mktemp("any"), "\n\n".join(filter(str.strip, documents))
+    assert read(folder, "a.jsonl", jsonl(({"text": text} for text in documents), ensure_ascii=False)) == expected
+    assert read(folder, "a.csv", table([["id", "text"], *enumerate(documents)])) == expected
+    assert read(folder, "a.parquet", parquet(text=pyarrow.array(documents, "string"))) == expected
+
+
+def test_named_columns_are_joined_in_their_order(tmp_path):
+    content = table([["Answer", "text", "the question"], ["b", "no", "a"], ["", "no", "c"]])
+    assert read(tmp_path, "a.csv", content, ("the question", "answer", "absent")) == "a\nb\n\nc"
+    with pytest.raises(InputError, match="no column 'anwser'"):
+        read(tmp_path, "a.csv", content, ("anwser",))
+
+
+def test_a_folder_is_its_text_files_in_order(tmp_path):
+    contents = {
+        "b/2.csv": table([["text"], *([text] for text in DOCUMENTS[2:])]),
+        "b/1.jsonl": jsonl(RECORDS[1:2]),
+        "a.txt": DOCUMENTS[0],
+        **dict.fromkeys(("README.md", "dataset_info.json", ".hidden.txt", ".git/a.txt", "__MACOSX/a.txt"), "no"),
+        **dict.fromkeys(("run/.harness-run", "run/report.json", "photo.png"), "no"),
+        "blank.txt": " \n",
+    }
+    for name, content in contents.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert text_of(tmp_path) == CLEAN
+    assert sources.locate(str(tmp_path), "other").skipped == 1
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(InputError, match=r"empty has no \.txt"):
+        text_of(tmp_path / "empty")
+
+
+def test_sizes_past_the_limits_are_refused(tmp_path, monkeypatch):
+    with (tmp_path / "a.txt").open("wb") as file:
+        file.truncate(sources.LARGEST + 1)
+    with pytest.raises(InputError, match=r"the limit is 8\.0 GiB"):
+        sources.locate(str(tmp_path), "other")
+    monkeypatch.setattr(files, "LONGEST_ROW", 30)
+    with pytest.raises(InputError, match="line 1: it is longer than the limit"):
+        read(tmp_path, "a.jsonl", jsonl(RECORDS))
+    monkeypatch.setattr(sources, "MOST_FILES", 1)
+    with pytest.raises(InputError, match="more than 1 files"):
+        sources.locate(str(tmp_path), "other")
+
+
+@pytest.fixture
+def corpus(workspace, llama, spec_path):
+    def make(calibration, model=llama):
+        spec = spec_file.load(Path(spec_path), [f"--config.data.calibration={calibration}"])
+        return Corpus(spec=spec, workspace=workspace, model=model, vocabulary=tiny.VOCABULARY)
+
+    return make
+
+
+def test_conversations_go_through_the_chat_template(corpus, llama, tmp_path):
+    in_parts = [{"role": m["role"], "content": [{"type": "image"}, {"text": m["content"]}]} for m in CHAT]
+    spoken = [{"from": "human", "value": "is it"}, {"from": "gpt", "value": "it is"}]
+    contents = {
+        "a.jsonl": jsonl([{"messages": CHAT}, {"messages": []}]).encode(),
+        "parts.jsonl": jsonl([{"messages": in_parts}]).encode(),
+        "sharegpt.jsonl": jsonl([{"conversations": spoken}]).encode(),
+        "a.csv": table([["messages"], [json.dumps(CHAT)]]).encode(),
+        "a.parquet": parquet(messages=[CHAT]),
+    }
+    model = shutil.copytree(llama, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{{ strftime_now('%Y') }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+        "{{ raise_exception('one turn') if messages | length == 1 }}{{ '>' if add_generation_prompt }}"
+    )
+    for name, content in contents.items():
+        assert read(tmp_path, name, content) == "is it\nit is"
+        tokens = corpus(tmp_path / name, model).tokens("calibration")
+        assert Tokenizer(model).decode(tokens) == "2025<user>is it<assistant>it is"
+    (tmp_path / "a.jsonl").write_text(jsonl([{"messages": CHAT}, {"messages": CHAT[:1]}]))
+    with pytest.raises(InputError, match=r"a\.jsonl, line 2: .*one turn"):
+        corpus(tmp_path / "a.jsonl", model).tokens("calibration")
+
+
+@pytest.mark.parametrize("kind", ["ByteLevelBPETokenizer", "SentencePieceBPETokenizer"])
+def test_stretches_give_the_tokens_of_the_whole_text(kind, monkeypatch):
+    words = [*tiny.WORDS, "\n\n", "   ", "日本語", "🙂", "12345", "<end>", ".", "it's"]
+    text = "".join(np.random.default_rng(0).choice([*words, *(f" {word}" for word in words)], 4000))
+    backend = getattr(tokenizers, kind)()
+    backend.train_from_iterator([text[:4000]], vocab_size=400, special_tokens=["<end>"], show_progress=False)
+    monkeypatch.setattr(tokenizing, "_STRETCH", 97)
+    monkeypatch.setattr(tokenizing, "_CONTEXT", 128)
+    found = tokenizing.tokens(tokenizing.stretches(text.splitlines(True)), lambda part: backend.encode(part).ids)
+    assert found.tolist() == backend.encode(text).ids
+
+
+def test_a_long_text_is_sampled_evenly_in_the_memory_of_a_short_one(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizing, "WHOLE", 2**17)
+    peaks, line = [], jsonl([{"text": tiny.text(250)}])
+    for count in (1, 400, 4000):  # The first loads the libraries.
+        (path := tmp_path / f"{count}.jsonl").write_text(
+            line * (count // 2) + line.replace("the", "THE") * (count - count // 2)
+        )
+        tracemalloc.start()
+        tokens = (its := corpus(path)).tokens("calibration")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.1 * peaks[1]
+    text = its.tokenizer.decode(tokens)
+    assert len(text) == 2**17 and text.count("THE") == pytest.approx(text.count("the"), rel=0.1)
+    assert "evenly spaced parts" in its.notes()[0]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    data_sets._listing.cache_clear()
+    with stand_in_hub.serving(tmp_path / "hub") as served:
+        yield served
+
+
+def test_a_data_set_gives_the_split_that_suits_the_role(hub, monkeypatch):
+    parts = {f"data/{name}.parquet": parquet(text=[name]) for name in ("train-0", "train-1", "train-2", "test-0")}
+    commit = hub.add("some/set", parts | {"README.md": "no", ".gitattributes": "no"}, kind="dataset")
+    monkeypatch.setattr(data_sets, "_ENOUGH", len(parts["data/train-0.parquet"]) + 1)
+    assert text_of("hf://datasets/some/set") == "train-0\n\ntrain-1"
+    assert text_of("hf://datasets/some/set", role="evaluation") == "test-0"
+    assert len(hub.downloads) == 3
+    assert text_of("hf://datasets/some/set/data/*-2.parquet", role="evaluation") == "train-2"
+
+    address = sources.locate("hf://datasets/some/set", "calibration").name
+    assert address == f"hf://datasets/some/set@{commit}"
+    hub.add("some/set", {"train.txt": "newer"}, kind="dataset")
+    data_sets._listing.cache_clear()
+    assert (text_of("hf://datasets/some/set"), text_of(address)) == ("newer", "train-0\n\ntrain-1")
+    hub.go_offline()
+    data_sets._listing.cache_clear()
+    assert text_of("hf://datasets/some/set") == "newer"
+
+
+def test_a_data_set_that_cannot_be_used_says_why(hub, monkeypatch):
+    hub.add("two/parts", {"en/train.txt": "one", "fr/train.txt": "un"}, kind="dataset")
+    hub.add("only/code", {"load.py": "raise SystemExit", "README.md": "no"}, kind="dataset")
+    hub.add("is/gated", {"train.txt": "no"}, kind="dataset", access="gated")
+    assert text_of("hf://datasets/two/parts/fr") == "un"
+    monkeypatch.setattr(sources, "LARGEST", 2)
+    for name, message in {
+        "two/parts": "several parts: en, fr",
+        "two/parts/en": "the limit is 2 B",
+        "two/parts/de/train.txt": r"has no \.txt",
+        "two/parts@next": "no revision 'next'",
+        "only/code": r"has no \.txt",
+        "is/gated": "is gated",
+        "not/there": "no such data set",
+        "wikitext": "not a data set's address",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            text_of(f"hf://datasets/{name}")
+    assert hub.downloads == ["fr/train.txt"]
+
+
+def test_a_spec_may_name_a_data_set_by_its_id_or_its_page(spec_path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "texts").mkdir()
+    for given_name, name in {
+        "some/set": "hf://datasets/some/set",
+        "https://huggingface.co/datasets/some/set": "hf://datasets/some/set",
+        "https://huggingface.co/datasets/some/set/blob/v2/en/a.csv?x=1": "hf://datasets/some/set@v2/en/a.csv",
+        "texts/misspelt": "texts/misspelt",
+        "some/file.txt": "some/file.txt",
+    }.items():
+        assert spec_file.load(Path(spec_path), [f"--config.data.long={given_name}"]).data.long == name
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("", "holds no text"), ("it was", "has only"), (tiny.text(130, seed=2), "all but the same")],
+    ids=["empty", "short", "same"],
+)
+def test_a_bad_text_stops_a_run_before_any_weights_are_fetched(
+    hub, llama, spec_path, tmp_path, capsys, content, message
+):
+    hub.add("tiny/llama", llama)
+    (path := tmp_path / "mine.txt").write_text(content)
+    overrides = ["--config.model.source=tiny/llama", *(f"--config.data.{r}={path}" for r in ("calibration", "other"))]
+    folders = ["--out", str(tmp_path / "run"), "--workspace", str(tmp_path / "workspace")]
+    assert cli.main(["run", spec_path, *folders, *overrides]) == 2
+    error = capsys.readouterr().err
+    assert "mine.txt" in error and message in error
+    assert "tokenizer.json" in hub.downloads and "model.safetensors" not in hub.downloads

@@ -1,0 +1,104 @@
+"""What earlier releases stored still opens whole, and what a later one stored is refused by name."""
+
+import contextlib
+import json
+import sqlite3
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+
+from harness import cli, replicate
+from harness.models import artifact, generation
+from harness.publish import site
+from harness.replicate import result
+from harness.replicate.published import Published
+from harness.report import page, reading, sections
+from harness.workspace import arrays, schema, store
+
+ARCHIVES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"), key=lambda path: int(path.name.split(".")[0]))
+CURRENT = {
+    "study/report.json": sections.FORMAT_VERSION,
+    "study/runs/dense/report.json": sections.FORMAT_VERSION,
+    "study/runs/dense/artifact/manifest.json": artifact.FORMAT_VERSION,
+    "replication/replication.json": result.FORMAT_VERSION,
+    "site/site.json": site.FORMAT_VERSION,
+}
+
+
+def unpacked(archive, folder):
+    with tarfile.open(archive) as file:
+        file.extraction_filter = lambda member, _: member  # They are our own.
+        file.extractall(folder)
+    return folder
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+def sample(request, tmp_path):
+    return unpacked(request.param, tmp_path)
+
+
+def pragma(folder, statement):
+    with contextlib.closing(sqlite3.connect(folder / "workspace" / "workspace.sqlite")) as database:
+        return database.execute(f"PRAGMA {statement}").fetchone()
+
+
+def test_the_latest_sample_has_the_current_formats(tmp_path):
+    latest = unpacked(ARCHIVES[-1], tmp_path)
+    assert {name: json.loads((latest / name).read_text())["format_version"] for name in CURRENT} == CURRENT
+    assert pragma(latest, "user_version") == (len(schema.MIGRATIONS),)
+
+
+@pytest.mark.parametrize("name", ["dense", "mixture"])
+def test_an_artifact_gives_the_logits_that_it_gave(sample, name):
+    expected = json.loads((sample / "expected.json").read_text())
+    generator = generation.Generator(artifact.load(sample / "study" / "runs" / name / "artifact").decoder(), 512, 1)
+    found = generator.start(np.array(expected["tokens"], np.int32))[0]
+    np.testing.assert_allclose(found, expected["logits"][name], atol=0.01)
+
+
+def test_a_workspace_has_its_entries_tasks_and_graph(sample, capsys):
+    search = reading.read(sample / "study" / "runs" / "dense")["search"]
+    with store.open_workspace(root := sample / "workspace"):
+        assert len([arrays.read(entry) for entry in root.glob("entries/*/*")]) > 1
+    assert cli.main(["status", search["name"], "--json", "--workspace", str(root)]) == 0
+    assert json.loads(capsys.readouterr().out)["search"]["evaluations"] == search["evaluations"] == 2
+    assert cli.main(["graph", "--graphml", str(sample / "graph.xml"), "--workspace", str(root)]) == 0
+    assert f"{search['name']}#2" in (sample / "graph.xml").read_text()
+
+
+def test_reports_are_read_and_a_site_takes_more(sample, monkeypatch):
+    report = reading.read(run := sample / "study" / "runs" / "mixture")
+    assert Published(run, report).record.winner.recipe.expert_allocation
+    assert Published(run, report).spec.search.start == "moe-salient-aq"
+    assert replicate.read(sample / "replication")["report_sha256"] == reading.digest(report)
+    assert "moe-salient-aq" in page.render(report, strict=True)
+
+    monkeypatch.setattr(page, "render", lambda *_, **__: "")
+    (study,) = (sample / "site" / "reports").iterdir()
+    assert cli.main(["publish", str(sample / "study"), str(run), "--site", str(sample / "site")]) == 0
+    assert len(list((sample / "site" / "reports").iterdir())) == 2
+    assert study.name in (sample / "site" / "index.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("workspace", "status --workspace workspace"),
+        ("workspace", "clean --workspace workspace"),
+        ("study/report.json", "replicate study"),
+        ("study/runs/dense/report.json", "publish study/runs/dense --site site"),
+        ("study/runs/dense/artifact/manifest.json", "generate study/runs/dense --prompt it"),
+        ("replication/replication.json", "publish replication --site site"),
+        ("site/site.json", "publish study --site site"),
+    ],
+)
+def test_a_newer_format_is_refused_by_name_and_left_as_it_is(tmp_path, monkeypatch, capsys, name, command):
+    monkeypatch.chdir(folder := unpacked(ARCHIVES[-1], tmp_path))
+    pragma(folder, "user_version = 99") if name == "workspace" else tiny.edit_json(folder / name, format_version=99)
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
+    assert cli.main(command.split()) == 2
+    assert "format version 99" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in before} == before
