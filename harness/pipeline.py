@@ -68,6 +68,7 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
     planned = preflight.with_texts_at_hand(planned)
     preflight.check_inputs(planned, out, workspace_root)
     with store.open_workspace(workspace_root) as workspace, contextlib.ExitStack() as held:
+        held.enter_context(workspace.running(out))
         mending(lambda: preflight.check_texts(planned, workspace))
         held.enter_context(folder.claimed(out))
         preflight.check_disk(planned, out, workspace)

@@ -61,10 +61,11 @@ def _execute(path: Path) -> config_dict.ConfigDict:
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f"{path}, line {lines[-1]}" if lines else path
-        raise InputError(f"{where}: {type(error).__name__}: {error}") from None
+        hint = ' Write a path as text, and a list as a tuple: ("a",).' if "Could not override" in str(error) else ""
+        raise InputError(f"{where}: {type(error).__name__}: {error}{hint}") from None
     if not isinstance(config, config_dict.ConfigDict) or _keys(spec.defaults()) - _keys(config):
         raise InputError(f"{path} must define get_config(), which changes harness.spec.defaults() and returns it.")
     return config
@@ -82,7 +83,10 @@ def _anchor_paths(config: config_dict.ConfigDict, folder: Path) -> None:
     """Relative paths in a spec start from its folder. Those in overrides start from the working directory."""
     for key in _TEXT_KEYS:
         config.data[key] = _text(config.data[key], folder)
-    config.evaluation.peers = tuple(str(folder / os.path.expanduser(peer)) for peer in config.evaluation.peers or ())
+    config.evaluation.peers = tuple(
+        str(folder / os.path.expanduser(peer)) if isinstance(peer, str | Path) else peer
+        for peer in config.evaluation.peers or ()
+    )
     for section, key in ((config.search, "knowledge"), (config.llm, "replay")):
         if section[key]:
             section[key] = str(folder / os.path.expanduser(section[key]))
@@ -125,9 +129,16 @@ def _overridden(overrides: Sequence[str]) -> list[str]:
     return [flag.removeprefix("--config.").partition("=")[0] for flag in overrides if flag.startswith("--config.")]
 
 
+def _quoted(config: config_dict.ConfigDict, flag: str) -> str:
+    """ml_collections reads a tuple as Python, in which names with spaces are an error."""
+    name, _, value = flag.partition("=")
+    is_tuple = any(isinstance(operator.attrgetter(key)(config), tuple) for key in _overridden([flag]))
+    return f"{name}={value!r}" if is_tuple and value and value[0] not in "([{'\"" else flag
+
+
 def _override(config: config_dict.ConfigDict, overrides: Sequence[str]) -> None:
     _check_keys(_overridden(overrides), _keys(config))
-    values, argv = flags.FlagValues(), ["harness", *overrides]
+    values, argv = flags.FlagValues(), ["harness", *(_quoted(config, flag) for flag in overrides)]
     try:
         config_flags.DEFINE_config_dict("config", config, flag_values=values, sys_argv=argv)
         stray = values(argv)[1:]

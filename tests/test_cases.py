@@ -24,6 +24,9 @@ import tiny
 import harness_kernels as kernels
 from harness import cli, planning, spec_file
 from harness.compress import quantize, targets
+from harness.compress.cache.fitting import Fit
+from harness.compress.cache.profile import Moments
+from harness.compress.cache.recipe import Side
 from harness.compress.recipe import Recipe, shipped
 from harness.models import artifact
 from harness.models.checkpoint import Checkpoint
@@ -86,6 +89,7 @@ def test_one_matrix_with_each_affliction_is_no_worse_than_plain_rounding(llama, 
     rng, arch = np.random.default_rng(0), Checkpoint(llama).arch
     arch = dataclasses.replace(arch, hidden=512)
     weight, inputs = rng.normal(0, 0.1, (32, 512)).astype("f"), rng.normal(size=(2048, 512)).astype("f")
+    healthy = weight.copy()
     inputs += inputs[:, :1]
     inputs[:, 256:384] = 0
     weight[:8, :256] *= 1e-29
@@ -94,19 +98,34 @@ def test_one_matrix_with_each_affliction_is_no_worse_than_plain_rounding(llama, 
     weight[17] = 0
     one_word = np.tile(inputs[:1], (2048, 1))
 
-    def error(recipe, weight, inputs):
+    def error(recipe, weight, inputs, scored_on):
         steps = targets.named(recipe, arch, target).fitted(arch, "q")
-        packed, _ = quantize.quantize(steps, weight, quantize.Moment(inputs.T @ inputs, len(inputs)), 4, 0)
+        packed, note = quantize.quantize(steps, weight, quantize.Moment(inputs.T @ inputs, len(inputs)), 4, 0)
         assert all(np.isfinite(np.asarray(leaf, np.float32)).all() for leaf in jax.tree.leaves(packed))
-        return np.sum(np.float64(inputs @ (np.asarray(kernels.dequantize(packed)) - weight).T) ** 2)
+        return np.sum(np.float64(scored_on @ (np.asarray(kernels.dequantize(packed)) - weight).T) ** 2), note
 
-    for its_weight, its_inputs in (
-        (weight, inputs),
-        (weight, one_word),
-        (weight, 0 * inputs),
-        (1e-29 * weight, inputs),
-    ):
-        assert error("default", its_weight, its_inputs) <= error("rtn", its_weight, its_inputs)
+    def first_group(array, factor):
+        return array * np.where(np.arange(512) < 128, factor, 1).astype("f")
+
+    for its_weight, its_inputs in ((weight, inputs), (weight, one_word), (1e-29 * weight, inputs)):
+        (ours, note), (plain, _) = (error(name, its_weight, its_inputs, its_inputs) for name in ("default", "rtn"))
+        assert ours <= plain and "out of scale" not in str(note)
+    assert error("default", weight, 0 * inputs, inputs)[0] < 1.5 * error("rtn", weight, inputs, inputs)[0]
+    for on_weights, on_inputs in ((100, 0), (100, 0.01), (1e4, 1e-4), (0, 1000), (1e-8, 1e4)) * (target == "harness"):
+        its_weight, its_inputs = first_group(healthy, on_weights), first_group(inputs, on_inputs)
+        (ours, note), (plain, _) = (error(name, its_weight, its_inputs, its_inputs) for name in ("default", "rtn"))
+        assert ours <= plain and (on_inputs < 1e4 or "out of scale" in note), (on_weights, on_inputs)
+
+
+@pytest.mark.parametrize("basis", ["none", "rotation", "principal"])
+@pytest.mark.parametrize("constant", [4, 64])
+def test_constant_channels_of_the_cache_get_a_finite_codec(basis, constant):
+    keys = np.random.default_rng(0).normal(size=(1024, 64)).astype("f")
+    keys[:, :constant] = 100 + 10 * keys[0, :constant]
+    mean, second = np.float64(keys.mean(0)), np.float64(keys.T @ keys / len(keys))
+    fit = Fit.of(Side(basis=basis), Moments(mean, second - np.outer(mean, mean), np.eye(64)))
+    assert (fit.costs > 0).all() and np.isfinite([fit.spread, fit.costs]).all()
+    assert fit.basis is None or np.isfinite(fit.basis).all()
 
 
 def test_an_unreached_expert_is_stored_and_reported_and_the_router_is_left_alone(spec_path, tmp_path):

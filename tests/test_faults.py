@@ -66,7 +66,6 @@ def test_fifty_kills_among_interrupts_and_full_disks_change_nothing(undisturbed,
         status, said = mishaps.Life(command(tmp_path), tmp_path, mishap, after, delay).end()
         assert "Traceback" not in said and before <= entries(tmp_path), said
         reached |= {path.parent.name for path in entries(tmp_path)}
-        print(len(plan), mishap.__name__, after, status, len(entries(tmp_path)), time.monotonic() % 1000, writes)  # TMP
         if status == 0:  # It finished first, so the rest befall a new run.
             assert outcome(tmp_path) == outcome(clean) and (spared := spared + 1) < 3
             for folder in ("run", "workspace"):
@@ -171,6 +170,22 @@ def test_cleaning_does_not_count_what_an_artifact_holds_on_to(workspace, tmp_pat
     freed, held = capsys.readouterr().out.splitlines()
     assert "2.0 MiB" in freed and "1.0 MiB" in held
     assert not arrays.read(tmp_path / "artifact")["words"].any()
+
+
+def test_an_unfinished_runs_work_outlives_other_runs_and_cleaning(tmp_path):
+    root, arrays_ = tmp_path / "workspace", {"a": np.zeros(9)}
+    with pytest.raises(KeyboardInterrupt), store.open_workspace(root) as first, first.running(tmp_path / "large"):
+        first.put("block/unfinished", arrays_)
+        raise KeyboardInterrupt
+    for name in ("earlier", "later"):
+        with store.open_workspace(root) as other, other.running(tmp_path / name):
+            other.put(f"block/{name}", arrays_)
+            other.trim(1)
+    assert {path.name for path in entries(tmp_path)} == {"unfinished", "later"}
+    assert cli.main(["clean", "--workspace", str(root)]) == 0
+    assert {path.name for path in entries(tmp_path)} == {"unfinished"}
+    assert cli.main(["clean", "--unfinished", "--workspace", str(root)]) == 0
+    assert not entries(tmp_path)
 
 
 def test_another_recipe_reuses_nothing_stale_and_the_earlier_report_is_kept(undisturbed, copy, command, tmp_path):

@@ -75,6 +75,7 @@ SAME = {
     "a.jsonl": jsonl(RECORDS),
     "windows.JSONL": windows_saved(jsonl(RECORDS, ensure_ascii=False)).rstrip(),
     "blanks.ndjson": "\n \n".join(jsonl([r, {"text": None}, {"text": " "}, {}]) for r in RECORDS),
+    "merged.jsonl.txt": jsonl({"text": None, "messages": [{"role": "user", "content": text}]} for text in DOCUMENTS),
     "joined.jsonl": "".join("\ufeff" + jsonl([record]) for record in RECORDS),
     "inner returns.jsonl": jsonl({"Text": text.replace("\n", "\r\n")} for text in DOCUMENTS),
     "strings.jsonl": jsonl(DOCUMENTS),
@@ -120,6 +121,11 @@ REFUSED = {
     "no header.csv": ("one\ntwo\n", "line 1: there is no column"),
     "twice.csv": ("text,Text\na,b\n", "line 1: there are 2 columns"),
     "comma.csv": ('id,text\n1,"a\nb"\n2,well, then\n', "line 4: it has 3 cells"),
+    "padded.csv": ("id,text,,\n1,well, then,\n", "line 2: it has 4 cells"),
+    "unlabelled.csv": ("text,label\nfine,1\nwell, then,\n", "line 3: it has 3 cells"),
+    "wrapped.csv": ('text,"row\nid"\na,1\n', "line 1: a column's name has a line break"),
+    "one line.json": (json.dumps(RECORDS), "line 1: it is a whole JSON array"),
+    "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "break.csv": ("id,text\n1,a\nb\n", "line 3: it has 1 cells"),
     "open.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: it is not valid CSV"),
     "a.parquet": (parquet(text=DOCUMENTS)[:-9], r"cannot be read as a \.parquet file"),
@@ -163,10 +169,22 @@ def test_a_folder_is_its_text_files_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     assert text_of(tmp_path) == CLEAN
-    assert sources.locate(str(tmp_path), "other").skipped == 1
+    assert sources.locate(str(tmp_path), "other").skipped == 3
+    (tmp_path / "b").rename(tmp_path / ".elsewhere")
+    (tmp_path / "b").symlink_to(".elsewhere")
+    (tmp_path / "b" / "loop").symlink_to(tmp_path)
+    assert text_of(tmp_path) == CLEAN
     (tmp_path / "empty").mkdir()
     with pytest.raises(InputError, match=r"empty has no \.txt"):
         text_of(tmp_path / "empty")
+
+
+def test_a_saved_data_set_gives_one_split(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        (tmp_path / split / "data-00000-of-00001.arrow").write_bytes(arrow(text=[split]))
+        (tmp_path / split / "state.json").write_text("{\n}")
+    assert (text_of(tmp_path), text_of(tmp_path, role="evaluation")) == ("train", "test")
 
 
 def test_sizes_past_the_limits_are_refused(tmp_path, monkeypatch):
@@ -184,11 +202,19 @@ def test_sizes_past_the_limits_are_refused(tmp_path, monkeypatch):
 
 @pytest.fixture
 def corpus(workspace, llama, spec_path):
-    def make(calibration, model=llama):
-        spec = spec_file.load(Path(spec_path), [f"--config.data.calibration={calibration}"])
+    def make(calibration, model=llama, columns=""):
+        overrides = [f"--config.data.calibration={calibration}", f"--config.data.columns={columns}"]
+        spec = spec_file.load(Path(spec_path), overrides)
         return Corpus(spec=spec, workspace=workspace, model=model, vocabulary=tiny.VOCABULARY)
 
     return make
+
+
+def test_a_column_that_no_text_has_is_refused(corpus, tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(jsonl([{"the question": tiny.text(99)}, {"Answer": tiny.text(99, 1)}]))
+    corpus(path, columns="the question,answer").check(can_write=False)
+    with pytest.raises(InputError, match="None of the texts has a column 'ouput'"):
+        corpus(path, columns="the question,answer,ouput").check(can_write=False)
 
 
 def test_conversations_go_through_the_chat_template(corpus, llama, tmp_path):
@@ -254,7 +280,9 @@ def hub(tmp_path, monkeypatch):
 
 def test_a_data_set_gives_the_split_that_suits_the_role(hub, monkeypatch):
     parts = {f"data/{name}.parquet": parquet(text=[name]) for name in ("train-0", "train-1", "train-2", "test-0")}
-    commit = hub.add("some/set", parts | {"README.md": "no", ".gitattributes": "no"}, kind="dataset")
+    commit = hub.add(
+        "some/set", parts | {"README.md": "no", "docs/eval.md": "no", ".gitattributes": "no"}, kind="dataset"
+    )
     monkeypatch.setattr(data_sets, "_ENOUGH", len(parts["data/train-0.parquet"]) + 1)
     assert text_of("hf://datasets/some/set") == "train-0\n\ntrain-1"
     assert text_of("hf://datasets/some/set", role="evaluation") == "test-0"
@@ -273,12 +301,14 @@ def test_a_data_set_gives_the_split_that_suits_the_role(hub, monkeypatch):
 
 def test_a_data_set_that_cannot_be_used_says_why(hub, monkeypatch):
     hub.add("two/parts", {"en/train.txt": "one", "fr/train.txt": "un"}, kind="dataset")
+    hub.add("two/kinds", {f"data/train_{k}-01-{'a1' * 8}.jsonl": "" for k in ("gen", "sft")}, kind="dataset")
     hub.add("only/code", {"load.py": "raise SystemExit", "README.md": "no"}, kind="dataset")
     hub.add("is/gated", {"train.txt": "no"}, kind="dataset", access="gated")
     assert text_of("hf://datasets/two/parts/fr") == "un"
     monkeypatch.setattr(sources, "LARGEST", 2)
     for name, message in {
-        "two/parts": "several parts: en, fr",
+        "two/parts": "several parts: en/train.txt, fr/train.txt",
+        "two/kinds/data": r"as in hf://datasets/two/kinds/data/train_gen-\*-\*.jsonl",
         "two/parts/en": "the limit is 2 B",
         "two/parts/de/train.txt": r"has no \.txt",
         "two/parts@next": "no revision 'next'",

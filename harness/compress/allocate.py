@@ -34,7 +34,7 @@ def knapsack(
         rates = np.where((extra <= left).all(0), gains / np.maximum((extra / (left + 1)).max(0), 1e-12), 0)
         if bundles is not None:
             rates[:, -1] = rates[choice == losses.shape[1] - 1] = 0
-        if rates.max() <= 0:
+        if not rates.max() > 0:
             return choice, _gap(losses, choice, bound)
         unit, option = np.unravel_index(rates.argmax(), rates.shape)
         choice[unit] = option

@@ -10,10 +10,15 @@ import numpy as np
 
 import harness_kernels as kernels
 from harness.compress import batching
-from harness.compress.operators import common
-from harness.compress.operators.base import Alphabet, Array, Importance, Operator, Problem, Rounded
+from harness.compress.operators import Hadamard, Scale, common
+from harness.compress.operators.base import TINY, Alphabet, Array, Importance, Operator, Problem, Rounded
 from harness.compress.operators.sparsity import Pruning
 from harness.compress.recipe import Steps
+
+_CHECKED_ROWS = 32
+_PLAIN_GROUP = 128
+_PLAIN_BITS = 4  # At most. Wider, a trellis falls behind a grid for reasons of its own.
+_FAR_WORSE = 2.0
 
 
 class Moment(NamedTuple):
@@ -173,14 +178,43 @@ def _usable(order: Order) -> tuple[Moment, str | None]:
 
 def fill(orders: Sequence[Order], lanes: int = 1) -> list[tuple[kernels.Packed, str | None]]:
     """Each packed matrix in host memory, and what had to be worked around."""
-    unrounded, notes = [], []
+    unrounded, problems, notes = [], [], []
     for order in orders:
         (moment, note), weight = _usable(order), jnp.asarray(order.weight, jnp.float32)
-        posed = pose(weight, column_rms(weight), moment, order.seed, order.importance)
-        unrounded += _prepare(posed, [order.steps], [order.bits])
+        problems.append(pose(weight, column_rms(weight), moment, order.seed, order.importance))
+        unrounded += _prepare(problems[-1], [order.steps], [order.bits])
         notes.append(note)
-    results = zip(orders, _round(unrounded, lanes), notes, strict=True)
+    results = zip(orders, map(_rescued, orders, problems, _round(unrounded, lanes)), notes, strict=True)
     return [(jax.device_get(pack(order.steps, solution)), note or solution.note) for order, solution, note in results]
+
+
+def _rescued(order: Order, posed: Problem, solution: Solution) -> Solution:
+    """A rotation spreads the error of columns that are too far out of scale for `Scale` over all the others."""
+    if not (order.steps.has(Scale) and order.steps.has(Hadamard) and order.moment and order.moment.tokens):
+        return solution
+
+    def cost(one: Solution) -> float:
+        return float(_against_plain_rounding(error(one), posed.weight, posed.hessian, min(order.bits, _PLAIN_BITS)))
+
+    if not (usual := cost(solution)) > _FAR_WORSE:
+        return solution
+    ((balanced,),) = solve_all(posed._replace(balanced=True), [order.steps], [order.bits])
+    if cost(balanced) < usual / 2:
+        return balanced._replace(note="some columns were far out of scale, and were evened out past the usual limits")
+    return solution
+
+
+@jax.jit
+def _against_plain_rounding(errors: jax.Array, weight: jax.Array, hessian: jax.Array, bits: int) -> jax.Array:
+    """The output error of some rows, over what is to be expected of rounding them to the nearest in groups."""
+    rows, columns = errors.shape
+    picked, energy = slice(0, rows, max(rows // _CHECKED_ROWS, 1)), jnp.diag(hessian)[None]
+    size, loudness = jnp.abs(weight[picked]).max() + common.SMALLEST_SCALE, energy.max() + TINY
+    errors, groups = errors[picked] / size, common.grouped(weight[picked] / size, _PLAIN_GROUP)
+    plain = (jnp.ptp(groups, -1) / (2**bits - 1)) ** 2 / 12 * common.grouped(energy / loudness, _PLAIN_GROUP).sum(-1)
+    return (
+        jnp.matmul(errors, hessian[:columns, :columns], precision="highest") / loudness * errors
+    ).sum() / plain.sum()
 
 
 def quantize(

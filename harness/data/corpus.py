@@ -77,7 +77,7 @@ class Corpus:
         paths = (self.model / name for name in model_files.SUPPORT_FILES)
         tokenizer = [self.workspace.file_digest(path) for path in paths if path.is_file()]
         formats = [files.suffix(path) for path in self.sources[role].files.values()]
-        return store.key("tokens", 1, tokenizer, self.digest(role), formats, self.spec.data.columns)
+        return store.key("tokens", 2, tokenizer, self.digest(role), formats, self.spec.data.columns)
 
     def _stored(self, role: str, name: str) -> np.ndarray:
         key = self.key(role)
@@ -87,7 +87,7 @@ class Corpus:
         return self.workspace.get(key, [name])[name]
 
     def _tokenized(self, source: Source) -> Arrays:
-        """The first pass finds any bad row, and the length."""
+        """The first pass finds any bad row, and the `facts`: the length, then which named columns are there."""
         reading = rows.Reading(self.spec.data.columns)
         paths, length = list(source.files.values()), 0
         for piece in files.pieces(progress.track(paths, f"Reading {source.name}"), reading):
@@ -103,7 +103,7 @@ class Corpus:
                 f"The tokenizer gives tokens for {source.where} that the model lacks. Use the model's own tokenizer."
             )
         windows.cut(tokens, self.spec.evaluation.window, source.where)  # Refuses a text of a few tokens.
-        return {"tokens": tokens, "characters": np.array([length])}
+        return {"tokens": tokens, "facts": np.array([length, *reading.met()])}
 
     def _conversation(self, messages: rows.Messages) -> str:
         backend = self.tokenizer.backend
@@ -152,8 +152,9 @@ class Corpus:
 
     def check(self, can_write: bool) -> None:
         """Finds what is wrong with the named texts, and says at once if they overlap."""
-        for role in self.sources:
-            self._stored(role, "characters")
+        met = np.any([self._stored(role, "facts")[1:] for role in self.sources], axis=0)
+        if absent := [name for name, is_met in zip(self.spec.data.columns, met, strict=True) if not is_met]:
+            raise InputError(f"None of the texts has a column {absent[0]!r}. Correct c.data.columns.")
         if "calibration" not in self.sources or self.misleads(pool := self.pool("calibration"), can_write):
             return
         if count := self.shared(pool, self.held_out({})).sum():
@@ -164,8 +165,8 @@ class Corpus:
         notes = []
         for role, source in self.sources.items():
             if source.skipped:
-                notes.append(f"{source.skipped} files of {source.name} are not of a kind that is read as text.")
-            if (length := self._stored(role, "characters")[0]) > tokenizing.WHOLE:
+                notes.append(f"{source.skipped} files of {source.name} were passed over, as notices or not text.")
+            if (length := self._stored(role, "facts")[0]) > tokenizing.WHOLE:
                 notes.append(f"{source.name} has {length:,} characters, so evenly spaced parts of it were read.")
         return list(dict.fromkeys(notes))
 

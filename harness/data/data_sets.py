@@ -31,7 +31,8 @@ _SPLITS = {
     )
 }
 _METADATA = ("config.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
-_NOTICES = ("readme", "license", "licence")
+_NOTICE = re.compile(r"readme|licen[cs]e\b|changelog|requirements\.txt", re.IGNORECASE)
+_NUMBERING = re.compile(r"[0-9a-f]{16}|\d+")
 _NAMES_SHOWN = 8
 
 Listing = tuple[str, dict[str, int]]  # A commit, and the sizes of files.
@@ -40,7 +41,7 @@ Listing = tuple[str, dict[str, int]]  # A commit, and the sizes of files.
 def text_files(names: Iterable[str]) -> list[str]:
     """Those that hold a folder's or a data set's text, in order. Its notices count only if there is nothing else."""
     known = sorted(name for name in names if files.is_known(Path(name)) and Path(name).name not in _METADATA)
-    return [name for name in known if Path(name).stem.lower() not in _NOTICES] or known
+    return [name for name in known if not _NOTICE.match(Path(name).name)] or known
 
 
 def fetch(address: str, role: str, largest: int) -> tuple[str, dict[str, Path]]:
@@ -49,12 +50,13 @@ def fetch(address: str, role: str, largest: int) -> tuple[str, dict[str, Path]]:
         raise InputError(f"{address!r} is not a data set's address, such as '{HUB_TEXT}owner/name@revision/folder'.")
     name, path = parts["name"], parts["path"] or ""
     commit, sizes = _listing(name, parts["revision"], path)
-    usable = [file for file in text_files(sizes) if file == path or Path(file).stem.lower() not in _NOTICES]
+    usable = [file for file in text_files(sizes) if file == path or not _NOTICE.match(Path(file).name)]
+    usable = [file for file in usable if files.has_rows(Path(file))] or usable  # Beside tables, prose describes them.
     if not usable:
         raise InputError(f"{address} has no .txt, .jsonl, .csv or .parquet file. Look up its files on the hub.")
-    split, chosen = _split(usable, role)
+    split, chosen = for_role(usable, role)
     if "*" not in path and (split or sum(map(sizes.__getitem__, chosen)) > _ENOUGH):
-        _check_one_subset(address, path, chosen)
+        _check_one_subset(address.removesuffix("/").removesuffix(path).rstrip("/"), chosen)
     before = itertools.accumulate(map(sizes.__getitem__, chosen), initial=0)
     taken = [file for file, size in zip(chosen, before, strict=False) if size < _ENOUGH]
     if (size := sum(map(sizes.__getitem__, taken))) > largest:
@@ -67,19 +69,24 @@ def fetch(address: str, role: str, largest: int) -> tuple[str, dict[str, Path]]:
         return f"{HUB_TEXT}{name}@{commit}/{path}".rstrip("/"), {file: Path(str(download(file))) for file in taken}
 
 
-def _split(names: Collection[str], role: str) -> tuple[str | None, list[str]]:
+def split_of(name: str) -> str | None:
+    return next((split for split, words in _SPLITS.items() if words.search(name)), None)
+
+
+def for_role(names: Collection[str], role: str) -> tuple[str | None, list[str]]:
     """Calibration takes the training split and the other roles the test split, or else the nearest that there is."""
-    splits = {name: next((split for split, words in _SPLITS.items() if words.search(name)), None) for name in names}
+    splits = {name: split_of(name) for name in names}
     order = ("train", None, "validation", "test") if role == "calibration" else ("test", "validation", None, "train")
     split = next(split for split in order if split in splits.values())
     return split, [name for name in names if splits[name] == split]
 
 
-def _check_one_subset(address: str, path: str, names: Iterable[str]) -> None:
-    inside = (name.removeprefix(path).lstrip("/").partition("/") for name in names)
-    if len(subsets := sorted({first for first, slash, _ in inside if slash})) > 1:
+def _check_one_subset(repository: str, names: Iterable[str]) -> None:
+    """A subset's files lie in one folder, and differ only in their numbers."""
+    parts = map(posixpath.split, names)
+    if len(subsets := sorted({posixpath.join(folder, _NUMBERING.sub("*", name)) for folder, name in parts})) > 1:
         shown = ", ".join(subsets[:_NAMES_SHOWN]) + ", ..." * (len(subsets) > _NAMES_SHOWN)
-        raise InputError(f"{address} has several parts: {shown}. Name one, as in {address.rstrip('/')}/{subsets[0]}")
+        raise InputError(f"{repository} has several parts: {shown}. Name one, as in {repository}/{subsets[0]}")
 
 
 @functools.cache

@@ -44,7 +44,7 @@ class _Cursor:
             raise InputError(f"{self}: {error}") from None
         except PermissionError:
             raise InputError(f"{self.path} may not be read. Change its permissions.") from None
-        except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
+        except (OSError, ValueError, pyarrow.ArrowException) as error:
             kind = "".join(self.path.suffixes[-2:])
             raise InputError(f"{self} cannot be read as a {kind} file ({error}). Save or fetch it again.") from None
 
@@ -53,8 +53,14 @@ class _Cursor:
 
 
 def suffix(path: Path) -> str:
-    """That of the format, under any compression."""
-    return (Path(path.stem) if path.suffix.lower() in _CODECS else path).suffix.lower()
+    """That of the format: under any compression, and under what Notepad or a second download adds to a table's."""
+    path = Path(path.stem) if path.suffix.lower() in _CODECS else path
+    inner, outer = Path(path.stem).suffix.lower(), path.suffix.lower()
+    return inner if inner in _ROWS and (outer == ".txt" or outer[1:].isdigit()) else outer
+
+
+def has_rows(path: Path) -> bool:
+    return suffix(path) in _ROWS
 
 
 def is_known(path: Path) -> bool:
@@ -133,7 +139,10 @@ def _header(cursor: _Cursor, lines: Iterator[str], reading: rows.Reading) -> tup
         splits = {one: next(csv.reader([line], delimiter=one, skipinitialspace=True)) for one in _DELIMITERS}
         for one, cells in splits.items():
             if reading.among(cells):
-                return cells, {"delimiter": one if cells[1:] else _NO_DELIMITER, "skipinitialspace": f"{one} " in line}
+                if line.count('"') % 2:
+                    raise InputError("a column's name has a line break or a lone quote in it. Remove that.")
+                spaced = len(cells) > 1 and all(c.startswith(" ") for c in next(csv.reader([line], delimiter=one))[1:])
+                return cells, {"delimiter": one if cells[1:] else _NO_DELIMITER, "skipinitialspace": spaced}
         filled = [cell for cell in max(splits.values(), key=len) if cell.strip()]
         first = first or (cursor.number, filled)
         if len(filled) > 1:  # The table has begun, and a later row could hold a column's name as its text.
@@ -148,13 +157,15 @@ def _csv_rows(cursor: _Cursor, reading: rows.Reading) -> Iterator[Any]:
     csv.field_size_limit(LONGEST_ROW)
     header, dialect = _header(cursor, lines := _lines(cursor), reading)
     places, start = {name: header.index(name) for name in reading.among(header)}, cursor.number + 1
+    named, width = max((n for n, name in enumerate(header, 1) if name.strip()), default=0), 0
     try:
         for cells in csv.reader(lines, strict=True, **dialect):
             end, cursor.number = cursor.number, start
             if "".join(cells).strip() and cells != header:
-                if len(cells) != len(header) and ("".join(cells[len(header) :]) or len(cells) <= max(places.values())):
+                width = width or max(len(header), len(cells))  # Some programs end every row with a delimiter.
+                if "".join(cells[named:]) or not max(places.values()) < len(cells) <= width:
                     raise InputError(
-                        f"it has {len(cells)} cells, and the header has {len(header)}. "
+                        f"it has {len(cells)} cells, and the header names {named}. "
                         f"Put double quotes around text that holds {dialect['delimiter']!r} or a line break."
                     )
                 yield {name: cells[place] for name, place in places.items()}
@@ -192,7 +203,7 @@ def _stream_rows(cursor: _Cursor, reading: rows.Reading) -> Iterator[Any]:
 
 
 _ROWS: dict[str, Callable[[_Cursor, rows.Reading], Iterator[Any]]] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_rows),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl", ".json"), _json_rows),
     **dict.fromkeys((".csv", ".tsv"), _csv_rows),
     ".parquet": _parquet_rows,
     ".arrow": _stream_rows,

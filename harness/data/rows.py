@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from harness.errors import InputError
@@ -10,7 +10,8 @@ from harness.errors import InputError
 Messages = Sequence[Mapping[str, str]]
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_USUAL_COLUMNS = ("text", *_CHAT_COLUMNS, "content")
+_USUAL_COLUMNS = ("text", *_CHAT_COLUMNS)
+_LAST_RESORT = ("content",)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _NAMES_SHOWN = 12
 
@@ -24,18 +25,27 @@ def _plain(name: str) -> str:
     return name.strip().casefold()
 
 
+def _matching(wanted: Sequence[str], names: Sequence[str]) -> list[str]:
+    found = [its for one in dict.fromkeys(map(_plain, wanted)) if (its := [n for n in names if _plain(n) == one])]
+    if twice := next((its for its in found if len(its) > 1), None):
+        raise InputError(f"there are {len(twice)} columns named {twice[0]!r}. Rename all but one.")
+    return [its[0] for its in found]
+
+
 @dataclasses.dataclass(frozen=True)
 class Reading:
     columns: tuple[str, ...] = ()  # Those that the spec names.
     chat: Callable[[Messages], str] = contents
+    _met: set[str] = dataclasses.field(default_factory=set)
 
-    def among(self, names: Iterable[str]) -> list[str]:
+    def met(self) -> list[bool]:
+        """For each named column, whether a row so far has had it."""
+        return [_plain(name) in self._met for name in self.columns]
+
+    def among(self, names: Sequence[str]) -> list[str]:
         """The columns to read. Case and surrounding spaces do not count."""
-        names, wanted = list(names), dict.fromkeys(map(_plain, self.columns or _USUAL_COLUMNS))
-        found = [its for one in wanted if (its := [name for name in names if _plain(name) == one])]
-        if twice := next((its for its in (found if self.columns else found[:1]) if len(its) > 1), None):
-            raise InputError(f"there are {len(twice)} columns named {twice[0]!r}. Rename all but one.")
-        return [its[0] for its in (found if self.columns else found[:1])]
+        found = _matching(self.columns or _USUAL_COLUMNS, names)
+        return found if found or self.columns else _matching(_LAST_RESORT, names)
 
     def chosen(self, names: Sequence[str]) -> list[str]:
         """Like `among`, where there must be one."""
@@ -50,11 +60,15 @@ class Reading:
 
     def document(self, row: Any) -> str:
         """It is empty if the row is blank."""
-        if not isinstance(row, dict):
-            parts = [self._value("the row", row)]
-        else:
-            parts = [self._value(name, row[name]) for name in (self.chosen(list(row)) if row else ())]
-        text = "\n".join(part for part in parts if part.strip()).replace("\r\n", "\n").replace("\r", "\n")
+        match row:
+            case dict():
+                self._met.update(map(_plain, names := self.chosen(list(row)) if row else []))
+                parts = filter(str.strip, (self._value(name, row[name]) for name in names))
+            case [dict(first), *_] if self.among(list(first)) and "role" not in first:
+                raise InputError("it is a whole JSON array. Save it as JSON Lines, with one row on each line.")
+            case _:
+                parts = filter(str.strip, [self._value("the row", row)])
+        text = ("\n".join(parts) if self.columns else next(parts, "")).replace("\r\n", "\n").replace("\r", "\n")
         return text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair, which no tokenizer takes.
 
     def _value(self, name: str, value: Any) -> str:

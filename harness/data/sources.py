@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.data import data_sets, files, pinned
 from harness.errors import InputError
+from harness.models.source import check_file
 from harness.quantities import GIB, format_size
 from harness.spec import HUB_TEXT
 from harness.workspace import files as stored
@@ -22,7 +23,7 @@ class Source:
     name: str  # For reports: without the user's folders, and with a data set's commit.
     where: str  # For messages.
     files: dict[str, Path]  # By their names within the source, in the order in which they are read.
-    skipped: int = 0  # A folder's files of other kinds.
+    skipped: int = 0  # A folder's notices, and its files of other kinds.
 
     def digest(self, workspace: store.Workspace) -> str:
         """The SHA-256 of the file; for several, that of their `sha256sum` listing."""
@@ -42,7 +43,7 @@ def locate(name: str, role: str) -> Source:
         address, found = data_sets.fetch(name, role, LARGEST)
         return Source(address, name, found)
     if (path := Path(name)).is_dir():
-        source = _folder(path)
+        source = _folder(path, role)
     elif path.is_file():
         files.check(path)
         source = Source(public_name(name), name, {path.name: path})
@@ -51,25 +52,25 @@ def locate(name: str, role: str) -> Source:
             f"There is no file or folder at {path}. Correct c.data.{role}; it may also be a data set on the hub, "
             "or 'self' for generated text."
         )
+    for file in source.files.values():
+        check_file(file)
     if (size := sum(path.stat().st_size for path in source.files.values())) > LARGEST:
         raise InputError(
             f"{name} has {format_size(size)}, and the limit is {format_size(LARGEST)}. Give a part; 2 MiB is plenty."
         )
-    if unreadable := next((path for path in source.files.values() if not os.access(path, os.R_OK)), None):
-        raise InputError(f"{unreadable} may not be read. Change its permissions.")
     return source
 
 
-def _folder(folder: Path) -> Source:
+def _folder(folder: Path, role: str) -> Source:
     found = list(itertools.islice(_walk(folder), MOST_FILES + 1))
     if len(found) > MOST_FILES:
         raise InputError(f"{folder} has more than {MOST_FILES:,} files, which is the limit. Name a part of it.")
     named = {path.relative_to(folder).as_posix(): path for path in found}
     if not (texts := data_sets.text_files(named)):
         raise InputError(f"{folder} has no .txt, .md, .jsonl, .csv or .parquet file. Name another folder, or a file.")
-    if broken := next((named[name] for name in texts if not named[name].is_file()), None):
-        raise InputError(f"{broken} is not a file, or is a link to none. Remove it.")
-    skipped = sum(not files.is_known(path) for path in found)
+    skipped = len(found) - len(texts)
+    if all(map(data_sets.split_of, texts)):  # It is a data set, saved.
+        texts = data_sets.for_role(texts, role)[1]
     return Source(public_name(str(folder)), str(folder), {name: named[name] for name in texts}, skipped)
 
 
@@ -79,8 +80,11 @@ def _walk(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be listed ({error.strerror}). Change its permissions.")
 
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        if store.is_workspace(Path(parent)) or any(name.startswith(".harness-") for name in names):
+    seen = set[Path]()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = Path(parent).resolve()
+        if real in seen or store.is_workspace(real) or any(name.startswith(".harness-") for name in names):
             folders[:] = names[:] = []
-        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX", "__pycache__")))
         yield from (Path(parent, name) for name in names if not name.startswith((".", "~$")))

@@ -40,9 +40,9 @@ _LARGEST_JSON = 256 * MIB
 def check_file(path: Path) -> None:
     """Refuses what only stands in for a file, and one that cannot be read."""
     if path.is_symlink() and not path.exists():
-        raise InputError(f"{path} is a link that leads nowhere. Copy the model's folder with `cp -rL`.")
+        raise InputError(f"{path} is a link that leads nowhere. Copy its folder with `cp -rL`.")
     if not path.is_file():
-        raise InputError(f"{path} is {'not a file' if path.exists() else 'missing'}. Fetch the model again.")
+        raise InputError(f"{path} is {'not a file' if path.exists() else 'missing'}. Fetch it again.")
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))

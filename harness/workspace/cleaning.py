@@ -14,19 +14,23 @@ class Cleaned:
     folders: int
     freed: int  # Bytes.
     linked: int  # Bytes that a run's artifact shares, and that stay on the disk for it.
+    awaited: int  # Bytes that were kept for unfinished runs.
 
 
-def clean(root: Path, keep: int, *, dry_run: bool) -> Cleaned:
-    """Keeps the entries that were used last, up to `keep` bytes."""
+def clean(root: Path, keep: int, *, unfinished: bool, dry_run: bool) -> Cleaned:
+    """Keeps the entries that were used last, up to `keep` bytes; and unless told, those of `unfinished` runs."""
     store.require(root)
     with contextlib.ExitStack() as held:
         workspace = held.enter_context(store.open_workspace(root, wait=False))
-        folders = [*workspace.surplus(keep), *root.glob(store.REHEARSAL)]
+        spared = set() if unfinished else workspace.awaited()
+        folders = [*workspace.surplus(keep, spared), *root.glob(store.REHEARSAL)]
         for own in filter(store.exists, root.glob(f"{store.REPLICATIONS}/*")):
             folders += held.enter_context(store.open_workspace(own, wait=False)).surplus(0)
-        cleaned = Cleaned(len(folders), *_sizes(folders))
+        cleaned = Cleaned(len(folders), *_sizes(folders), sum(map(files.folder_size, spared)))
         for folder in () if dry_run else folders:
             files.remove(folder)
+        if unfinished and not dry_run:
+            files.remove(root / store.UNFINISHED)
     return cleaned
 
 

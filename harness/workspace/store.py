@@ -22,6 +22,7 @@ T = TypeVar("T")
 REHEARSAL, REPLICATIONS = "rehearsal", "replications"  # Folders beside the entries.
 _DATABASE = "workspace.sqlite"
 _LOCK = "workspace.lock"
+UNFINISHED = "unfinished"  # A file for each run that has not ended, which lists the entries that it has used.
 
 
 def array_digest(array: np.ndarray) -> str:
@@ -41,6 +42,7 @@ class Workspace:
         self.root = root
         self.database = database
         self._used: set[Path] = set()
+        self._journal: Path | None = None
 
     def recall(self, key: Key) -> Any:
         """A stored fact, or None."""
@@ -73,8 +75,28 @@ class Workspace:
     def path(self, key: Key) -> Path:
         """Where an entry lies, if it exists. Asking counts as a use."""
         path = self.root / "entries" / key
+        if self._journal and path not in self._used:
+            with self._journal.open("a") as journal:
+                journal.write(f"\n{key}")
         self._used.add(path)
         return path
+
+    @contextlib.contextmanager
+    def running(self, out: Path) -> Iterator[None]:
+        """What is used inside is spared by others' trimming, until a run into `out` gets to the end."""
+        (self.root / UNFINISHED).mkdir(exist_ok=True)
+        self._journal = self.root / UNFINISHED / hashlib.sha256(bytes(out.resolve())).hexdigest()[:16]
+        yield
+        self._journal.unlink(missing_ok=True)
+        self._journal = None
+
+    def awaited(self) -> set[Path]:
+        """The entries that unfinished runs will resume from."""
+        listed = (line for path in self.root.glob(f"{UNFINISHED}/*") for line in path.read_bytes().splitlines())
+        return {self.root / "entries" / os.fsdecode(line) for line in listed}.intersection(self._entries())
+
+    def _entries(self) -> list[Path]:
+        return list(self.root.glob("entries/*/[!.]*"))
 
     def has(self, key: Key) -> bool:
         return self.path(key).is_dir()
@@ -112,22 +134,22 @@ class Workspace:
         identity = key("digest", 1, path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         return self.fact(identity, lambda: files.file_digest(path))
 
-    def surplus(self, cap: int) -> list[Path]:
+    def surplus(self, cap: int, spared: Collection[Path] = ()) -> list[Path]:
         """The entries unused for longest, which keep the rest from fitting `cap` bytes; and what kills have left."""
-        entries, dropped = list(self.root.glob("entries/*/[!.]*")), list(self.root.glob("entries/*/.*"))
+        entries, dropped = self._entries(), list(self.root.glob("entries/*/.*"))
         sizes = {path: files.folder_size(path) for path in entries}
         excess = sum(sizes.values()) - cap
-        for path in sorted(sizes.keys() - self._used, key=lambda path: path.stat().st_mtime):
+        for path in sorted(sizes.keys() - spared, key=lambda path: path.stat().st_mtime):
             if excess > 0 or not cap:
                 dropped.append(path)
                 excess -= sizes[path]
         return [path for path in dropped if path.is_dir()]
 
     def trim(self, cap: int) -> None:
-        """What this run used stays."""
+        """What this run used stays, and so does the work of unfinished ones."""
         for path in filter(Path.exists, self._used):
             os.utime(path)
-        for path in self.surplus(cap):
+        for path in self.surplus(cap, self._used | self.awaited()):
             files.remove(path)
 
 

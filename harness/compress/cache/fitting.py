@@ -36,8 +36,11 @@ def grid(width: int, curved: bool) -> tuple[float, float, float]:
 
 
 def _shrunk(matrix: np.ndarray, amount: float) -> np.ndarray:
+    """Positive definite, even where a constant channel's variance came out negative by rounding."""
     diagonal = np.abs(np.diag(matrix))
-    return matrix + np.diag(amount * diagonal + _FLOOR * diagonal.mean() + 1e-30)
+    shrunk = matrix + np.diag(amount * diagonal + _FLOOR * diagonal.mean() + 1e-30)
+    lowest = np.linalg.eigvalsh(shrunk)[0]
+    return shrunk - 2 * min(lowest, 0) * np.eye(len(matrix))
 
 
 def _mixing(size: int) -> np.ndarray:

@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     counted: Array = np.ones((1, 1), np.float32)  # 0 for weights that will probably be pruned.
     residuals: Mapping[str, jax.Array] = {}  # By their field in `Packed`.
     clipping: Callable[[int], jax.Array] | None = None  # For a width, factors on the scales: [groups, rows].
+    balanced: bool = False  # Whether a rotation first evens out the columns, however far apart they are.
 
 
 class Rounded(NamedTuple):

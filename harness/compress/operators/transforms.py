@@ -14,6 +14,7 @@ from harness_kernels import Format, hadamard
 # A channel that calibration found quiet may be loud on other text, so it is never scaled far down.
 SCALE_RANGE = (0.25, 32.0)
 _ROW_RANGE = (1 / 8, 8.0)
+_NEGLIGIBLE = 1e-5
 
 
 def _relative(log_scale: jax.Array, limits: tuple[float, float]) -> jax.Array:
@@ -77,11 +78,20 @@ class Hadamard(Transform):
 
     def apply(self, problem: Problem) -> Problem:
         block = problem.format.hadamard_block(problem.shape[1])
-        problem = rescale(
-            problem, _evening(problem.column_rms, common.signs(len(problem.hessian), problem.seed), block)
-        )
+        if problem.balanced:
+            problem = rescale(problem, _balancing(problem.hessian, problem.column_rms))
+        signs = common.signs(len(problem.hessian), problem.seed)
+        problem = rescale(problem, signs if problem.balanced else _evening(problem.column_rms, signs, block))
         weight, hessian = _rotate(problem.weight, problem.hessian, block)
         return problem._replace(weight=weight, hessian=hessian)
+
+
+@jax.jit
+def _balancing(hessian: jax.Array, column_rms: jax.Array) -> jax.Array:
+    """Columns that share their error cost least when each one's weights are as large as its inputs."""
+    sizes = (jnp.sqrt(jnp.diag(hessian)), column_rms)
+    inputs, weights = (jnp.log(jnp.maximum(size, _NEGLIGIBLE * size.max()) + TINY) for size in sizes)
+    return _relative((weights - inputs) / 2, (_NEGLIGIBLE, 1 / _NEGLIGIBLE))
 
 
 @functools.partial(jax.jit, static_argnames="block")
