@@ -11,7 +11,7 @@ import tiny
 from harness.compress.job import Job
 from harness.models.checkpoint import Checkpoint
 from harness.plan import local
-from harness.workspace import store
+from harness.workspace import programs, store
 
 SLOW = ["test_run", "test_faults", "test_large", "test_cases", "test_sweep", "test_experts", "test_claims"]
 SLOW += ["test_replicate", "test_triton_compile", "test_devices", "test_full_size", "test_cluster", "test_targets"]
@@ -62,6 +62,11 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Workers take whole files, in this order. With the slow ones first, they finish together."""
     items.sort(key=lambda item: SLOW.index(item.path.stem) if item.path.stem in SLOW else len(SLOW))
+
+
+def pytest_runtest_logreport(report):
+    if report.duration > 0.3:  # It may have compiled much.
+        programs.make_room()
 
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)

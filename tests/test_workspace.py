@@ -1,4 +1,7 @@
+import os
 import sqlite3
+import subprocess
+import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -104,3 +107,24 @@ def test_linked_arrays_are_those_that_would_be_written(tmp_path, monkeypatch, on
     assert files.folder_digest(tmp_path / "linked") == files.folder_digest(tmp_path / "written")
     assert {path.stat().st_nlink for path in (tmp_path / "linked").rglob("c.*")} == {1 + one_disk}
     assert list(arrays.read(tmp_path / "entry", ("notes", "absent"))) == ["notes"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The limit is Linux's.")
+def test_compiled_programs_are_let_go_near_the_limit_on_mappings():
+    """In a process of its own, since this one needs its programs."""
+    program = """
+import jax, numpy
+from harness.workspace import programs
+add = jax.jit(lambda x: x + 1)
+add(numpy.zeros(1))
+before = programs.mapped()
+for size in range(2, 22):
+    add(numpy.zeros(size))
+programs.make_room()
+kept, programs._MOST = programs.mapped() - before, 0
+programs.make_room()
+print(kept, programs.mapped() - before)
+"""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    kept, left = map(int, subprocess.check_output([sys.executable, "-c", program], env=environment).split())
+    assert kept >= 20 and left < kept / 2, (kept, left)

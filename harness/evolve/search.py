@@ -20,7 +20,7 @@ from harness.evolve.history import History
 from harness.evolve.knowledge import Knowledge
 from harness.plan.memory import Limits
 from harness.spec import ProposerName, Spec
-from harness.workspace import store
+from harness.workspace import programs, store
 
 
 class Search:
@@ -65,6 +65,7 @@ class Search:
         self._found_here = len(history.candidates)
         for target in progress.track(range(history.evaluations + 1, evaluations + 1), "Searching"):
             while history.evaluations < target and self._can_go_on():
+                programs.make_room()
                 first = len(history.candidates)
                 wanted = {"first": first, "proposers": self.active(), "evaluations": evaluations - history.evaluations}
                 board.post("planner", f"round from {first}", GOAL, wanted)

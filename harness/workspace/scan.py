@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from harness import progress
-from harness.workspace import store
+from harness.workspace import programs, store
 from harness.workspace.arrays import Arrays
 
 
@@ -30,6 +30,7 @@ def scan(
         start = max((i for i in range(missing[0] + 1) if workspace.has(before[i])), default=0)
         state = workspace.get(before[start]) if start else first()
         for i in progress.track(range(start, missing[-1] + 1), title):
+            programs.make_room()
             state = step(i, state)
             if i < missing[-1]:
                 workspace.put(before[i + 1], state)
