@@ -351,3 +351,24 @@ def test_a_bad_text_stops_a_run_before_any_weights_are_fetched(
     error = capsys.readouterr().err
     assert "mine.txt" in error and message in error
     assert "tokenizer.json" in hub.downloads and "model.safetensors" not in hub.downloads
+
+
+def test_a_run_on_a_data_set_replicates_after_the_data_set_has_changed(hub, llama, spec_path, tmp_path):
+    splits = {f"{name}.parquet": parquet(text=[tiny.text(900, seed)]) for seed, name in enumerate(("train", "test"))}
+    commit = hub.add("some/set", splits, kind="dataset")
+    overrides = [
+        "data.calibration=some/set",
+        "data.evaluation=some/set",
+        "data.generated_windows=0",
+        "search.start=rtn",
+    ]
+    folders = ["--out", str(tmp_path / "run"), "--workspace", str(tmp_path / "workspace")]
+    assert cli.main(["run", spec_path, *folders, *(f"--config.{one}" for one in overrides)]) == 0
+    report = json.loads((tmp_path / "run" / "report.json").read_text())
+    assert report["data"]["evaluation"]["name"] == f"hf://datasets/some/set@{commit}"
+    assert not [note for note in report["notes"] if "overlap" in note]
+
+    hub.add("some/set", {"train.txt": "newer"}, kind="dataset")
+    data_sets._listing.cache_clear()
+    folders[1] = str(tmp_path / "replication")
+    assert cli.main(["replicate", str(tmp_path / "run"), *folders, f"--config.model.source={llama}"]) == 0

@@ -80,7 +80,7 @@ class Hadamard(Transform):
         block = problem.format.hadamard_block(problem.shape[1])
         if problem.balanced:
             problem = rescale(problem, _balancing(problem.hessian, problem.column_rms))
-        signs = common.signs(len(problem.hessian), problem.seed)
+        signs = jnp.asarray(common.signs(len(problem.hessian), problem.seed))
         problem = rescale(problem, signs if problem.balanced else _evening(problem.column_rms, signs, block))
         weight, hessian = _rotate(problem.weight, problem.hessian, block)
         return problem._replace(weight=weight, hessian=hessian)
