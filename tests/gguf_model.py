@@ -10,7 +10,7 @@ from pathlib import Path
 import gguf
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
@@ -58,13 +58,13 @@ def add_weights(writer, config, tensors):
 
 
 def convert(source, target):
-    folder = Path(snapshot_download(source, allow_patterns=list(FILES)))
-    config, tokenizer, settings = (json.loads((folder / name).read_bytes()) for name in FILES[:3])
+    *small, weights = (Path(hf_hub_download(source, name)) for name in FILES)
+    config, tokenizer, settings = (json.loads(path.read_bytes()) for path in small)
     partial = target.with_suffix(".partial")
     writer = gguf.GGUFWriter(partial, "llama")
     add_shape(writer, config)
     add_tokenizer(writer, tokenizer, settings)
-    add_weights(writer, config, load_file(folder / FILES[3]))
+    add_weights(writer, config, load_file(weights))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -29,6 +29,7 @@ class Hub:
     def __init__(self, patch):
         self.downloads = []  # The path of each file whose bytes were sent.
         self.status = None  # If set, every request gets it.
+        self.stale_commit = None  # If set, listings name it, as those of a mirror may.
         self._patch, self._repositories = patch, {}
 
     def add(self, name, files, *, kind="model", access="public", branch="main"):
@@ -72,7 +73,7 @@ class Hub:
             {"rfilename": name} | ({"size": len(data), "blobId": _hash(data)} if "blobs=true" in url.lower() else {})
             for name, data in files.items()
         ]
-        gated = repository.access == "gated" and "manual"
+        gated, commit = repository.access == "gated" and "manual", self.stale_commit or commit
         return 200, {}, json.dumps({"id": asked["name"], "sha": commit, "gated": gated, "siblings": siblings}).encode()
 
 

@@ -185,7 +185,10 @@ def _small_files(source: str, revision: str | None, names: list[str]) -> Path:
         raise
     _check_contents(source, files, [CONFIG])
     with huggingface_hub.utils.disable_progress_bars():
-        return _download(source, revision, names)
+        # A mirror's listing can lag behind its files. So the commit is that of the config, as in transformers.
+        with hub.errors_named(source, "model", revision):
+            commit = Path(huggingface_hub.hf_hub_download(source, CONFIG, revision=revision)).parent.name
+        return _download(source, commit, names)
 
 
 def _download(source: str, revision: str | None, names: list[str], *, cached: bool = False) -> Path:

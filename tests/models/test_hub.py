@@ -130,6 +130,15 @@ def test_only_the_named_shards_are_downloaded_and_only_once(hub, files, llama):
     assert checkpoint.Checkpoint(snapshot).nbytes == checkpoint.Checkpoint(llama).nbytes
 
 
+def test_a_mirror_whose_listing_names_a_commit_that_it_no_longer_has(hub, files):
+    commit, hub.stale_commit = hub.add(NAME, files), "1" * 40
+    folder = source.fetch(NAME)
+    assert source.revision(NAME, folder) == commit
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == files
+    hub.go_offline()
+    assert source.fetch(NAME) == folder
+
+
 def test_an_index_left_beside_a_single_file_is_ignored(hub, files):
     hub.add(NAME, files | {source.INDEX: index("1.safetensors")})
     assert checkpoint.Checkpoint(source.fetch(NAME)).arch.layers == 2
