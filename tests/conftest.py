@@ -9,6 +9,7 @@ import stand_in
 import tiny
 
 from harness.compress.job import Job
+from harness.evaluate import speed
 from harness.models.checkpoint import Checkpoint
 from harness.plan import local
 from harness.workspace import programs, store
@@ -54,9 +55,9 @@ def pytest_configure(config):
     if local.threads() == 1:  # XLA has a thread for each device at least, and its sums depend on their number.
         os.environ["PJRT_NPROC"] = "2"
     local.start_jax()
-    gc.set_threshold(
-        100_000, 50, 100
-    )  # Traced programs pile up by the million, and each full collection reads them all.
+    # Traced programs pile up by the million, and each full collection reads them all.
+    gc.set_threshold(100_000, 50, 100)
+    speed.WARMING_TOKENS = speed.TIMED_TOKENS = 2  # Every run times its decoding, and no test judges the figure.
 
 
 def pytest_collection_modifyitems(items):

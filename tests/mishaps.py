@@ -1,5 +1,6 @@
 """Runs `harness` in a process of its own, and lets something befall it after a given number of its writes."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -10,7 +11,8 @@ import threading
 # Forked from a server that has only imported them, a process starts in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PARTS = ("models.auto.tokenization_auto", "models.llama.configuration_llama", "monkey_patching", "fusion_mapping")
-_CONTEXT.set_forkserver_preload(["harness.cli", "harness.study.running", *(f"transformers.{part}" for part in _PARTS)])
+_OURS = ("harness.cli", "harness.commands.run", "harness.spec_file", "harness.study.running")
+_CONTEXT.set_forkserver_preload([*_OURS, *(f"transformers.{part}" for part in _PARTS)])
 _WRITES = ("os.mkdir", "os.rename", "os.link", "os.rmdir")
 
 
@@ -33,6 +35,7 @@ def stop():
 
 def _live(arguments, folder, mishap, after, delay, writes, errors):
     from harness import cli
+    from harness.evaluate import speed
     from harness.report import page
     from harness.workspace import schema, tasks
 
@@ -61,6 +64,8 @@ def _live(arguments, folder, mishap, after, delay, writes, errors):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     schema.connect, tasks.LEASE_SECONDS, sys.argv = connect, 0.2, ["harness", *arguments]
     page.render = lambda *_, **__: ""  # It takes longer than all the rest of a run that has nothing left to do.
+    speed.WARMING_TOKENS = speed.TIMED_TOKENS = 2
+    gc.disable()  # Its life is short, and a collection would copy every page that it shares with the server.
     sys.exit(cli.main())
 
 

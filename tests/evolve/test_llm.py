@@ -187,9 +187,9 @@ def test_the_analyst_asks_a_server_once_about_what_patterns_cannot_read(server, 
 def test_a_real_server_keeps_to_the_schema(search, monkeypatch, share, key):
     monkeypatch.setattr(questions, "_FORMULA_SHARE", share)
     real = {"llm__model": "local", "llm__base_url": os.environ["HARNESS_TEST_LLM"], "llm__timeout": "5min"}
-    found = search(2, search__proposers=("graph", "llm"), search__batch=2, search__llm_tokens=2600, **real)
+    found = search(2, search__proposers=("graph", "llm"), search__batch=2, search__llm_tokens=2000, **real)
     asked = found.candidates[2]
     assert found.evaluations == 2
     assert list(json.loads(asked.exchanges[0].reply)) == ["reason", key]
-    assert 200 < asked.exchanges[0].tokens <= found.llm_tokens <= 2600
+    assert 200 < asked.exchanges[0].tokens <= found.llm_tokens <= 2000
     assert asked.metrics or key == "formula"  # A model this small seldom writes a valid one.
