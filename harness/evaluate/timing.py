@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from harness.plan import local
@@ -49,7 +50,7 @@ def uncached_bytes() -> int:
 
 def byte_clock() -> Clock:
     """For a byte of memory, by the fastest way to go through it: reading on a CPU, and copying on a GPU."""
-    words = jax.device_put(np.ones(2 * uncached_bytes() // (4 * memory.UNIT) * memory.UNIT, np.uint32))
+    words = jnp.ones(2 * uncached_bytes() // (4 * memory.UNIT) * memory.UNIT, jnp.uint32)  # With no copy on the host.
     repeats = 1 if jax.default_backend() == "cpu" else 8  # A GPU queues them, which hides the launches.
     passes = [(functools.partial(jax.jit(way), words), moves * words.nbytes) for way, moves in memory.passes()]
     return lambda: min(seconds(way, repeats) / moved for way, moved in passes)
