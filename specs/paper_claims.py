@@ -73,7 +73,7 @@ def get_config() -> ConfigDict:
             "data.long": "pride-and-prejudice",
             "search.start": "q-enhance",
             "evaluation.baselines": ("kivi",),
-            "evaluation.long_windows": 4,
+            "evaluation.long_windows": 3,
             "evaluation.retrieval_contexts": 0,
             "claims": ("Q-Enhance",),
         },
