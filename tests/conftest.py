@@ -14,9 +14,10 @@ from harness.models.checkpoint import Checkpoint
 from harness.plan import local
 from harness.workspace import programs, store
 
-SLOW = ["test_run", "test_faults", "test_large", "test_cases", "test_sweep", "test_experts", "test_claims"]
-SLOW += ["test_replicate", "test_triton_compile", "test_devices", "test_full_size", "test_cluster", "test_targets"]
-SLOW += ["test_search", "test_llm", "test_matmul"]
+# The first two share no programs. Otherwise both workers would compile the same ones, before either is in the cache.
+SLOW = ["test_run", "test_matmul", "test_triton_compile", "test_faults", "test_large", "test_cases", "test_sweep"]
+SLOW += ["test_experts", "test_claims", "test_replicate", "test_devices", "test_full_size", "test_cluster"]
+SLOW += ["test_targets", "test_search", "test_llm"]
 SPEC = """
 from harness import spec
 
@@ -47,6 +48,8 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # Only a profiler reads them.
+    os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
     flags = ["--xla_backend_optimization_level=0"]
     if jax.__version__ < "0.11":
         flags.append("--xla_cpu_use_fusion_emitters=false")

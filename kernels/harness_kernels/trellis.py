@@ -9,7 +9,8 @@ The value is the window times an odd number, which scatters it evenly over -1 to
 follow any one state, and that lowers the error.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,10 +54,15 @@ def value(windows: jax.Array, bits: int) -> jax.Array:
     return _times(u, slope + (_times(fourth, fourth) >> 7))
 
 
+@functools.cache
+def _table() -> np.ndarray:
+    windows: Any = np.arange(1 << WINDOW_BITS)  # In JAX, each step would be a program to compile.
+    return np.array([value(windows, bits) for bits in WIDTHS], np.float32)
+
+
 def values() -> jax.Array:
     """float32 [widths, windows]"""
-    with jax.ensure_compile_time_eval():
-        return jnp.stack([value(jnp.arange(1 << WINDOW_BITS), bits) for bits in WIDTHS]).astype(jnp.float32)
+    return jnp.asarray(_table())
 
 
 def following_tiles(tiles: int) -> np.ndarray:

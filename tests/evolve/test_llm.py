@@ -186,6 +186,7 @@ def test_the_analyst_asks_a_server_once_about_what_patterns_cannot_read(server, 
 @pytest.mark.parametrize(("share", "key"), [(0, "edits"), (1, "formula")])
 def test_a_real_server_keeps_to_the_schema(search, monkeypatch, share, key):
     monkeypatch.setattr(questions, "_FORMULA_SHARE", share)
+    monkeypatch.setattr("harness.evolve.conversation._REPAIRS", 0)  # Each takes long, and shows no more of the server.
     real = {"llm__model": "local", "llm__base_url": os.environ["HARNESS_TEST_LLM"], "llm__timeout": "5min"}
     found = search(2, search__proposers=("graph", "llm"), search__batch=2, search__llm_tokens=2000, **real)
     asked = found.candidates[2]
