@@ -299,6 +299,12 @@ def test_a_data_set_gives_the_split_that_suits_the_role(hub, monkeypatch):
     assert text_of("hf://datasets/some/set") == "newer"
 
 
+def test_a_data_set_on_a_mirror_whose_listing_lags_behind_its_files(hub):
+    commit, hub.stale_commit = hub.add("lagging/set", {"train.txt": "newer"}, kind="dataset"), "1" * 40
+    assert text_of("hf://datasets/lagging/set") == "newer"
+    assert sources.locate("hf://datasets/lagging/set", "calibration").name.endswith(commit)
+
+
 def test_a_data_set_that_cannot_be_used_says_why(hub, monkeypatch):
     hub.add("two/parts", {"en/train.txt": "one", "fr/train.txt": "un"}, kind="dataset")
     hub.add("two/kinds", {f"data/train_{k}-01-{'a1' * 8}.jsonl": "" for k in ("gen", "sft")}, kind="dataset")

@@ -16,7 +16,7 @@ from pathlib import Path
 import gguf
 import protocol
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoTokenizer, PreTrainedModel
 
 # For each matrix of a block, the GGUF tensors whose rows make it up.
@@ -65,7 +65,9 @@ def compress(args: argparse.Namespace, model: PreTrainedModel) -> dict[str, prot
     rows = protocol.calibration(args, tokenizer)
     source = args.model
     if not Path(source).is_dir():
-        source = snapshot_download(source, allow_patterns=["*.json", "*.safetensors", "*.model", "*.txt"])
+        commit = Path(hf_hub_download(source, "config.json")).parent.name  # The one that transformers has loaded.
+        wanted = ["*.json", "*.safetensors", "*.model", "*.txt"]
+        source = snapshot_download(source, revision=commit, allow_patterns=wanted)
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
         exact, text, imatrix, quantized = (Path(folder, n) for n in ("in.gguf", "text", "imatrix.gguf", "out.gguf"))

@@ -108,8 +108,8 @@ def _listing(name: str, revision: str | None, path: str) -> Listing:
 def _ask(name: str, revision: str | None, path: str) -> Listing:
     """Only what `path` matches is listed, since a whole data set can have a hundred thousand files."""
     seconds = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-    commit = str(huggingface_hub.dataset_info(name, revision=revision, expand=["sha"], timeout=seconds).sha)
-    tree = functools.partial(huggingface_hub.list_repo_tree, name, repo_type="dataset", revision=commit)
+    commit = huggingface_hub.dataset_info(name, revision=revision, expand=["sha"], timeout=seconds).sha
+    tree = functools.partial(huggingface_hub.list_repo_tree, name, repo_type="dataset", revision=revision)
     sizes = {}
     try:
         for entry in tree(posixpath.dirname(path) or None):
@@ -119,4 +119,7 @@ def _ask(name: str, revision: str | None, path: str) -> Listing:
                         sizes[file.path] = file.size
     except huggingface_hub.errors.EntryNotFoundError:
         pass  # No such folder, which the caller says.
-    return commit, sizes
+    if sizes:  # A mirror's listing can lag behind its files, so a file has the last word.
+        url = huggingface_hub.hf_hub_url(name, min(sizes), repo_type="dataset", revision=revision)
+        commit = huggingface_hub.get_hf_file_metadata(url, timeout=seconds).commit_hash or commit
+    return str(commit), sizes
