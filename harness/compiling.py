@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
@@ -22,7 +22,7 @@ class Choice(pydantic.BaseModel):
     """What binding a variant needs of an entry in the report."""
 
     problem: Problem
-    winner: dict[str, pydantic.NonNegativeInt]
+    winner: dict[str, Annotated[int, pydantic.Field(ge=0, lt=2**31)]]
 
 
 class _Speed(pydantic.BaseModel):
@@ -70,10 +70,8 @@ def reported(run: Path) -> list[Section]:
         backend = kernels.default_backend()
         if (speed.device_name, speed.backend) != (local.device_name(), backend):
             return []
-        for entry in speed.variants:
-            kernels.variants.mark(
-                backend, Choice.model_validate(entry).winner
-            )  # It takes exactly the back end's knobs.
+        for entry in speed.variants:  # A mark takes exactly the back end's knobs.
+            kernels.variants.mark(backend, Choice.model_validate(entry).winner)
     except (ValueError, TypeError):
         raise InputError(f"{report} has damaged kernel variants. Run its spec again, or name its artifact.") from None
     return speed.variants

@@ -46,4 +46,8 @@ def explained(error: Exception) -> InputError | FaultError | None:
     if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error)):
         cause = str(error).partition("\n")[0] or "on the host"
         return FaultError(f"Memory ran out ({cause}). {_KEPT}: free some, or ask for fewer or shorter windows.")
+    if isinstance(error, RuntimeError) and "has no such variant" in str(error):  # As the CPU kernels say it.
+        return InputError(
+            "The report names a kernel variant that cannot run. Run its spec again, or name its artifact."
+        )
     return None

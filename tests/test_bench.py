@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 
 from harness import cli, compiling, planning, preflight, spec_file
 from harness.bench import kernels, model, peers, suite
@@ -208,6 +210,17 @@ def test_damaged_variants_are_refused(finished, tmp_path, damage):
     (tmp_path / "report.json").write_text(json.dumps(report))
     with pytest.raises(InputError, match="damaged kernel variants"):
         compiling.reported(tmp_path)
+
+
+@pytest.mark.parametrize("tiles", [7, 2**70])
+def test_a_reported_variant_that_the_kernel_lacks_gets_no_traceback(finished, tmp_path, capsys, tiles):
+    run = shutil.copytree(finished, tmp_path / "run")
+    speed = json.loads((run / "report.json").read_text())["speed"]
+    for entry in speed["variants"]:
+        entry["winner"]["tiles"] = tiles
+    tiny.edit_json(run / "report.json", speed=speed)
+    assert cli.main(["generate", str(run), "--prompt", "it was in the", "--max-tokens", "2"]) == 2
+    assert "kernel variant" in capsys.readouterr().err
 
 
 def test_rates_are_worked_out_from_the_timings(monkeypatch):
