@@ -11,7 +11,7 @@ from harness.data import pinned
 from harness.data.corpus import Corpus, located
 from harness.errors import InputError
 from harness.evaluate import device_rates, rig
-from harness.evolve import cluster, knowledge_file, llm
+from harness.evolve import cluster, knowledge_file, llm_choice
 from harness.export.gguf_tokenizer import Vocabulary
 from harness.models import architecture, checkpoint, source
 from harness.plan import cost, disk, local, machine, rates
@@ -66,7 +66,7 @@ def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
     check_folders(out, workspace_root)
     named = located(spec)
     knowledge_file.load(spec.search.knowledge)
-    llm.check(spec)
+    llm_choice.check(spec)
     if spec.search.cluster:
         cluster.check(spec.search.cluster)
     if not named.keys() >= {"calibration", "evaluation", "other"} and not costs.can_write_text:

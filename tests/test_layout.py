@@ -69,9 +69,7 @@ def test_imports_go_one_way():
 
 
 def test_no_modules_import_each_other():
-    """But for `llm.connect`, which loads the local back end only when it is asked for."""
-    graph = IMPORTS | {"harness.evolve.llm": IMPORTS["harness.evolve.llm"] - {"harness.evolve.local_llm"}}
-    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(FILES)
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) >= set(FILES)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import progress
-from harness.evolve import goal, llm
+from harness.evolve import goal, llm, llm_choice
 from harness.spec import NO_LLM, Spec
 from harness.workspace import store
 
@@ -25,7 +25,8 @@ def read(spec: Spec, workspace_root: Path | None) -> tuple[goal.Reading, list[ll
             with store.open_workspace(workspace_root) as workspace:
                 stored = workspace.recall(key)
         request = llm.Request([{"role": "user", "content": prompt}], schema, spec.seed)
-        exchanges[key] = exchange = llm.Exchange.model_validate(stored) if stored else llm.connect(spec.llm)(request)
+        exchange = llm.Exchange.model_validate(stored) if stored else llm_choice.connect(spec.llm)(request)
+        exchanges[key] = exchange
         if exchange.failure:
             progress.say(f"The LLM could not help with the goal: {exchange.failure}.")
         return "" if exchange.failure else exchange.reply or ""

@@ -6,7 +6,6 @@ The workspace's tables are read as plain JSON: older kinds of node still open, a
 import collections
 import functools
 import json
-import re
 import sqlite3
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,14 +15,12 @@ from typing import Any
 import networkx as nx
 
 from harness.errors import InputError
-from harness.evolve.knowledge import MOST_SURPRISE, RELATIONS, Knowledge, Node
+from harness.evolve.knowledge import MOST_SURPRISE, RELATIONS, UNSAFE, Knowledge, Node
 from harness.workspace import files
 
 Data = Mapping[str, Any]
 
 _RELATION_FIELDS = {relation.replace("-", "_") for relation in RELATIONS}
-# What XML cannot hold, would not give back as it was, or a terminal would obey.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def build(knowledge: Knowledge, database: sqlite3.Connection | None = None) -> nx.MultiDiGraph:
@@ -83,7 +80,7 @@ def tally(links: Sequence[Data]) -> dict[str, Any]:
 
 def escaped(text: str) -> str:
     """With each control character spelled as Python would."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def scalars(data: Data, prefix: str = "") -> Iterator[tuple[str, str | float]]:

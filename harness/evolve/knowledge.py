@@ -3,6 +3,7 @@
 import collections
 import functools
 import importlib.resources
+import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,8 @@ RELATIONS = {
 }
 KINDS = ("method", "operator", "fault", "limit")
 MOST_SURPRISE = 6.0  # In spreads: how far one trial can pull an edge's weight.
+# What XML cannot hold or a terminal would obey. `str.isprintable` would also refuse joiners and no-break spaces.
+UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class Node(pydantic.BaseModel):

@@ -15,15 +15,13 @@ import pydantic
 from harness.compress.operators import WRITTEN
 from harness.compress.prior import PRIOR
 from harness.errors import InputError, choices
-from harness.evolve.knowledge import KINDS, RELATIONS, Knowledge, Node, shipped
+from harness.evolve.knowledge import KINDS, RELATIONS, UNSAFE, Knowledge, Node, shipped
 
 MAX_BYTES = 2**20
 MAX_NAME = 80
 MAX_TEXT = 1000
 _MOST_LISTED = 12
 _LANGUAGES = {name: operator.language for name, operator in WRITTEN.items()} | {"prior": PRIOR}
-# What XML cannot hold or a terminal would obey. `str.isprintable` would also refuse joiners and no-break spaces.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _FORMS = {
     **dict.fromkeys(("text", "op", "formula"), "a string in double quotes"),
     **{relation.replace("-", "_"): 'a list of names, such as ["a", "b"]' for relation in RELATIONS},
@@ -172,7 +170,7 @@ def _check_keys(said: dict[str, Any], known: Collection[str], where: str) -> Non
 def _check_text(text: str, limit: int, what: str) -> None:
     if len(text) > limit:
         raise InputError(f"{what} has {len(text)} characters. Shorten it to {limit}.")
-    if found := _UNSAFE.search(text):
+    if found := UNSAFE.search(text):
         raise InputError(f"{what} holds {found[0]!a}, a control character or no character at all. Remove it.")
 
 

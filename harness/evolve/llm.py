@@ -88,24 +88,6 @@ class LanguageModel(Protocol):
         """It never raises for the model's sake."""
 
 
-def connect(settings: spec.Llm) -> LanguageModel:
-    if settings.replay:
-        return Recording.read(Path(os.path.expanduser(settings.replay)))
-    if settings.base_url:
-        return Server(settings.model, settings.base_url, settings.timeout)
-    from harness.evolve.local_llm import InProcess  # It imports JAX, which reading a goal has no use for.
-
-    return InProcess(settings.model)
-
-
-def check(settings: spec.Spec) -> None:
-    """Says now if the search will have to do without its LLM. That stops no run: a finished one needs none."""
-    model, search = connect(settings.llm), settings.search
-    is_wanted = "llm" in settings.proposers and search.evaluations and search.llm_tokens != 0
-    if is_wanted and (obstacle := model.obstacle()):
-        progress.say(f"Warning: unless you mend this, the search goes without its LLM. {obstacle}")
-
-
 class _UnheardError(Exception):
     """The words of a server's own errors are never kept: they can quote the key."""
 

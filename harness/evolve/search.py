@@ -11,7 +11,7 @@ from harness.compress.meter import Measure
 from harness.compress.proxy import Proxy
 from harness.compress.recipe import Recipe
 from harness.errors import InputError
-from harness.evolve import conversation, llm, planner, selection
+from harness.evolve import conversation, llm, llm_choice, planner, selection
 from harness.evolve.agents import GOAL, LLM_ROLE, ROLES, Worker
 from harness.evolve.brief import Brief
 from harness.evolve.candidate import Candidate, Member
@@ -33,7 +33,7 @@ class Search:
         self.brief = Brief.of(spec, proxy.profile, start, limits, knowledge)
         self.proxy = proxy.sampled(self.brief.sampling)
         self.desk = Desk(workspace, self.brief.name, proxy.profile)
-        self.llm = llm.connect(spec.llm) if "llm" in spec.proposers else None
+        self.llm = llm_choice.connect(spec.llm) if "llm" in spec.proposers else None
         self.history = History(self.brief)
         self.trials: list[Candidate] = []  # They come after the history.
         self.reused = 0

@@ -12,7 +12,7 @@ from stand_in import KEY, completion
 
 from harness import spec_file
 from harness.compress import data_free
-from harness.evolve import llm
+from harness.evolve import llm, llm_choice
 from harness.evolve.local_llm import InProcess
 
 REQUEST = llm.Request([{"role": "user", "content": "Hello"}], {}, 0)
@@ -26,7 +26,7 @@ def warning(spec_path, capsys):
 
     def check(**options):
         flags = [f"--config.{k.replace('__', '.')}={v}" for k, v in ({"search__evaluations": 4} | options).items()]
-        llm.check(spec_file.load(Path(spec_path), flags))
+        llm_choice.check(spec_file.load(Path(spec_path), flags))
         return capsys.readouterr().err
 
     return check
