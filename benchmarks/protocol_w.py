@@ -1,7 +1,6 @@
-"""SmolLM2-135M under Protocol W, which docs/results.md defines. The texts are WikiText-2's raw splits.
+"""SmolLM2-135M under Protocol W, which docs/results.md defines.
 
-    harness run benchmarks/protocol_w.py --config.budget.bits_per_weight=3.3 \
-        --config.data.calibration=wiki.valid.raw --config.data.evaluation=wiki.test.raw
+harness run benchmarks/protocol_w.py --config.budget.bits_per_weight=3.3
 """
 
 from ml_collections import ConfigDict
@@ -13,7 +12,7 @@ def get_config() -> ConfigDict:
     c = spec.defaults()
     c.model.source = "HuggingFaceTB/SmolLM2-135M"
     c.budget.bits_per_weight = 3.3
-    c.data.calibration = "wiki.valid.raw"
-    c.data.evaluation = "wiki.test.raw"
+    c.data.calibration = "wikitext2-valid"
+    c.data.evaluation = "wikitext2-test"
     c.search.evaluations = 0
     return c

@@ -18,7 +18,7 @@ def get_config() -> ConfigDict:
     # Less than the defaults, to be quick.
     c.data.calibration_windows = 8
     c.data.search_windows = 4
-    c.search.start = "fast"
+    c.search.start = "gptq"  # Also the baseline, so one packed model serves as both.
     c.search.evaluations = 12
     c.search.swaps = 0
     c.search.finalists = 1
