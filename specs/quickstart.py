@@ -16,13 +16,14 @@ def get_config() -> ConfigDict:
     c.budget.bits_per_weight = 4.25
 
     # Less than the defaults, to be quick.
-    c.data.calibration_windows = 8
+    c.evaluation.window = 256
+    c.data.calibration_windows = 12
     c.data.search_windows = 4
     c.search.start = "gptq"  # Also the baseline, so one packed model serves as both.
     c.search.evaluations = 12
     c.search.swaps = 0
     c.search.finalists = 1
     c.llm.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    c.evaluation.windows = 6
+    c.evaluation.windows = 10
     c.evaluation.baselines = ("gptq",)
     return c
