@@ -106,9 +106,17 @@ def _listing(name: str, revision: str | None, path: str) -> Listing:
 
 
 def _ask(name: str, revision: str | None, path: str) -> Listing:
-    """Only what `path` matches is listed, since a whole data set can have a hundred thousand files."""
+    """A mirror's listing can lag behind its files, so a file has the last word on the commit."""
     seconds = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-    commit = huggingface_hub.dataset_info(name, revision=revision, expand=["sha"], timeout=seconds).sha
+    commit = listed = str(huggingface_hub.dataset_info(name, revision=revision, expand=["sha"], timeout=seconds).sha)
+    if usable := text_files(sizes := _sizes(name, revision, path)):
+        url = huggingface_hub.hf_hub_url(name, usable[-1], repo_type="dataset", revision=revision)
+        commit = huggingface_hub.get_hf_file_metadata(url, timeout=seconds).commit_hash or listed
+    return commit, sizes if commit == listed else _sizes(name, commit, path)
+
+
+def _sizes(name: str, revision: str | None, path: str) -> dict[str, int]:
+    """Only what `path` matches is listed, since a whole data set can have a hundred thousand files."""
     tree = functools.partial(huggingface_hub.list_repo_tree, name, repo_type="dataset", revision=revision)
     sizes = {}
     try:
@@ -119,7 +127,4 @@ def _ask(name: str, revision: str | None, path: str) -> Listing:
                         sizes[file.path] = file.size
     except huggingface_hub.errors.EntryNotFoundError:
         pass  # No such folder, which the caller says.
-    if sizes:  # A mirror's listing can lag behind its files, so a file has the last word.
-        url = huggingface_hub.hf_hub_url(name, min(sizes), repo_type="dataset", revision=revision)
-        commit = huggingface_hub.get_hf_file_metadata(url, timeout=seconds).commit_hash or commit
-    return str(commit), sizes
+    return sizes
