@@ -249,3 +249,18 @@ def test_the_gpu_suite_has_the_large_models_products():
     for shape in ((8192, 4096, 1), (4096, 8192, 1), (1536, 4096, 8)):
         assert {Problem(suite.PLAIN, *shape, m) for m in (1, 16)} <= set(problems)
     assert {problem.format.bits for problem in problems} == set(WIDTHS)
+
+
+@pytest.mark.parametrize(
+    ("cache", "memory", "chain", "read"),
+    [(32, 16_384, 128, 256), (256, 16_384, 1024, 1024), (256, 2048, 256, 512)],
+    ids=["a laptop", "a server", "a small container on that server"],
+)
+def test_timing_outgrows_the_cache_within_the_memory(monkeypatch, cache, memory, chain, read):
+    device, made = dataclasses.replace(local.cpu(), memory=memory << 20), []
+    monkeypatch.setattr(local, "cache_bytes", lambda: cache << 20)
+    monkeypatch.setattr(local, "cpu", lambda: device)
+    monkeypatch.setattr(timing.jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(timing.jnp, "ones", lambda words, dtype: made.append(4 * words) or np.ones(1, dtype))
+    timing.byte_clock()
+    assert (timing.uncached_bytes(), made) == (chain << 20, [read << 20])

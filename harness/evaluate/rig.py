@@ -62,6 +62,7 @@ class Rig:
         self._calls = _GPU_CALLS if self.backend == "triton" else 1
         count, rng = kernels.round_up(sets, self._steps) * batch, np.random.default_rng(0)
         self.matrix = jax.device_put(samples.stack(problem.format, problem.rows, problem.columns, count))
+        jax.block_until_ready(self.matrix)  # Only then is the host's copy freed, before the next rig makes its own.
         self.x = jnp.asarray(rng.standard_normal((batch, problem.m, problem.columns), np.float32))
         windows = rng.permutation(count).astype(np.int32).reshape(-1, self._steps, batch)
         self._indices: list[Indices] = [list(map(jnp.asarray, w)) if unrolled else jnp.asarray(w) for w in windows]

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from harness.plan import local
-from harness.quantities import MIB
+from harness.quantities import GIB, MIB
 from harness_kernels import memory
 
 K = TypeVar("K")
 Clock = Callable[[], float]  # Does some work, and returns the seconds for one unit of it.
 
 _CACHES_TO_OUTGROW = 4
+_MOST_OF_MEMORY = 1 / 8  # Three such arrays are held at once, and a small container sees its whole host's caches.
 _LARGEST_GPU_CACHE = 96 * MIB  # The L2 of an L40S. An A100's has 40 MiB, and an H100's 50.
 
 
@@ -45,12 +46,15 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> float:
 
 def uncached_bytes() -> int:
     """Enough data that none of it is still in a cache when its turn comes again."""
-    return _CACHES_TO_OUTGROW * (local.cache_bytes() if jax.default_backend() == "cpu" else _LARGEST_GPU_CACHE)
+    if jax.default_backend() != "cpu":
+        return _CACHES_TO_OUTGROW * _LARGEST_GPU_CACHE
+    return min(_CACHES_TO_OUTGROW * local.cache_bytes(), int(_MOST_OF_MEMORY * local.cpu().memory))
 
 
 def byte_clock() -> Clock:
     """For a byte of memory, by the fastest way to go through it: reading on a CPU, and copying on a GPU."""
-    words = jnp.ones(2 * uncached_bytes() // (4 * memory.UNIT) * memory.UNIT, jnp.uint32)  # With no copy on the host.
+    size = min(2 * uncached_bytes(), GIB)  # It comes on top of all that a run holds by then.
+    words = jnp.ones(size // (4 * memory.UNIT) * memory.UNIT, jnp.uint32)  # With no copy on the host.
     repeats = 1 if jax.default_backend() == "cpu" else 8  # A GPU queues them, which hides the launches.
     passes = [(functools.partial(jax.jit(way), words), moves * words.nbytes) for way, moves in memory.passes()]
     return lambda: min(seconds(way, repeats) / moved for way, moved in passes)
