@@ -128,7 +128,6 @@ REFUSED = {
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "break.csv": ("id,text\n1,a\nb\n", "line 3: it has 1 cells"),
     "open.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: it is not valid CSV"),
-    "stray.tsv": ('id\ttext\n1\t"Wait\n\n2\tb\n3\tthere"\n', "line 2: a cell's quote ends on line 5"),
     "a.parquet": (parquet(text=DOCUMENTS)[:-9], r"cannot be read as a \.parquet file"),
     "other.parquet": (parquet(body=DOCUMENTS), "there is no column.*'body'"),
     "tokens.parquet": (parquet(text=[[], [1, 2]]), "row 2: text holds 1"),
@@ -148,11 +147,6 @@ def test_any_text_survives_each_format(tmp_path_factory, documents):
     assert read(folder, "a.jsonl", jsonl(({"text": text} for text in documents), ensure_ascii=False)) == expected
     assert read(folder, "a.csv", table([["id", "text"], *enumerate(documents)])) == expected
     assert read(folder, "a.parquet", parquet(text=pyarrow.array(documents, "string"))) == expected
-
-
-@pytest.mark.parametrize("text", ["one\ntwo", "def f():\n\treturn 1", "a\tb\nc\td"])
-def test_a_quoted_cell_of_a_tsv_file_keeps_its_lines_and_tabs(tmp_path, text):
-    assert read(tmp_path, "a.tsv", table([["id", "text"], [1, text]], delimiter="\t")) == text
 
 
 def test_named_columns_are_joined_in_their_order(tmp_path):

@@ -153,12 +153,6 @@ def _header(cursor: _Cursor, lines: Iterator[str], reading: rows.Reading) -> tup
     return [], {}
 
 
-def _are_whole_rows(lines: list[str], cells: int) -> bool:
-    """Many programs write TSV with no quoting. A text that begins with a quote then swallows the rows below it."""
-    filled = [line.lstrip("\t") for line in lines if line.strip()]  # Indented code is no row.
-    return cells > 1 and len(filled) > 1 and all(line.count("\t") == cells - 1 for line in filled)
-
-
 def _csv_rows(cursor: _Cursor, reading: rows.Reading) -> Iterator[Any]:
     csv.field_size_limit(LONGEST_ROW)
     header, dialect = _header(cursor, lines := _lines(cursor), reading)
@@ -173,11 +167,6 @@ def _csv_rows(cursor: _Cursor, reading: rows.Reading) -> Iterator[Any]:
                     raise InputError(
                         f"it has {len(cells)} cells, and the header names {named}. "
                         f"Put double quotes around text that holds {dialect['delimiter']!r} or a line break."
-                    )
-                if dialect["delimiter"] == "\t" and _are_whole_rows("\t".join(cells).split("\n"), len(cells)):
-                    raise InputError(
-                        f"a cell's quote ends on line {end}, but each line up to there looks like a row. "
-                        "Save the table as .csv or .jsonl, where that cannot be mistaken."
                     )
                 yield {name: cells[place] for name, place in places.items()}
             start = end + 1
