@@ -2,7 +2,7 @@
 
     harness run specs/quickstart.py
 
-On 2 CPU cores it takes 6 to 13 minutes, by their speed, and under 4 GiB. reports/quickstart has the result.
+On 2 CPU cores it takes about 6 minutes, and under 4 GiB. reports/quickstart has the result.
 """
 
 from ml_collections import ConfigDict
