@@ -108,6 +108,7 @@ REFUSED = {
     "far.txt": (b"words\n" * 20_000 + b"\xff", "line 20001: the byte 0xFF"),
     "utf-16.txt": ("text".encode("utf-16"), "line 1: .*UTF-8"),
     "no mark.txt": ("text".encode("utf-16-le"), "line 1: .*UTF-8"),
+    "nul.txt": (b"one\ntw\0o\n", "line 2: it holds a NUL byte"),
     "a.docx": (b"PK", r"save it as \.txt"),
     "cut.txt.gz": (gzip.compress(CLEAN.encode())[:40], "cannot be read"),
     "a.jsonl": ('{"text": "a"}\n\n{"text": ', "line 3: it is not JSON"),

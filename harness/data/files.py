@@ -108,6 +108,8 @@ def _open(path: Path) -> IO[str]:
 def _utf8(cursor: _Cursor, text: str) -> str:
     if (not text.isascii() or "\0" in text) and (found := _NOT_UTF8.search(text)):
         cursor.number += text.count("\n", 0, found.start())
+        if found[0] == "\0":
+            raise InputError("it holds a NUL byte, as UTF-16 and binary files do. Save it as UTF-8, with no NULs.")
         raise InputError(f"the byte 0x{ord(found[0]) & 0xFF:02X} is not UTF-8 text. Save the file as UTF-8.")
     return text
 
