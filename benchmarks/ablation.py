@@ -77,10 +77,12 @@ with setting.opened(parser) as s:
         def timed(one: Compressed = one) -> float:
             if one.design.recipe != one.design.recipe.draft():
                 return seconds(lambda: sweep([one]))  # For distillation, without the sweep that it starts from.
-            return job.arch.layers * seconds(one_block(one))
+            work = one_block(one)
+            seconds(work)  # This one compiles, which a sweep does once and not for each block.
+            return job.arch.layers * seconds(work)
 
         row = {"name": name, "added_to": ROWS[name][0], "bits": job.arch.bits_per_weight(one.design.stored_bytes)}
-        row["seconds"] = job.workspace.fact(store.key("ablation", 1, one.key), timed)
+        row["seconds"] = job.workspace.fact(store.key("ablation", 2, one.key), timed)
         sweep([one])
         for role in ("evaluation", "other"):
             kl = job.judge.streamed_kl(one.key, one.model(), getattr(s.texts, role).windows, f"Scoring {name}")
