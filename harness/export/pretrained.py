@@ -35,9 +35,7 @@ def write(
             del values
         index = {"metadata": {"total_size": total}, "weight_map": shard_of}
         (partial / source.INDEX).write_text(json.dumps(index, indent=2))
-        for name in source.SUPPORT_FILES:
-            if (folder / name).exists():
-                tokenizer.copy_unmarked(folder / name, partial)
+        tokenizer.copy_support_files(folder, partial)
         (partial / card.NAME).write_text(its_card, encoding="utf-8")
         config = source.read_json(folder / source.CONFIG) | dict(settings)
         (partial / source.CONFIG).write_text(json.dumps(config, indent=2))

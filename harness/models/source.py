@@ -31,6 +31,7 @@ SUPPORT_FILES = (
     "vocab.json",
     "merges.txt",
 )
+NAMED_TEMPLATES = "additional_chat_templates"  # A folder with NAME.jinja for each chat template but the default.
 # Older GPTQ and AWQ tools, and ModelOpt, write their settings here and not in the config.
 _QUANTIZERS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 _LFS_POINTER = b"version https://git-lfs"
@@ -67,6 +68,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def support_files(folder: Path) -> dict[str, Path]:
+    """Returns a model's config, tokenizer and chat template files, by their relative names, which may hold a `/`."""
+    templates = sorted(f"{NAMED_TEMPLATES}/{path.name}" for path in (folder / NAMED_TEMPLATES).glob("*.jinja"))
+    return {name: folder / name for name in (*SUPPORT_FILES, *templates) if os.path.lexists(folder / name)}
+
+
 def is_local(source: str) -> bool:
     return Path(os.path.expanduser(source)).is_dir()
 
@@ -89,7 +96,7 @@ def without_weights(source: str, revision: str | None = None) -> Path:
 def fetch(source: str, revision: str | None = None) -> Path:
     """The folder with the whole checkpoint. The hub's own cache sees to it that it is downloaded once."""
     folder, missing = _surveyed(source, revision)
-    return _download(source, folder.name, missing) if missing else folder
+    return _download(source, folder.name, list(map(glob.escape, missing))) if missing else folder
 
 
 def shards(folder: Path) -> list[Path]:
@@ -157,7 +164,7 @@ def _check_contents(name: str, files: Collection[str], needed: Collection[str]) 
 
 def _surveyed(source: str, revision: str | None) -> tuple[Path, list[str]]:
     """The folder with the small files, and the names of the weights that are yet to be downloaded."""
-    folder = _small_files(source, revision, [*SUPPORT_FILES, INDEX])
+    folder = _small_files(source, revision, [*SUPPORT_FILES, f"{NAMED_TEMPLATES}/*.jinja", INDEX])
     if is_local(source):
         return folder, []
     architecture.from_config(config_in(folder))
@@ -172,7 +179,7 @@ def _surveyed(source: str, revision: str | None) -> tuple[Path, list[str]]:
     return folder, missing
 
 
-def _small_files(source: str, revision: str | None, names: list[str]) -> Path:
+def _small_files(source: str, revision: str | None, patterns: list[str]) -> Path:
     if (path := Path(os.path.expanduser(source))).is_dir():
         return path
     if path.exists():
@@ -181,17 +188,17 @@ def _small_files(source: str, revision: str | None, names: list[str]) -> Path:
         files = hub.listing(source, "model", revision)
     except InputError:
         with contextlib.suppress(InputError):
-            return _download(source, revision, names, cached=True)
+            return _download(source, revision, patterns, cached=True)
         raise
     _check_contents(source, files, [CONFIG])
     with huggingface_hub.utils.disable_progress_bars():
         # A mirror's listing can lag behind its files. So the commit is that of the config, as in transformers.
         with hub.errors_named(source, "model", revision):
             commit = Path(huggingface_hub.hf_hub_download(source, CONFIG, revision=revision)).parent.name
-        return _download(source, commit, names)
+        return _download(source, commit, patterns)
 
 
-def _download(source: str, revision: str | None, names: list[str], *, cached: bool = False) -> Path:
-    options: Any = {"revision": revision, "allow_patterns": list(map(glob.escape, names)), "local_files_only": cached}
+def _download(source: str, revision: str | None, patterns: list[str], *, cached: bool = False) -> Path:
+    options: Any = {"revision": revision, "allow_patterns": patterns, "local_files_only": cached}
     with hub.errors_named(source, "model", revision):
         return Path(huggingface_hub.snapshot_download(source, **options))

@@ -2,9 +2,10 @@
 
 import codecs
 import contextlib
+import datetime
 import functools
 import inspect
-import os
+import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,21 +16,27 @@ from harness.models import source
 
 _DECODING_CONTEXT = 8  # Some tokenizers drop the space before a text's first token.
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+_FIXED_DATE = datetime.datetime(2025, 1, 1)
+
+Messages = Sequence[Mapping[str, Any]]  # In OpenAI's form: a role and content, and perhaps `tool_calls`.
+Tools = Sequence[Mapping[str, Any]]  # The JSON schemas of the functions that the model may call.
 
 
-def copy_unmarked(path: Path, folder: Path) -> None:
-    """Without its byte order mark, which transformers refuses in JSON and would put into prompts from a template."""
-    (folder / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+def copy_support_files(folder: Path, target: Path) -> None:
+    """Copies a model's config, tokenizer and chat templates.
+
+    Byte order marks are dropped: transformers refuses them in JSON, and would put a template's into prompts.
+    """
+    for name, path in source.support_files(folder).items():
+        source.check_file(path)
+        (target / name).parent.mkdir(exist_ok=True)
+        (target / name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
 
 
 @contextlib.contextmanager
-def _unmarked(folder: Path, names: Sequence[str]) -> Iterator[Path]:
-    if not any((folder / name).read_bytes().startswith(codecs.BOM_UTF8) for name in names):
-        yield folder
-        return
+def _unmarked(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as copy:
-        for name in names:
-            copy_unmarked(folder / name, Path(copy))
+        copy_support_files(folder, Path(copy))
         yield Path(copy)
 
 
@@ -43,15 +50,12 @@ class Tokenizer:
     def backend(self) -> Any:
         import transformers
 
-        names = [name for name in source.SUPPORT_FILES if os.path.lexists(self._folder / name)]
-        if not {"tokenizer.json", "tokenizer.model", "vocab.json"}.intersection(names):
+        if not {"tokenizer.json", "tokenizer.model", "vocab.json"}.intersection(source.support_files(self._folder)):
             raise InputError(
                 f"{self._folder} has no tokenizer, or only one in code, which harness never runs. "
                 "Save the model's tokenizer.json beside its weights."
             )
-        for name in names:
-            source.check_file(self._folder / name)
-        with _unmarked(self._folder, names) as folder:
+        with _unmarked(self._folder) as folder:
             try:
                 return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:  # The tokenizers library raises the bare type.
@@ -70,34 +74,52 @@ class Tokenizer:
     def encode(self, text: str, *, special_tokens: bool = False) -> list[int]:
         return self.backend(text, add_special_tokens=special_tokens, verbose=False).input_ids
 
-    def encode_document(self, text: str) -> list[int]:
-        """With whatever the tokenizer puts around a text by default, unless the text brings its own start."""
-        return self.encode(text, special_tokens=not text.startswith(self._start_text))
-
     @functools.cached_property
-    def _start_text(self) -> str:
-        return self.backend.decode(self.start_token, clean_up_tokenization_spaces=False)
+    def prompt_start(self) -> tuple[int, ...]:
+        """The tokens that the tokenizer puts before every text: BOS for Llama and Mistral, and none for Qwen."""
+        probe = self.backend("a", return_special_tokens_mask=True)
+        return tuple(probe.input_ids[: len(list(itertools.takewhile(bool, probe.special_tokens_mask)))])
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any] = {}) -> list[int]:
-        """The prompt for the assistant's next turn."""
-        return self.encode(self.chat_text(messages, variables))
+    def encode_document(self, text: str) -> list[int]:
+        """Encodes the beginning of a document: `prompt_start` unless the text brings its own, and no end token."""
+        tokens = self.encode(text)
+        return tokens if tuple(tokens[:1]) == self.prompt_start[:1] else [*self.prompt_start, *tokens]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Encodes a plain prompt for the model to continue. The result is never empty."""
+        return self.encode_document(text) or [self.start_token]
+
+    def encode_chat(
+        self, messages: Messages, variables: Mapping[str, Any] = {}, *, tools: Tools | None = None
+    ) -> list[int]:
+        """Encodes the prompt for the assistant's next turn. As in transformers, only the template adds a BOS."""
+        return self.encode(self.chat_text(messages, variables, tools=tools)) or [self.start_token]
 
     def chat_text(
-        self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any] = {}, *, new_turn: bool = True
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any] = {},
+        *,
+        new_turn: bool = True,
+        tools: Tools | None = None,
     ) -> str:
-        """`variables` go to the template. Without a new turn, the last message is left open to be continued."""
-        if not self.backend.chat_template:
-            raise InputError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
-        apply, turn = (
-            self.backend.apply_chat_template,
-            "add_generation_prompt" if new_turn else "continue_final_message",
-        )
+        """Renders a chat prompt. `variables` go to the template. Without a new turn, the last message is left open."""
         # transformers would take some names as its own options, one of which replaces the template.
-        taken = {*inspect.signature(apply).parameters, "self", "messages", "conversations"}
+        taken = {*inspect.signature(self.backend.apply_chat_template).parameters, "self", "messages", "conversations"}
         if reserved := sorted(taken & variables.keys()):
             raise InputError(f"{reserved[0]!r} cannot be set as a variable of the chat template. Leave it out.")
+        turn = "add_generation_prompt" if new_turn else "continue_final_message"
+        return self._render(messages, tools, {turn: True, **variables})
+
+    def transcript(self, messages: Messages, tools: Tools | None = None) -> str:
+        """Renders a finished conversation. A template that writes today's date gets a fixed one, so runs repeat."""
+        return self._render(messages, tools, {"strftime_now": _FIXED_DATE.strftime})
+
+    def _render(self, messages: Messages, tools: Tools | None, options: Mapping[str, Any]) -> str:
+        if not self.backend.chat_template:
+            raise InputError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
         try:
-            return apply(messages, tokenize=False, **{turn: True}, **variables)
+            return self.backend.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
         except Exception as error:  # A template is a program, run in Jinja's sandbox.
             raise InputError(f"The model's chat template refuses these messages: {error}") from None
 
