@@ -3,7 +3,7 @@
 from harness_kernels import slicing, trellis
 from harness_kernels.attend.api import attention, cached_attention
 from harness_kernels.attend.cache import CACHE_HEAD_AXIS, Cache, empty_cache
-from harness_kernels.backends import Backend, default_backend, fallback_reason
+from harness_kernels.backends import Backend, default_backend, fallback_reason, triton_missing
 from harness_kernels.encode.api import ANY_STATE, best_path
 from harness_kernels.formats import CHUNK, LARGEST_LEVEL, TILE, WIDTHS, Format, Packed, round_up
 from harness_kernels.kv.api import packed_attention
@@ -43,5 +43,6 @@ __all__ = [
     "slicing",
     "take_rows",
     "trellis",
+    "triton_missing",
     "variants",
 ]

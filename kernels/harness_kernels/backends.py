@@ -1,5 +1,6 @@
 """Which implementation of a kernel runs."""
 
+import importlib.util
 from typing import Literal, get_args
 
 import jax
@@ -7,6 +8,19 @@ import jax
 from harness_kernels import native
 
 Backend = Literal["cpu", "triton", "interpret", "xla"]
+
+# The range of the `cuda` extra in pyproject.toml. JAX 0.12.2 removed the back end that the GPU kernels are written for.
+TRITON_JAX = ">=0.10.2,<0.12.2"
+
+
+def triton_missing() -> str | None:
+    """Says why the "triton" and "interpret" back ends cannot run and how to fix that. Returns None if they can."""
+    if importlib.util.find_spec("jax.experimental.pallas.triton"):
+        return None
+    return (
+        f"The GPU kernels need Pallas's Triton back end, which jax {jax.__version__} does not have. Install harness "
+        f"with its `cuda` extra, or a jax that has it: pip install 'jax[cuda13]{TRITON_JAX}'."
+    )
 
 
 def _platform() -> str:
@@ -28,16 +42,19 @@ def fallback_reason() -> str | None:
     match _platform():
         case "cpu":
             reason = native.load()
-            return reason and f"Falling back to plain XLA, which is far slower. {reason}"
         case "gpu":
-            return None
+            reason = triton_missing()
         case other:
             return f"There are no compiled kernels for {other.upper()} devices; set JAX_PLATFORMS=cpu to use the CPU's."
+    return reason and f"Falling back to plain XLA, which is far slower. {reason}"
 
 
 def choose_backend(backend: Backend | None) -> Backend:
+    """Returns the default back end for None. One that is named is returned if it exists here, and raises if not."""
     if backend is None:
         return default_backend()
     if backend not in get_args(Backend):
         raise ValueError(f"unknown back end {backend!r}; choose from {', '.join(get_args(Backend))}")
+    if backend in ("triton", "interpret") and (reason := triton_missing()):
+        raise RuntimeError(reason)
     return backend

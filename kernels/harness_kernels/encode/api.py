@@ -47,6 +47,6 @@ def best_path(
         case "xla":
             return reference.best_path(*arguments)
         case "triton" | "interpret":
-            from harness_kernels.encode import triton  # Pallas is slow to import, and a CPU has no use for it.
+            from harness_kernels.encode import triton  # Not every jax has it, and a CPU has no use for it.
 
             return triton.best_path(*arguments, interpret=chosen == "interpret")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from harness_kernels.attend.api import checked
 from harness_kernels.backends import Backend, choose_backend
-from harness_kernels.kv import cpu, reference, triton
+from harness_kernels.kv import cpu, reference
 from harness_kernels.kv.format import Codec, PackedCache
 
 
@@ -50,6 +50,8 @@ def packed_attention(
         case "cpu":
             return cpu.attention(*arguments)
         case "triton" | "interpret" as chosen:
+            from harness_kernels.kv import triton  # Not every jax has it, and a CPU has no use for it.
+
             kernel = functools.partial(triton.over_packed, interpret=chosen == "interpret")
             return reference.attention(*arguments, packed_part=kernel)
         case _:

@@ -35,6 +35,6 @@ def _on_backend(x: jax.Array, matrix: Packed, index: jax.Array, backend: Backend
         case "xla":
             return reference.matmul(x, matrix, index)
         case "triton" | "interpret":
-            from harness_kernels.product import triton  # Pallas is slow to import, and a CPU has no use for it.
+            from harness_kernels.product import triton  # Not every jax has it, and a CPU has no use for it.
 
             return triton.matmul(x, matrix, index, interpret=backend == "interpret", knobs=knobs)

@@ -8,7 +8,7 @@ import importlib
 from collections.abc import Mapping
 from types import ModuleType
 
-from harness_kernels.backends import Backend
+from harness_kernels.backends import Backend, choose_backend
 from harness_kernels.formats import Packed, Tuned
 
 Knobs = Mapping[str, int]
@@ -17,8 +17,8 @@ _REACH = 4  # A variant serves inputs whose shape is within this factor of the o
 
 
 def _version(backend: Backend) -> ModuleType:
-    """Pallas is slow to import, and a CPU has no use for it."""
-    if backend == "xla":
+    """Imports the back end's product on first use: not every jax has Triton, and a CPU has no use for it."""
+    if choose_backend(backend) == "xla":
         raise ValueError('the "xla" back end has no variants')
     return importlib.import_module(f"{__package__}.{'cpu' if backend == 'cpu' else 'triton'}")
 

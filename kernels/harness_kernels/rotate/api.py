@@ -20,7 +20,7 @@ def hadamard(x: jax.Array, block: int, axis: int = -1, *, backend: Backend | Non
     if backend == "cpu":
         flat = cpu.hadamard(rows.reshape(-1), block)
     else:
-        from harness_kernels.rotate import triton  # Pallas is slow to import, and a CPU has no use for it.
+        from harness_kernels.rotate import triton  # Not every jax has it, and a CPU has no use for it.
 
         flat = triton.hadamard(rows.reshape(-1), block, interpret=backend == "interpret")
     return jnp.moveaxis(flat.reshape(rows.shape), -1, axis)
