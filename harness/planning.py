@@ -23,6 +23,12 @@ from harness.spec import CONFIG_OWNER, Spec
 from harness.workspace import store
 from harness_kernels import WIDTHS
 
+# The keys of `Plan.section` that depend on the machine that made the plan, and not only on the spec and its device.
+MACHINE_KEYS = (
+    *("fits", "nearest", "run_fits", "run_needs", "run_on", "run_assumes", "missing"),
+    *("host_bytes", "card_bytes", "disk_bytes", "seconds", "download_seconds", "evaluations"),
+)
+
 _LEAST_TIMED_BYTES = 64 * MIB
 
 
@@ -128,6 +134,7 @@ class Plan:
         parts = deployment.parts(deployment.block_bytes)
         return {
             "fits": deployment.fits,
+            "result_fits": deployment.fits,
             "parameters": deployment.arch.parameters,
             "device": deployment.device.name,
             "runtimes": runtimes.readers(self.spec.target, deployment.arch),

@@ -241,7 +241,7 @@ class Spec(_Section):
     objectives: Annotated[tuple[Objective, ...], Field(min_length=1), BeforeValidator(_names)] = ("kl",)
     data: Data
     evaluation: Evaluation
-    claims: Annotated[tuple[PaperClaim | Claim, ...], BeforeValidator(_claims)] = PAPER_CLAIMS
+    claims: Annotated[tuple[PaperClaim | Claim, ...], BeforeValidator(_claims)] = ()
     search: Search
     target: Target = "harness"
     instead: Name | None = None  # A spec to suggest where this one can only be planned.

@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
     c = spec.defaults()
     c.model.source = "ibm-granite/granite-3.1-1b-a400m-instruct"
     c.budget.bits_per_weight = 2.63
+    c.claims = ("MoE-Salient-AQ", "Q-Enhance", "Deployment")
 
     c.data.calibration = "wikitext2-valid"
     c.data.evaluation = "wikitext2-test"

@@ -33,7 +33,6 @@ def get_config() -> ConfigDict:
     c.search.evaluations = 0
     c.search.swaps = 0
     c.llm.model = "none"
-    c.claims = ()
 
     c.study.about = (
         "This tests the claims of 'Agentic evolution of physically constrained foundation models' (Zhang et al., arXiv "

@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
     c.workload.context = 8192
     c.budget.bits_per_weight = 4.21
     c.budget.kv_bits = 3.0
+    c.claims = ("MoE-Salient-AQ", "Q-Enhance", "Deployment")
 
     c.data.calibration = "wikitext2-valid"
     c.data.evaluation = "wikitext2-test"

@@ -34,6 +34,7 @@ def get_config() -> ConfigDict:
         "torch_dtype": "bfloat16",
     }
     c.instead = "specs/granite_moe.py"
+    c.claims = ("MoE-Salient-AQ", "Q-Enhance", "Deployment")
 
     c.hardware.device = "a100-80gb"
     c.hardware.count = 2

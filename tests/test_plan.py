@@ -180,7 +180,7 @@ def test_what_this_machine_cannot_run_is_planned(large, spec_path, tmp_path, cap
     report = json.loads((tmp_path / "run" / "report.json").read_text())
     assert (report["status"], report["plan"], "quality" in report) == ("planned", printed, False)
     assert report["size"]["original_bytes"] == 470_187_269_120
-    assert {claim["verdict"] for claim in report["claims"]} == {"not tested"}
+    assert report["claims"] == []  # The spec asked for none.
     assert "every figure here is predicted" in (tmp_path / "run" / "index.html").read_text()
 
     assert cli.main(["run", *flags, *folders, "--config.budget.memory=10GB"]) == 2
