@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 
 REPORT = "report.json"
+SAMPLES = "samples.json"  # Beside a report: the text that a private model wrote, which the report leaves out.
 
 Section = dict[str, Any]  # A report, or a part of one.
 
