@@ -57,9 +57,42 @@ def locked(path: Path, if_held: Callable[[], None]) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """Creates or replaces a file in one step. For a folder that the user also writes to, see `outputs.write`."""
+    with _replacing(path) as partial:
+        partial.write_bytes(data)
+
+
+def unshare(path: Path) -> None:
+    """Gives a hard-linked file its own copy of the data, so that an edit under one name leaves the others alone."""
+    if path.lstat().st_nlink > 1:
+        with _replacing(path) as partial:
+            shutil.copy2(path, partial)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    partial = path.with_name(f".{path.name}.harness-partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_empty_parents(path: Path, root: Path) -> None:
+    """Removes the folders between a deleted file and `root` that are now empty."""
+    with contextlib.suppress(OSError):
+        for parent in path.relative_to(root).parents[:-1]:
+            (root / parent).rmdir()
+
+
+def is_inside(name: str) -> bool:
+    """Whether a relative path that was read from a file stays within its folder."""
+    return not Path(name).is_absolute() and ".." not in Path(name).parts and "\0" not in name
 
 
 def can_link(source: Path, folder: Path) -> bool:
