@@ -11,7 +11,7 @@ from harness.data.retrieval import Context, Question
 from harness.evaluate import quality, statistics
 from harness.evaluate.exam import Marks
 from harness.models.architecture import MLP, Architecture
-from harness.planning import Plan
+from harness.planning import MACHINE_KEYS, Plan
 from harness.replicate import rebuild
 from harness.replicate.pairs import Pair
 from harness.replicate.published import Published
@@ -23,8 +23,6 @@ from harness.spec import StudyClaim
 from harness.study import comparing
 
 _ITEM_ROUNDING = 1e-4  # A report keeps six digits of each item's scores.
-# The plan's keys that tell of the machine which made it, and not of the device that it was made for.
-_OF_THE_MACHINE = ("run_on", "host_bytes", "disk_bytes", "seconds", "download_seconds", "evaluations", "missing")
 _PROSE = ("instead", "notes")
 
 
@@ -35,7 +33,8 @@ def _part(name: str, reported: Section, found: Section) -> list[Check]:
 
 def of_plan(published: Published, made: Plan) -> list[Check]:
     theirs, ours = published.report["plan"], made.section
-    shared = [key for key in ours if key in theirs and key not in (*_OF_THE_MACHINE, *_PROSE)]
+    theirs = {"result_fits": theirs["fits"]} | theirs  # In an older plan, `fits` is about the result alone.
+    shared = [key for key in ours if key in theirs and key not in (*MACHINE_KEYS, *_PROSE)]
     whole = Pair.of(theirs, {key: ours[key] for key in shared}, "plan", "plan")
     return [check for part in whole.parts() for check in part.same()]
 

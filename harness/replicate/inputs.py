@@ -62,8 +62,11 @@ def of_model(published: Published, model: Path, workspace: store.Workspace) -> l
     reported, shards = published.checkpoint.sha256, source.shards(model)
     if any(shard.parent != model for shard in shards):
         raise InputError(f"{model / source.INDEX} names files in other folders. Restore it.")
-    there = {path.name: path for path in (*(model / name for name in source.SUPPORT_FILES), *shards) if path.is_file()}
-    used = there.keys() - ({"vocab.json", "merges.txt"} if "tokenizer.json" in there else set())
+    named = source.support_files(model) | {shard.name: shard for shard in shards}
+    there = {name: path for name, path in named.items() if path.is_file()}
+    unused = {"vocab.json", "merges.txt"} if "tokenizer.json" in there else set()
+    # Older reports list no named chat template.
+    used = {name for name in there.keys() - unused if not name.startswith(source.NAMED_TEMPLATES)}
     checks = []
     for name in [*reported, *sorted(used - reported.keys())]:
         found = workspace.file_digest(there[name]) if name in there else None

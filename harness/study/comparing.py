@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import json
-import operator
 import re
+import typing
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -51,8 +51,8 @@ def label(settings: Mapping[str, Any]) -> str:
 
 
 def value_of(key: str, spec: Section) -> Any:
-    """In a report's spec."""
-    return functools.reduce(operator.getitem, key.split("."), spec)
+    """Returns a dotted key's value in a report's spec, which leaves out some keys while they are unset."""
+    return functools.reduce(lambda part, name: part.get(name), key.split("."), typing.cast(Any, spec))
 
 
 def unnumbered(setting: Any, value: Any) -> Any:

@@ -37,7 +37,7 @@ def section(study: Study, planned: Mapping[str, planning.Plan]) -> Section:
     doable = [plan for plan in planned.values() if _is_doable(plan)]
     checkpoints = {plan.spec.model.source: plan.cost.checkpoint_bytes for plan in doable}
     on_laptop = [dataclasses.replace(plan, machine=_LAPTOP).cost for plan in doable]
-    return max(runs.values(), key=lambda run: (run["fits"], run["device_bytes"][0])) | {
+    return max(runs.values(), key=lambda run: (run["result_fits"], run["fits"], run["device_bytes"][0])) | {
         "seconds": sum(plan.cost.seconds for plan in doable),
         "host_bytes": max((plan.cost.host_bytes for plan in doable), default=0),
         "disk_bytes": sum(checkpoints.values()) + sum(p.cost.disk_bytes - p.cost.checkpoint_bytes for p in doable),
@@ -110,7 +110,7 @@ def _tests_between_runs(study: Study, planned: Mapping[str, planning.Plan]) -> I
 
 def text(plan: Section) -> str:
     def of_run(run: Section) -> str:
-        if not run["fits"]:
+        if not run["result_fits"]:
             return "its budget is impossible"
         size = f"up to {run['bits_per_weight']:.2f} bits per weight"
         if run["missing"]:

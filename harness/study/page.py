@@ -10,6 +10,7 @@ from harness.quantities import MIB
 from harness.report import Section, long_plots, page, plots, tabulate
 from harness.report.long_plots import SMALLEST_KL
 from harness.report.tables import Number, Table, one_line
+from harness.spec import PAPER_CLAIMS
 from harness.study import comparing
 
 _MOST_PLOTS = 12
@@ -123,6 +124,7 @@ def render(report: Section) -> str:
     values = {
         "report": report,
         "images": images,
+        "has_papers_claims": any(claim["name"] in PAPER_CLAIMS for claim in report["claims"]),
         "tables": {table.name: table for table in tabulated(report)},
         "verdicts": collections.Counter(claim["verdict"] for claim in report["claims"]),
         "best": {title: min(groups, key=lambda group: group["kl"]) for title, groups in panels.items() if groups[1:]},

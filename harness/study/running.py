@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import pipeline, planning, preflight, progress
 from harness.errors import FaultError, InputError
 from harness.report import REPORT, Section, as_json, folder, privacy, reading, record, sections, summary, tables
-from harness.spec import Spec
+from harness.spec import PAPER_CLAIMS, Spec
 from harness.study import RUNS, child, comparing, forecast, page
 from harness.sweeps import Run, Study
 from harness.workspace import files, store
@@ -22,7 +22,7 @@ def run(study: Study, out: Path, workspace_root: Path) -> Section:
     _check(out, workspace_root)
     planned = forecast.plans(study, workspace_root)
     plan = forecast.section(study, planned)
-    if not plan["fits"]:
+    if not plan["result_fits"]:
         raise InputError(f"No run of the study fits. {summary.refusal(plan)}")
     progress.say(forecast.text(plan))
     possible = {run.name: run.spec for run in study.picked if planned[run.name].deployment.fits}
@@ -72,7 +72,13 @@ def _finished_before(study: Study, out: Path) -> dict[str, Section]:
     """Of the runs that are not picked, so that a study can be done in parts."""
     present = (run for run in study.runs if not run.is_picked and (out / RUNS / run.name / REPORT).is_file())
     found = ((run, reading.read(out / RUNS / run.name)) for run in present)
-    return {run.name: report for run, report in found if report["spec"] == sections.public(run.spec)}
+    return {run.name: report for run, report in found if _is_of_spec(report, run.spec)}
+
+
+def _is_of_spec(report: Section, spec: Spec) -> bool:
+    """Whether a stored run was made from this spec. The paper's claims were once the default, so they may differ."""
+    wanted = sections.public(spec)
+    return report["spec"] in (wanted, wanted | {"claims": wanted["claims"] or list(PAPER_CLAIMS)})
 
 
 def _public_plan(study: Study, plan: Section, folders: Sequence[Path]) -> Section:
@@ -99,7 +105,7 @@ def _reason(plan: Section | None) -> str:
     """An error's own message may name the user's files."""
     if plan is None:
         return "It has not been run: c.study.only picked others."
-    return "It failed." if plan["fits"] else summary.refusal(plan)
+    return "It failed." if plan["result_fits"] else summary.refusal(plan)
 
 
 def _report(study: Study, plan: Section, reports: Mapping[str, Section]) -> Section:
