@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from harness import progress
-from harness.data import files, rows, stretches, tokenizing, windows
+from harness.data import VERSION, files, rows, stretches, tokenizing, windows
 from harness.data.sources import Source, locate
 from harness.errors import InputError
 from harness.models import source as model_files
@@ -40,9 +40,9 @@ def names(spec: Spec) -> dict[str, str]:
     }
 
 
-def located(spec: Spec) -> dict[str, Source]:
+def located(spec: Spec, version: int = VERSION) -> dict[str, Source]:
     """By role, but for those that the model writes."""
-    return {role: locate(name, role) for role, name in names(spec).items() if name != SELF}
+    return {role: locate(name, role, version) for role, name in names(spec).items() if name != SELF}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +52,7 @@ class Corpus:
     model: Path  # The folder with the tokenizer.
     vocabulary: int
     context: int = 2  # The length of long windows.
+    version: int = VERSION  # Of the rules for reading. Only a replication asks for an older one.
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -59,7 +60,7 @@ class Corpus:
 
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
-        return located(self.spec)
+        return located(self.spec, self.version)
 
     def name(self, role: str) -> str:
         return self.sources[role].name if role in self.sources else SELF

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.data import data_sets, files, pinned
+from harness.data import VERSION, data_sets, files, pinned
 from harness.errors import InputError
 from harness.models.source import check_file
 from harness.quantities import GIB, format_size
-from harness.spec import HUB_TEXT
+from harness.spec import HUB_TEXT, SELF
 from harness.workspace import files as stored
 from harness.workspace import store
 
@@ -32,10 +32,14 @@ class Source:
 
 
 def public_name(name: str) -> str:
-    return name if name.startswith(HUB_TEXT) else Path(os.path.abspath(name)).name  # noqa: PTH100 (links stay)
+    """Returns a text's name without the user's folders. A local file never gets the name of a public text."""
+    if name.startswith(HUB_TEXT) or name in pinned.TEXTS:
+        return name
+    base = Path(os.path.abspath(name)).name  # noqa: PTH100 (links stay)
+    return f"{base} (local)" if base in (*pinned.TEXTS, SELF) else base
 
 
-def locate(name: str, role: str) -> Source:
+def locate(name: str, role: str, version: int = VERSION) -> Source:
     """Downloads what it must, and refuses what can be found wrong unread. `role` picks a data set's split."""
     if name in pinned.TEXTS:
         return Source(name, name, {name: pinned.fetch(name)})
@@ -71,7 +75,7 @@ def _folder(folder: Path, role: str) -> Source:
     skipped = len(found) - len(texts)
     if all(map(data_sets.split_of, texts)):  # It is a data set, saved.
         texts = data_sets.for_role(texts, role)[1]
-    return Source(public_name(str(folder)), str(folder), {name: named[name] for name in texts}, skipped)
+    return Source(public_name(str(folder.absolute())), str(folder), {name: named[name] for name in texts}, skipped)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

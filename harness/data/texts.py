@@ -30,6 +30,10 @@ class Text:
     def mixed(self) -> np.ndarray:
         return np.concatenate([self.windows, self.generated])
 
+    def opening_with(self, other: "Text") -> np.ndarray:
+        """Returns the windows, of which the last opens with what the model wrote for `other`."""
+        return stretches.with_own(self.windows, other.generated)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Texts:
