@@ -1,1 +1,1 @@
-"""One Flax decoder for every supported family, its checkpoints and artifacts, and generation."""
+"""One decoder for every supported family, its checkpoints and artifacts, and generation."""

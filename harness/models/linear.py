@@ -6,19 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 import harness_kernels as kernels
+from harness.models.module import Module
 from harness.models.sharding import Piece
 
 Stack = kernels.Packed | Piece
 
 
-class Dense(nnx.Module):
+class Dense(Module):
     """Floating-point matrices [count, rows, columns], multiplied in float32."""
 
     def __init__(self, weight: jax.Array) -> None:
-        self.weight = nnx.data(weight)
+        self.weight = weight
 
     def __call__(self, x: jax.Array, index: jax.Array) -> jax.Array:
         """[batch, m, columns] -> [batch, m, rows], by matrix `index[b]`. A negative index gives zeros."""
@@ -38,19 +38,19 @@ class Dense(nnx.Module):
         return self.weight[0, rows].astype(jnp.float32)
 
 
-class Gained(nnx.Module):
+class Gained(Module):
     """Dense matrices times a gain for each row and each column. Tuning the gains needs no gradient of the weights."""
 
     def __init__(self, dense: Dense, rows: jax.Array, columns: jax.Array) -> None:
         self.dense = dense
-        self.rows = nnx.data(rows)
-        self.columns = nnx.data(columns)
+        self.rows = rows
+        self.columns = columns
 
     def __call__(self, x: jax.Array, index: jax.Array) -> jax.Array:
         return self.dense(x * self.columns[index, None], index) * self.rows[index, None]
 
 
-class Quantized(nnx.Module):
+class Quantized(Module):
     """Packed matrices. Expert `e` lies at `place[e]` in stack number `stack[e]` of `stacks`; in stack -1 if pruned.
 
     There is one stack for each format, shared by all layers. `stack` and `place` are run-time data, so
@@ -58,9 +58,9 @@ class Quantized(nnx.Module):
     """
 
     def __init__(self, stacks: Sequence[Stack], stack: Any = (0,), place: Any = (0,)) -> None:
-        self.stacks = nnx.data(tuple(stacks))
-        self.stack = nnx.data(jnp.asarray(stack))
-        self.place = nnx.data(jnp.asarray(place))
+        self.stacks = tuple(stacks)
+        self.stack = jnp.asarray(stack)
+        self.place = jnp.asarray(place)
 
     def __call__(self, x: jax.Array, index: jax.Array) -> jax.Array:
         """A call reads only the experts that `index` names, and a stack that has none of them is not called."""

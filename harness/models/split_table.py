@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import Mesh
 
 import harness_kernels as kernels
 from harness.models.linear import Dense, Quantized
+from harness.models.module import Module
 from harness.models.sharding import AXIS, STACKED, WHOLE, on_each
 
 Rows = kernels.Packed | jax.Array
@@ -16,12 +16,14 @@ def _bound(rows: Rows) -> Dense | Quantized:
     return Quantized([rows]) if isinstance(rows, kernels.Packed) else Dense(rows)
 
 
-class SplitTable(nnx.Module):
+class SplitTable(Module):
     """It is used like `Dense`, outside `shard_map`, and every device gets the whole result."""
+
+    static = ("mesh", "vocabulary")
 
     def __init__(self, rows: Rows, mesh: Mesh, vocabulary: int) -> None:
         """`rows` is a stack with one matrix for each device."""
-        self.rows = nnx.data(rows)
+        self.rows = rows
         self.mesh = mesh
         self.vocabulary = vocabulary
 
