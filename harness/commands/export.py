@@ -22,7 +22,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from harness.export import compressed_tensors, gguf_file, hf
+    from harness.export import compressed_tensors, hf
     from harness.models import artifact
     from harness.report import REPORT, reading
 
@@ -33,7 +33,10 @@ def main(arguments: argparse.Namespace) -> None:
     report = reading.read(beside) if folder.resolve().name == "artifact" and beside.is_file() else None
     if arguments.format == "hf":
         hf.export(folder, arguments.destination, arguments.dtype or "float32", report)
+    elif arguments.format == "compressed-tensors":
+        compressed_tensors.export(folder, arguments.destination, report)
     else:
-        writer = gguf_file if arguments.format == "gguf" else compressed_tensors
-        writer.export(folder, arguments.destination, report)
+        from harness.export import gguf_file  # Only this format needs the gguf package.
+
+        gguf_file.export(folder, arguments.destination, report)
     print(f"Wrote {arguments.destination}")

@@ -58,8 +58,13 @@ def text(
     about: Sequence[str],
     use: tuple[str, str],
     schemes: Mapping[str, int] | None = None,
+    differences: Sequence[str] = (),
 ) -> str:
-    """`use` is a language, and code in it that loads the model. `schemes` counts the weights that have each."""
+    """Returns the card's Markdown.
+
+    `use` is a language, and code in it that loads the model. `schemes` counts the weights that have each type.
+    `differences` says where the runtime cannot behave as the original does.
+    """
     source = source_of(report)
     header: dict[str, object] = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["harness"]}
     if source and _HUB_ID.fullmatch(source):
@@ -73,8 +78,10 @@ def text(
     if schemes:
         shares = (f"| {name} | {count / sum(schemes.values()):.1%} |" for name, count in sorted(schemes.items()))
         parts.append("\n".join(["| Type | Share of the blocks' weights |", "|---|---|", *shares]))
+    if differences:
+        parts += ["## Differences from the original", "\n".join(f"- {one}" for one in differences)]
     try:
-        parts += _measured(report) if report else ["The artifact had no report beside it, so there are no figures."]
+        parts += _measured(report) if report else ["No report describes this artifact, so there are no figures."]
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"The run's report is damaged ({error!r}). Run its spec again, or remove it.") from None
     return "\n\n".join(parts) + "\n"

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 
 from harness import progress
-from harness.export import card, destination, ggml_blocks
+from harness.export import card, destination, ggml_blocks, gguf_sampling
 from harness.export.gguf_tokenizer import Vocabulary
 from harness.export.native import Coded, NativeModel
 from harness.models.architecture import MLP, Architecture
@@ -128,16 +128,19 @@ def _add_ends(writer: gguf.GGUFWriter, model: NativeModel, others: dict[str, np.
     return data
 
 
-def _write(path: Path, model: NativeModel, vocabulary: Vocabulary, title: str) -> None:
+def _write(
+    path: Path, model: NativeModel, vocabulary: Vocabulary, sampling: gguf_sampling.Sampling, title: str
+) -> None:
     arch, counts = model.arch, model.weights_by_scheme
     commonest = max(counts, key=counts.__getitem__)
     with contextlib.closing(gguf.GGUFWriter(path, _runs_as(arch).name)) as writer:
-        writer.add_name(title)
+        writer.add_name(vocabulary.model_name(title))
         writer.add_quantized_by("harness")
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(commonest, commonest)}"])
         _add_shape(writer, arch)
         vocabulary.add_to(writer)
+        sampling.add_to(writer)
         ends = _add_ends(writer, model, _add_rope(writer, arch))
         _declare_blocks(writer, model)
         writer.write_header_to_file()
@@ -153,16 +156,19 @@ def _write(path: Path, model: NativeModel, vocabulary: Vocabulary, title: str) -
 def export(folder: Path, target: Path, report: card.Report | None = None) -> None:
     """`target` is a folder for the file and its card; or the file, if it ends in `.gguf`, with the card beside it."""
     model = NativeModel(folder, _RUNTIME)
-    vocabulary = Vocabulary(folder, model.arch.vocabulary)
+    vocabulary, sampling = Vocabulary(folder, model.arch.vocabulary), gguf_sampling.read(folder)
     name, place = _FILE, destination.folder(target, model.nbytes, last=_FILE)
     if target.suffix == ".gguf" and not target.is_dir():
         name, names = target.name, {_FILE: target.name, card.NAME: f"{target.stem}.md"}
         place = destination.renamed(target.parent, names, model.nbytes, last=_FILE)
-    about = ["A GGUF file with llama.cpp's own types, the tokenizer and any chat template."]
+    about = ["A GGUF file with llama.cpp's own types, the tokenizer, the chat templates and the sampling defaults."]
+    differences = vocabulary.differences()
     if context := _RUNTIME.longest_context(model.arch):
-        about.append(f"Beyond {context} tokens, llama.cpp does not compute what the original does.")
+        differences.append(f"Beyond {context} tokens, llama.cpp does not compute what the original does.")
     use = "sh", f"llama-server --model {shlex.quote(' '.join(name.split()))}"
-    its_card = card.text(report, "gguf", about, use, model.weights_by_scheme)
+    its_card = card.text(report, "gguf", about, use, model.weights_by_scheme, differences)
     with place as partial:
-        _write(partial / _FILE, model, vocabulary, card.source_of(report) or "model")
+        _write(partial / _FILE, model, vocabulary, sampling, card.source_of(report) or "model")
         (partial / card.NAME).write_text(its_card, encoding="utf-8")
+    for difference in differences:
+        progress.say(difference)

@@ -1,138 +1,149 @@
-"""A model's tokenizer and chat template, as GGUF metadata.
+"""The tokenizer that a run loads, as GGUF metadata: its tokens, start and end tokens, and chat templates."""
 
-llama.cpp has its own code for each way of splitting text into words, which a file picks by name.
-"""
-
+import contextlib
 import json
 import re
-import tempfile
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import gguf
 
 from harness.errors import InputError
-from harness.models import source
+from harness.export import gguf_splitter
 from harness.models.tokenizer import Tokenizer
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_CASED_WORDS = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
-)
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# By the splits in turn, and whether a word that is a token skips the merges.
-_SPLITTERS = {
-    (("gpt-2",), False): "gpt-2",
-    (("digits", "gpt-2"), False): "smollm",
-    ((_WORDS + r"\p{N}" + _REST,), False): "qwen2",
-    ((_WORDS + r"\p{N}{1,3}" + _REST,), False): "dbrx",
-    ((_WORDS + r"\p{N}{1,3}" + _REST,), True): "llama-bpe",
-    ((_CASED_WORDS + r"\p{N}" + _REST.replace(r"[\r\n]*", r"[\r\n/]*"),), True): "tekken",
-}
+_KEYS = gguf.Keys.Tokenizer
+_TYPES = gguf.TokenType
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
-_NEVER = -1e9  # The score of a piece that no merge gives.
-
-
-def _refusal(why: str) -> InputError:
-    return InputError(f'llama.cpp cannot reproduce this model\'s tokenizer: {why}. Set c.target = "harness" or "vllm".')
-
-
-def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if part and part["type"] == "Sequence":
-        return [step for inner in part.get("pretokenizers") or part.get("normalizers") or () for step in _steps(inner)]
-    return [part] if part else []
-
-
-def _split(step: dict[str, Any]) -> str | None:
-    match step:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return "gpt-2" if step.get("use_regex", True) else None
-        case {"type": "Digits", "individual_digits": True}:
-            return "digits"
-        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-            return pattern
-    return json.dumps(step)
-
-
-def _splitter(described: dict[str, Any]) -> str | None:
-    """None for SentencePiece's way."""
-    model, steps = described["model"], _steps(described.get("pre_tokenizer"))
-    if model["type"] != "BPE":
-        raise _refusal(f"it is of the type {model['type']!r}, not BPE")
-    pieces = model.get("byte_fallback") and all(step["type"] == "Metaspace" for step in steps)
-    for step in _steps(described.get("normalizer")):
-        if step["type"] not in (("Prepend", "Replace") if pieces else ("NFC",)):
-            raise _refusal(f"it has the normalizer {step['type']!r}")
-    if pieces:
-        return None
-    splits = tuple(filter(None, map(_split, steps))), bool(model.get("ignore_merges"))
-    if splits not in _SPLITTERS or all(step["type"] != "ByteLevel" for step in steps):
-        raise _refusal("its pre_tokenizer splits words in a way that harness has no llama.cpp name for")
-    return _SPLITTERS[splits]
-
-
-def _described(folder: Path) -> dict[str, Any]:
-    if (path := folder / "tokenizer.json").exists():
-        return source.read_json(path)
-    if backend := getattr(Tokenizer(folder).backend, "backend_tokenizer", None):
-        return json.loads(backend.to_str())
-    raise _refusal("it has no tokenizer.json")
-
-
-def _special(folder: Path, described: dict[str, Any], size: int) -> gguf.SpecialVocab:
-    """The special tokens and the chat template. gguf reads them from a folder, and only from plain UTF-8."""
-    with tempfile.TemporaryDirectory() as name:
-        plain = Path(name)
-        (plain / "tokenizer.json").write_text(json.dumps(described | {"model": {}}))
-        for file in (source.CONFIG, "tokenizer_config.json"):
-            if (folder / file).exists():
-                (plain / file).write_text(json.dumps(source.read_json(folder / file)))
-        if (template := folder / "chat_template.jinja").exists():
-            (plain / template.name).write_text(template.read_text("utf-8-sig"), "utf-8")
-        special = gguf.SpecialVocab(plain, n_vocab=size)
-    special.add_special_token.setdefault("bos", False)  # llama.cpp's default depends on the splitter.
-    if "eos" in special.special_token_ids:  # Or it would take token 11 for a start.
-        special.special_token_ids.setdefault("bos", special.special_token_ids["eos"])
-    return special
+# llama.cpp has no list of end tokens. It stops at the ids under these keys, and at tokens with certain names.
+_END_KEYS = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)
+_SPARE_END_KEYS = (_KEYS.FIM_PAD_ID, _KEYS.FIM_SEP_ID, _KEYS.FIM_REP_ID)
+_END_NAMES = {
+    *("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<EOT>", "[EOT]", "[EOS]", "<eos>"),
+}
+_PHI_3 = re.compile(r"(phi)-?(3)", re.IGNORECASE)
+_TOKENS_SHOWN = 8
 
 
 class Vocabulary:
-    """With a token for each of `size` rows. Reading one refuses a tokenizer for which llama.cpp has no code."""
+    """A token for each of `size` embedding rows. Making one refuses a tokenizer for which llama.cpp has no code."""
 
     def __init__(self, folder: Path, size: int) -> None:
-        described = _described(folder)
-        try:
-            self._splitter = _splitter(described)
-            self._texts, self._kinds = zip(*self._tokens(described, size), strict=True)
-            self._merges = [m.split(" ") if isinstance(m, str) else m for m in described["model"]["merges"]]
-            self._adds_a_space = any(
-                step["type"] == "Prepend" or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
-                for step in _steps(described.get("normalizer")) + _steps(described.get("pre_tokenizer"))
-            )
-            self._special = _special(folder, described, size)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"The tokenizer in {folder} is damaged ({error!r:.100}). Restore its files.") from None
+        self._tokenizer, self._size = Tokenizer(folder), size
+        self._backend = self._tokenizer.backend
+        if not self._backend.is_fast:
+            raise gguf_splitter.refusal("it has no tokenizer.json")
+        self._splitter = gguf_splitter.match(json.loads(self._backend.backend_tokenizer.to_str()))
+        self._added = {number: token for number, token in self._backend.added_tokens_decoder.items() if number < size}
+        texts = {number: text for text, number in self._backend.get_vocab().items()}
+        texts |= {number: token.content for number, token in self._added.items()}
+        self._texts = [texts.get(number, f"[PAD{number}]") for number in range(size)]
+        self._types = self._token_types(texts.keys())
+        self._stops = [number for number in self._tokenizer.stop_tokens if number < size]
+        self._ids = self._special_ids()
 
-    def _tokens(self, described: dict[str, Any], size: int) -> list[tuple[str, gguf.TokenType]]:
-        model, kinds = described["model"], gguf.TokenType
-        tokens = {number: (f"[PAD{number}]", kinds.UNUSED) for number in range(size)}
-        for text, number in model["vocab"].items():
-            tokens[number] = text, kinds.BYTE if not self._splitter and _BYTE.fullmatch(text) else kinds.NORMAL
-        for added in described.get("added_tokens", ()):
-            text, kind = added["content"], kinds.CONTROL if added["special"] else kinds.USER_DEFINED
-            tokens[added["id"]] = text, kinds.UNKNOWN if text == model.get("unk_token") else kind
-        return [tokens[number] for number in range(size)]
+    def _token_types(self, known: Iterable[int]) -> list[gguf.TokenType]:
+        is_sentencepiece = isinstance(self._splitter, gguf_splitter.SentencePiece)
+        types = dict.fromkeys(known, _TYPES.NORMAL)
+        types |= {number: _TYPES.CONTROL if its.special else _TYPES.USER_DEFINED for number, its in self._added.items()}
+        types |= dict.fromkeys(self._backend.all_special_ids, _TYPES.CONTROL)
+        if is_sentencepiece:
+            types |= {number: _TYPES.BYTE for number, text in enumerate(self._texts) if _BYTE.fullmatch(text)}
+            if self._backend.unk_token_id not in (self._backend.bos_token_id, self._backend.eos_token_id):
+                types[self._backend.unk_token_id] = _TYPES.UNKNOWN
+        return [types.get(number, _TYPES.UNUSED) for number in range(self._size)]
+
+    def _special_ids(self) -> dict[str, int]:
+        """Returns token ids by GGUF key. BOS and EOS are always set, since llama.cpp's defaults are common tokens."""
+
+        def priority(number: int) -> tuple[bool, bool, int]:
+            return number != self._backend.eos_token_id, self._texts[number] in _END_NAMES, number
+
+        ends = sorted(self._stops, key=priority) or [self._size - 1]
+        unnamed = [number for number in ends[len(_END_KEYS) :] if self._texts[number] not in _END_NAMES]
+        named = {
+            _KEYS.BOS_ID: next(iter(self._tokenizer.prompt_start), self._backend.bos_token_id),
+            _KEYS.UNK_ID: self._backend.unk_token_id,
+            _KEYS.PAD_ID: self._backend.pad_token_id,
+        }
+        return {
+            _KEYS.BOS_ID: ends[0],
+            **{key: number for key, number in named.items() if number is not None and number < self._size},
+            **dict(zip(_END_KEYS, ends, strict=False)),
+            **dict(zip(_SPARE_END_KEYS, unnamed, strict=False)),
+        }
+
+    def _templates(self) -> dict[str, str]:
+        """Returns the chat templates by name. Each defines the special tokens that llama.cpp would not give it."""
+        given = self._backend.chat_template or {}
+        supplied = {
+            "bos_token": self._texts[self._ids[_KEYS.BOS_ID]],
+            "eos_token": self._texts[self._ids[_KEYS.EOS_ID]],
+        }
+        variables = dict.fromkeys(supplied, "") | self._backend.special_tokens_map
+
+        def completed(template: str) -> str:
+            used = set(re.findall(r"\w+", template))
+            lacking = {name: text for name, text in variables.items() if name in used and text != supplied.get(name)}
+            lines = (f"{{% set {name} = {json.dumps(text, ensure_ascii=False)} %}}\n" for name, text in lacking.items())
+            return "".join(lines) + template
+
+        named = {"default": given} if isinstance(given, str) else given
+        return {re.sub(r"\W", "_", name, flags=re.ASCII): completed(named[name]) for name in sorted(named)}
+
+    def model_name(self, name: str) -> str:
+        """Returns `name`, respelled if llama.cpp would take it for Phi-3's and drop spaces after special tokens."""
+        return name if any(token.rstrip for token in self._added.values()) else _PHI_3.sub(r"\1 \2", name)
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_tokenizer_model("gpt2" if self._splitter else "llama")
-        writer.add_tokenizer_pre(self._splitter or "default")
+        self._splitter.add_to(writer, self._texts)
         writer.add_token_list(self._texts)
-        writer.add_token_types(self._kinds)
-        if self._splitter:
-            writer.add_token_merges([" ".join(pair) for pair in self._merges])
-        else:  # It joins first the neighbours that give the piece with the highest score.
-            scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(self._merges)))}
-            writer.add_token_scores([scores.get(text, _NEVER) for text in self._texts])
-            writer.add_add_space_prefix(self._adds_a_space)
-        self._special.add_to_gguf(writer, quiet=True)
+        writer.add_token_types(self._types)
+        for key, number in self._ids.items():
+            writer.add_uint32(key, number)
+        writer.add_add_bos_token(bool(self._tokenizer.prompt_start))
+        writer.add_add_eos_token(False)  # llama.cpp would add it to every prompt and chat.
+        templates = self._templates()
+        if "default" in templates:
+            writer.add_chat_template(templates.pop("default"))
+        for name, template in templates.items():
+            writer.add_string(_KEYS.CHAT_TEMPLATE_N.format(name=name), template)
+        writer.add_array(_KEYS.CHAT_TEMPLATES, list(templates))
+
+    def differences(self) -> list[str]:
+        """Describes, in Markdown, where llama.cpp must tokenize or stop otherwise than the original."""
+        return [*self._splitter.differences(), *self._prompt_differences(), *self._stop_differences()]
+
+    def _prompt_differences(self) -> list[str]:
+        notes, start = [], self._tokenizer.prompt_start
+        if len(start) > 1:
+            notes.append(f"The tokenizer starts a text with {self._listed(start)}. llama.cpp adds only the first.")
+        if len(self._tokenizer.encode("a", special_tokens=True)) > len(self._tokenizer.encode_document("a")):
+            notes.append("The tokenizer adds an end token to a text. Prompts get none in llama.cpp, as in harness.")
+        with contextlib.suppress(InputError):  # There is no template, or it wants other messages.
+            if start and self._tokenizer.encode_chat([{"role": "user", "content": "Hello"}])[0] != start[0]:
+                notes.append(
+                    f"llama.cpp starts chats with {self._listed(start[:1])}, which the chat template does not."
+                )
+        if stripping := [n for n, token in self._added.items() if token.lstrip or token.rstrip or token.single_word]:
+            notes.append(
+                f"The tokenizer has rules for the spaces around the added or special tokens {self._listed(stripping)}. "
+                "A GGUF cannot hold them, so text next to these may get other tokens."
+            )
+        return notes
+
+    def _stop_differences(self) -> list[str]:
+        marked = {self._ids[key] for key in (*_END_KEYS, *_SPARE_END_KEYS) if key in self._ids}
+        marked |= {number for number, text in enumerate(self._texts) if text in _END_NAMES}
+        notes = []
+        if missed := sorted(set(self._stops) - marked):
+            notes.append(f"llama.cpp has no room for the end tokens {self._listed(missed)}, and does not stop at them.")
+        if extra := sorted(marked - set(self._stops)):
+            notes.append(f"llama.cpp also stops at {self._listed(extra)}, which the model does not list as an end.")
+        return notes
+
+    def _listed(self, numbers: Iterable[int]) -> str:
+        """Shows tokens as Markdown code, so that nothing in them is obeyed."""
+        texts = [ascii(text).replace("`", r"\x60")[1:-1] for text in map(self._texts.__getitem__, numbers)]
+        return ", ".join(f"`{text}`" for text in texts[:_TOKENS_SHOWN]) + " and more" * (len(texts) > _TOKENS_SHOWN)

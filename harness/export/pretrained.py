@@ -10,7 +10,8 @@ import safetensors.numpy
 
 from harness import progress
 from harness.export import card, destination
-from harness.models import artifact, source, tokenizer
+from harness.models import artifact, source, tokenizer_files
+from harness.models.tokenizer import Tokenizer
 from harness.workspace.arrays import Arrays
 
 
@@ -35,7 +36,19 @@ def write(
             del values
         index = {"metadata": {"total_size": total}, "weight_map": shard_of}
         (partial / source.INDEX).write_text(json.dumps(index, indent=2))
-        tokenizer.copy_support_files(folder, partial)
+        tokenizer_files.copy_support_files(folder, partial)
+        _correct_tokenizer_class(partial)
         (partial / card.NAME).write_text(its_card, encoding="utf-8")
         config = source.read_json(folder / source.CONFIG) | dict(settings)
         (partial / source.CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _correct_tokenizer_class(folder: Path) -> None:
+    """Relabels a byte-level tokenizer that names LlamaTokenizer, with which many transformers releases lose spaces."""
+    path = folder / "tokenizer_config.json"
+    settings = source.read_json(path) if path.exists() else {}
+    if not str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+        return
+    loaded = Tokenizer(folder).backend
+    if loaded.is_fast and "ByteLevel" in repr(loaded.backend_tokenizer.decoder):
+        path.write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2))

@@ -54,9 +54,15 @@ class Rope(pydantic.BaseModel):
 
     @property
     def context(self) -> int:
-        """The longest sequence that the model was made for. Some configs leave their stretch out of the limit."""
-        stretched = self.original_max_position_embeddings * self.stretch if self.rope_type != "default" else 0
-        return max(self.max_position_embeddings, int(stretched))
+        """The longest sequence that the model was made for.
+
+        Configs with linear, dynamic or YaRN scaling often keep the limit from before it. Llama 3's factor only slows
+        the low frequencies, and says nothing of the limit. LongRoPE's counts only if the limit was not raised.
+        """
+        limit, original = self.max_position_embeddings, self.original_max_position_embeddings
+        if self.rope_type in ("default", "llama3") or (self.rope_type == "longrope" and limit > original):
+            return limit
+        return max(limit, int(original * self.stretch))
 
     def rotary(self, head_dim: int, positions: jax.Array, length: jax.Array | int) -> Rotary:
         """`length` is that of the whole sequence so far, on which two of the scalings depend."""

@@ -16,12 +16,13 @@ from harness.models import architecture, hub
 from harness.quantities import MIB, format_size
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 # What inference needs besides the weights. No code is ever fetched.
 SUPPORT_FILES = (
     CONFIG,
-    "generation_config.json",
+    GENERATION_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -1,70 +1,37 @@
 """A model's tokenizer, chat template and special tokens."""
 
-import codecs
-import contextlib
-import datetime
 import functools
 import inspect
 import itertools
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.models import source
+from harness.models import source, tokenizer_files
 
 _DECODING_CONTEXT = 8  # Some tokenizers drop the space before a text's first token.
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
-_FIXED_DATE = datetime.datetime(2025, 1, 1)
+# Put before a template, it hides the function of that name which transformers provides.
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
+    " | replace('%B', 'January') | replace('%b', 'Jan') }}{% endmacro %}"
+)
 
 Messages = Sequence[Mapping[str, Any]]  # In OpenAI's form: a role and content, and perhaps `tool_calls`.
 Tools = Sequence[Mapping[str, Any]]  # The JSON schemas of the functions that the model may call.
 
 
-def copy_support_files(folder: Path, target: Path) -> None:
-    """Copies a model's config, tokenizer and chat templates.
-
-    Byte order marks are dropped: transformers refuses them in JSON, and would put a template's into prompts.
-    """
-    for name, path in source.support_files(folder).items():
-        source.check_file(path)
-        (target / name).parent.mkdir(exist_ok=True)
-        (target / name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-
-
-@contextlib.contextmanager
-def _unmarked(folder: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as copy:
-        copy_support_files(folder, Path(copy))
-        yield Path(copy)
-
-
 class Tokenizer:
-    """transformers takes seconds to import, so it is loaded only when a text is to be read or written."""
+    """Encodes and decodes a model's text. transformers takes seconds to import, so it is loaded on first use."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     @functools.cached_property
     def backend(self) -> Any:
-        import transformers
-
-        if not {"tokenizer.json", "tokenizer.model", "vocab.json"}.intersection(source.support_files(self._folder)):
-            raise InputError(
-                f"{self._folder} has no tokenizer, or only one in code, which harness never runs. "
-                "Save the model's tokenizer.json beside its weights."
-            )
-        with _unmarked(self._folder) as folder:
-            try:
-                return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            except Exception as error:  # The tokenizers library raises the bare type.
-                if "trust_remote_code" in str(error):
-                    raise InputError(
-                        f"The tokenizer in {self._folder} asks for code of its own, which harness never runs. If its "
-                        "tokenizer.json is complete, remove auto_map and tokenizer_class from tokenizer_config.json."
-                    ) from None
-                raise InputError(f"The tokenizer in {self._folder} does not load ({error}). Fetch it again.") from None
+        """The transformers tokenizer."""
+        return tokenizer_files.load(self._folder)
 
     @property
     def largest_ordinary_token(self) -> int:
@@ -113,13 +80,17 @@ class Tokenizer:
 
     def transcript(self, messages: Messages, tools: Tools | None = None) -> str:
         """Renders a finished conversation. A template that writes today's date gets a fixed one, so runs repeat."""
-        return self._render(messages, tools, {"strftime_now": _FIXED_DATE.strftime})
+        return self._render(messages, tools, {}, preamble=_FIXED_DATE)
 
-    def _render(self, messages: Messages, tools: Tools | None, options: Mapping[str, Any]) -> str:
+    def _render(self, messages: Messages, tools: Tools | None, options: Mapping[str, Any], preamble: str = "") -> str:
         if not self.backend.chat_template:
             raise InputError("This model has no chat template. Use an instruction-tuned model, or a plain prompt.")
+        tools = tools or None  # Even an empty list would select the template for tool use.
         try:
-            return self.backend.apply_chat_template(messages, tools=tools or None, tokenize=False, **options)
+            template = preamble + self.backend.get_chat_template(tools=tools)
+            return self.backend.apply_chat_template(
+                messages, tools=tools, chat_template=template, tokenize=False, **options
+            )
         except Exception as error:  # A template is a program, run in Jinja's sandbox.
             raise InputError(f"The model's chat template refuses these messages: {error}") from None
 
@@ -144,12 +115,13 @@ class Tokenizer:
 
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
-        stops = {self.backend.eos_token_id}
-        for name in (source.CONFIG, "generation_config.json"):
+        """The tokens that end a reply: the tokenizer's EOS, and those that the model's configs list."""
+        stops = [self.backend.eos_token_id]
+        for name in (source.CONFIG, source.GENERATION_CONFIG):
             if (self._folder / name).exists():
                 listed = source.read_json(self._folder / name).get("eos_token_id")
-                stops.update(listed if isinstance(listed, list) else [listed])
-        return stops - {None}
+                stops += listed if isinstance(listed, list) else [listed]
+        return {token for token in stops if isinstance(token, int) and token >= 0}  # Some configs write -1 for none.
 
 
 class TextStream:

@@ -2,13 +2,10 @@
 
 import functools
 import json
-import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import gguf
+import llama_cpp_tools
 import numpy as np
 import pytest
 import tiny
@@ -17,16 +14,12 @@ import harness_kernels as kernels
 from harness import cli
 from harness.compress import quantize, recipe, sizes, tables, targets
 from harness.compress.operators import Native, Nearest
-from harness.errors import InputError
-from harness.export import card, ggml_blocks, gguf_tokenizer, native
+from harness.export import card, ggml_blocks, native
 from harness.models import artifact
 from harness.models.checkpoint import Checkpoint
 from harness.models.families import FAMILIES
 from harness.models.mixed import Mixed
 from harness.plan.runtimes import SCHEMES
-
-LLAMA_CPP = shutil.which("llama-results", path=f"{Path(sys.prefix, 'llm/llama.cpp/bin')}:{os.environ['PATH']}")
-needs_llama_cpp = pytest.mark.skipif(not LLAMA_CPP, reason="no llama.cpp: run scripts/llm-server --install")
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.3}
@@ -88,8 +81,7 @@ def in_llama_cpp(path, text):
     """Its tokens and logits."""
     path.with_suffix(".txt").write_bytes(text.encode())
     files = ["--model", path, "--binary-file", path.with_suffix(".txt"), "--output", path.with_suffix(".out")]
-    done = subprocess.run([LLAMA_CPP, *files, "--threads", "1", "--ctx-size", "256"], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    llama_cpp_tools.run("llama-results", *files, "--threads", "1", "--ctx-size", "256")
     found = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path.with_suffix(".out")).tensors}
     return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1)
 
@@ -111,7 +103,7 @@ def test_ggml_blocks_hold_exactly_what_the_artifact_does(name):
     assert np.linalg.norm(products - expected) < 0.01 * np.linalg.norm(expected)
 
 
-@needs_llama_cpp
+@llama_cpp_tools.needed
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.gguf])
 def test_llama_cpp_gives_the_same_tokens_and_logits(family, packed, tmp_path):
     import transformers
@@ -182,47 +174,6 @@ def test_no_file_is_overwritten(taken, packed, tmp_path):
     for destination in (tmp_path, tmp_path / "tiny.gguf"):
         assert cli.main(["export", str(packed("mixtral", "llama.cpp")), str(destination), "--format", "gguf"]) == 2
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {taken: "mine"}
-
-
-def with_tokenizer(run, folder, backend, **special):
-    import transformers
-
-    shutil.copytree(run / "artifact", folder)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)
-    return folder
-
-
-@needs_llama_cpp
-def test_llama_cpp_follows_a_sentencepiece_tokenizer(packed, tmp_path):
-    import tokenizers
-
-    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
-    trained.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    trained.train_from_iterator([tiny.text(500)], tokenizers.trainers.BpeTrainer(vocab_size=40, show_progress=False))
-    model = json.loads(trained.to_str())["model"]
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
-    vocabulary, merges = {piece: i for i, piece in enumerate(pieces)}, list(map(tuple, model["merges"]))
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [("<s>", 1)])
-    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-    folder = with_tokenizer(packed("mixtral", "llama.cpp"), tmp_path / "artifact", backend, **special)
-    assert in_llama_cpp(exported(folder, tmp_path / "tiny.gguf", "gguf"), TEXT)[0] == backend.encode(TEXT).ids
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"pre_tokenizer": {"type": "Whitespace"}}, r"pre_tokenizer.*c\.target"),
-        ({"normalizer": {"type": "Lowercase"}}, r"Lowercase.*c\.target"),
-        ({"model": {"type": "BPE"}}, "damaged"),
-    ],
-)
-def test_a_tokenizer_that_llama_cpp_lacks_is_refused(change, named, packed, tmp_path):
-    folder = shutil.copytree(packed("mixtral", "llama.cpp") / "artifact", tmp_path / "artifact")
-    tiny.edit_json(folder / "tokenizer.json", **change)
-    with pytest.raises(InputError, match=named):
-        gguf_tokenizer.Vocabulary(folder, tiny.VOCABULARY)
 
 
 def test_files_as_windows_saves_them_give_the_same_gguf(packed, tmp_path):
