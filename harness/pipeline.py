@@ -20,7 +20,6 @@ from harness.compress.design import design, fits
 from harness.compress.job import Job, LongText
 from harness.compress.proxy import Proxy
 from harness.compress.sweep import sweep
-from harness.data import stretches
 from harness.data.texts import Library, LongTexts, Texts
 from harness.errors import FaultError, InputError
 from harness.evolve import cluster, knowledge_file
@@ -127,7 +126,7 @@ def prepare(
     texts, long, seen = library.texts(), None, None
     if planned.profiles_cache or spec.long_windows or spec.retrieval_contexts:
         long = library.long(texts)
-        seen = LongText(stretches.with_own(long.calibration.windows, texts.calibration.generated), long.search.windows)
+        seen = LongText(long.calibration.opening_with(texts.calibration), long.search.windows)
     job = Job(
         workspace=workspace,
         checkpoint=checkpoint,

@@ -26,7 +26,7 @@ from harness.report import Section
 from harness.spec import HUB_TEXT, SELF, Spec
 from harness.workspace import store
 
-_LIBRARIES = ("harness", "jax", "jaxlib", "flax", "numpy", "scipy", "optax", "transformers", "tokenizers")
+_LIBRARIES = ("harness", "jax", "jaxlib", "numpy", "scipy", "optax", "transformers", "tokenizers")
 _PRUNED = "-"
 KNOWLEDGE = "search.knowledge"
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
-from harness.workspace import files
+from harness.workspace import outputs
 
 FOLDER = "tables"
 
@@ -185,8 +185,6 @@ _WRITERS: dict[str, Callable[[Table], str]] = {"md": markdown, "csv": comma_sepa
 
 
 def write(folder: Path, tables: Iterable[Table]) -> None:
-    """As `folder`/tables/NAME.md, .csv and .tex. They take the place of all that `tables/` held."""
-    with files.building(folder / FOLDER) as building:
-        for table in tables:
-            for suffix, text in _WRITERS.items():
-                (building / f"{table.name}.{suffix}").write_text(text(table), encoding="utf-8", newline="")
+    """Writes `folder`/tables/NAME.md, .csv and .tex in place of harness's earlier tables. The user's files stay."""
+    texts = {f"{FOLDER}/{table.name}.{suffix}": text(table) for table in tables for suffix, text in _WRITERS.items()}
+    outputs.write(folder, texts, replacing=[FOLDER])
