@@ -6,23 +6,27 @@ import importlib
 import io
 import os
 import pkgutil
+import re
 import signal
 import sys
 import threading
 from collections.abc import Sequence
 
-from harness import commands, progress
+from harness import commands
 from harness.errors import InputError, explained
 
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")  # A message may quote a stranger's file.
 _interrupted = threading.Event()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(command: str | None = None) -> argparse.ArgumentParser:
+    """Builds the parser. Given a command, it imports only that one, so the others' packages need not be installed."""
+    names = [found.name for found in pkgutil.iter_modules(commands.__path__)]
     parser = argparse.ArgumentParser(prog="harness", description="Fits a language model to your hardware.")
     group = parser.add_subparsers(required=True, metavar="COMMAND")
-    for found in pkgutil.iter_modules(commands.__path__):
-        module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        sub = group.add_parser(found.name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+    for name in [command] if command in names else names:
+        module = importlib.import_module(f"{commands.__name__}.{name}")
+        sub = group.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         sub.set_defaults(action=module.main, without_torch=False)
         module.declare(sub)
     return parser
@@ -55,7 +59,7 @@ def _heed_interrupts() -> None:
 
 
 def _act(argv: Sequence[str] | None) -> None:
-    parser = _parser()
+    parser = _parser(next(iter(sys.argv[1:] if argv is None else argv), None))
     arguments, rest = parser.parse_known_args(argv)
     if rest and "overrides" not in arguments:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
@@ -63,6 +67,11 @@ def _act(argv: Sequence[str] | None) -> None:
     if argv is None and arguments.without_torch:
         _import_transformers_without_torch()
     arguments.action(arguments)
+
+
+def _say(message: str) -> None:
+    """Prints to standard error without `progress`, whose own library may be the one that is missing."""
+    print(_CONTROL_CHARACTERS.sub("", message), file=sys.stderr, flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,10 +88,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (KeyboardInterrupt, Exception) as error:
         if isinstance(error, KeyboardInterrupt) or _interrupted.is_set():
-            progress.say("Interrupted. Finished work is kept: repeat the command to go on.")
+            _say("Interrupted. Finished work is kept: repeat the command to go on.")
             return 130
         if not (known := explained(error)):
             raise
-        progress.say(f"error: {known}")
+        _say(f"error: {known}")
         return 2 if isinstance(known, InputError) else 1
     return 0

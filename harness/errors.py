@@ -2,8 +2,12 @@
 
 import difflib
 import errno
+import importlib.util
+import shlex
 import sqlite3
 from collections.abc import Iterable
+
+from harness import installation
 
 _BAD_PATH = (errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EROFS)
 _KEPT = "Finished work is kept"
@@ -24,12 +28,33 @@ def choices(wrong: str, known: Iterable[str]) -> str:
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from: {', '.join(names)}."
 
 
+def how_to_install(requirements: Iterable[str]) -> str:
+    """Returns the sentence that tells a user how to get some packages."""
+    return (
+        f"To get the requirements that this Python lacks: pip install {shlex.join(requirements)} "
+        "(docs/check.md shows how to carry wheels to a machine with no network)."
+    )
+
+
+def _missing_package(module: str) -> InputError | None:
+    """Explains a failed import. Returns None if the module's package is there, since that is a bug."""
+    package = module.partition(".")[0]
+    if importlib.util.find_spec(package):
+        return None
+    cause = f"This needs the Python package {package}, which is not installed."
+    if missing := installation.missing_packages():
+        return InputError(f"{cause} {how_to_install(missing)}")
+    return InputError(f"{cause} Install it with pip.")
+
+
 def explained(error: Exception) -> InputError | FaultError | None:
     """What to tell the user of an error, or None if it is a bug."""
     code = getattr(error, "errno", None)
     name = getattr(error, "sqlite_errorname", "")
     if isinstance(error, InputError | FaultError):
         return (InputError if isinstance(error, InputError) else FaultError)(str(error))
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return _missing_package(error.name)
     if code in (errno.ENOSPC, errno.EDQUOT) or name == "SQLITE_FULL":
         return FaultError(f"The disk is full ({error}). {_KEPT}: make room, then repeat the command.")
     if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):

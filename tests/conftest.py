@@ -1,6 +1,9 @@
+"""Settings and fixtures for all tests. The kernels' tests run where most packages are missing, so imports are late."""
+
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -8,12 +11,10 @@ import pytest
 import stand_in
 import tiny
 
-from harness.compress.job import Job
-from harness.evaluate import speed
-from harness.models.checkpoint import Checkpoint
 from harness.plan import local
-from harness.workspace import programs, store
+from harness.workspace import programs
 
+KERNEL_TESTS = Path(__file__).parent / "kernels"
 # The first two share no programs. Otherwise both workers would compile the same ones, before either is in the cache.
 SLOW = ["test_run", "test_matmul", "test_triton_compile", "test_faults", "test_large", "test_cases", "test_sweep"]
 SLOW += ["test_experts", "test_claims", "test_replicate", "test_devices", "test_full_size", "test_cluster"]
@@ -57,15 +58,21 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_FLAGS", " ".join(flags))
     if local.threads() == 1:  # XLA has a thread for each device at least, and its sums depend on their number.
         os.environ["PJRT_NPROC"] = "2"
-    local.start_jax()
+    local.start_jax(shared=True)  # Workers and child processes use one card together.
     # Traced programs pile up by the million, and each full collection reads them all.
     gc.set_threshold(100_000, 50, 100)
-    speed.WARMING_TOKENS = speed.TIMED_TOKENS = 2  # Every run times its decoding, and no test judges the figure.
 
 
 def pytest_collection_modifyitems(items):
     """Workers take whole files, in this order. With the slow ones first, they finish together."""
     items.sort(key=lambda item: SLOW.index(item.path.stem) if item.path.stem in SLOW else len(SLOW))
+
+
+def pytest_collection_finish(session):
+    if any(KERNEL_TESTS not in item.path.parents for item in session.items):
+        from harness.evaluate import speed
+
+        speed.WARMING_TOKENS = speed.TIMED_TOKENS = 2  # Every run times its decoding, and no test judges the figure.
 
 
 def pytest_runtest_logreport(report):
@@ -81,7 +88,7 @@ hypothesis.settings.load_profile("seeded")
 def blank_plots(request):
     """Plots are still made, but laying them out takes most of a second for each report. The page's tests do that."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.stem != "test_page":
+        if request.path.stem != "test_page" and KERNEL_TESTS not in request.path.parents:
             patch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
         yield
 
@@ -116,12 +123,18 @@ def server(monkeypatch):
 
 @pytest.fixture
 def workspace(tmp_path):
+    from harness.workspace import store
+
     with store.open_workspace(tmp_path / "workspace") as opened:
         yield opened
 
 
 @pytest.fixture(scope="session")
 def make_job():
+    from harness.compress.job import Job
+    from harness.models.checkpoint import Checkpoint
+    from harness.workspace import store
+
     def make(workspace, folder, calibration=None):
         return Job(
             workspace=workspace,

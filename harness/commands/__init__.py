@@ -1,7 +1,7 @@
 """One module for each command, named after it, and the arguments that they share.
 
-A module's docstring is its help. `declare(parser)` adds its arguments, and `main(arguments)` does its work. Every start
-imports all of them, so each imports its heavy libraries inside `main`.
+A module's docstring is its help. `declare(parser)` adds its arguments, and `main(arguments)` does its work. The list of
+commands imports all of them, so each imports its heavy libraries inside `main`.
 """
 
 import argparse

@@ -8,6 +8,8 @@ import pytest
 from harness_kernels import attention, cached_attention, empty_cache
 from harness_kernels.attend import cpu, reference
 
+from .backends import each, needs_cpu
+
 NO_WINDOW = 2**30
 WHOLE = {
     "cpu": jax.jit(functools.partial(attention, backend="cpu")),
@@ -48,7 +50,7 @@ def feed(version, q, k, v, window, cache, lengths, layer=1):
     return np.concatenate(outputs, 1), cache
 
 
-@pytest.mark.parametrize("version", WHOLE)
+@pytest.mark.parametrize("version", each(WHOLE))
 @pytest.mark.parametrize("shape", [(2, 150, 9, 3, 64), (1, 1, 2, 2, 16), (3, 37, 5, 1, 6), (1, 70, 2, 2, 40)])
 def test_whole_sequences_match_brute_force(version, shape):
     q, k, v = draw(*shape)
@@ -65,21 +67,21 @@ def test_long_sequences_are_looped_over_in_linear_memory():
         np.testing.assert_allclose(compiled(q, k, v, window), brute_force(q, k, v, window), atol=2e-5)
 
 
-@pytest.mark.parametrize("version", WHOLE)
+@pytest.mark.parametrize("version", each(WHOLE))
 def test_huge_scores_do_not_overflow(version):
     q, k, v = draw(1, 70, 2, 2, 40)
     q, k = np.round(q * 1000), np.round(k * 10)  # Integers, so that the scores are exact.
     np.testing.assert_allclose(WHOLE[version](q, k, v, NO_WINDOW), brute_force(q, k, v, NO_WINDOW), atol=2e-5)
 
 
-@pytest.mark.parametrize("version", WHOLE)
+@pytest.mark.parametrize("version", each(WHOLE))
 def test_a_nan_key_spoils_the_queries_that_see_it(version):
     q, k, v = draw(1, 70, 2, 2, 40)
     k[0, 30, 0, 5] = np.nan
     np.testing.assert_array_equal(np.isnan(WHOLE[version](q, k, v, 21)), np.isnan(brute_force(q, k, v, 21)))
 
 
-@pytest.mark.parametrize("version", CACHED)
+@pytest.mark.parametrize("version", each(CACHED))
 @pytest.mark.parametrize(("dtype", "head_dim"), [(jnp.bfloat16, 24), (jnp.float32, 32)])
 def test_prefill_and_decode_match_brute_force(version, dtype, head_dim):
     lengths = (1, 1, 1, 105, 1, 105, 105, 1)
@@ -90,7 +92,7 @@ def test_prefill_and_decode_match_brute_force(version, dtype, head_dim):
         assert not any(np.asarray(array)[[0, 2]].any() for array in cache)
 
 
-@pytest.mark.parametrize("version", CACHED)
+@pytest.mark.parametrize("version", each(CACHED))
 def test_positions_past_the_capacity_are_dropped(version):
     q, k, v = draw(2, 120, 2, 1, 10)
     for window in (NO_WINDOW, 20):
@@ -99,6 +101,7 @@ def test_positions_past_the_capacity_are_dropped(version):
         assert not any(np.asarray(array)[[0, 2]].any() for array in cache)
 
 
+@needs_cpu
 def test_back_ends_write_the_same_cache():
     q, k, v = draw(2, 105, 6, 2, 24)
     k[0, 0, 0, :3] = 1 + 2**-8, 1 + 3 * 2**-8, np.inf  # Two ties.
@@ -107,7 +110,7 @@ def test_back_ends_write_the_same_cache():
         jax.tree.map(np.testing.assert_array_equal, first, other)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("backend", each(["cpu", "xla"]))
 def test_a_donated_cache_is_never_copied(backend):
     q, k, v = draw(1, 1, 2, 2, 16)
 
@@ -153,6 +156,7 @@ def test_bad_arguments_are_refused():
         cached_attention(q, k, v, 4, empty_cache(1, 2, 16, 3, 8), 0, 0)
 
 
+@needs_cpu
 @pytest.mark.parametrize(
     ("batch", "layer", "start", "message"),
     [(2, 0, 0, "does not fit"), (1, 1, 0, "outside"), (1, -1, 0, "outside"), (1, 0, -1, "negative")],

@@ -9,8 +9,10 @@ import pytest
 from harness_kernels import ANY_STATE, WIDTHS, best_path, trellis
 from harness_kernels.encode import cpu
 
+from .backends import PALLAS, each, needs_cpu
+
 ENCODERS = {
-    **{name: jax.jit(functools.partial(best_path, backend=name)) for name in ("cpu", "xla", "interpret")},
+    **{name: jax.jit(functools.partial(best_path, backend=name)) for name in ("cpu", "xla", PALLAS)},
     "avx2": jax.jit(functools.partial(cpu.best_path, lanes=8)),
     "portable": jax.jit(functools.partial(cpu.best_path, lanes=4)),
 }
@@ -50,7 +52,7 @@ def check_path(windows, bits, length):
     assert not windows[length:].any()
 
 
-@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize("name", each(ENCODERS))
 def test_paths_are_the_best_that_obey_their_ends_and_lengths(name):
     for bits in WIDTHS:
         targets, firsts, lasts = problem(bits)
@@ -63,6 +65,7 @@ def test_paths_are_the_best_that_obey_their_ends_and_lengths(name):
             assert error == pytest.approx(least_error(row[:length], bits, first, last), rel=1e-5), bits
 
 
+@needs_cpu
 def test_avx512_finds_the_paths_of_avx2():
     """Without AVX-512 both are the same build."""
     for bits in WIDTHS:
@@ -79,7 +82,7 @@ def test_the_oracle_agrees_with_trying_every_string():
     assert least_error(targets, 2, 5, ANY_STATE) == pytest.approx(errors[strings % 1024 == 5].min())
 
 
-@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize("name", each(ENCODERS))
 def test_targets_that_are_not_finite_spoil_only_their_own_path(name):
     for bits in WIDTHS:
         targets, first, last = problem(bits)
@@ -92,7 +95,7 @@ def test_targets_that_are_not_finite_spoil_only_their_own_path(name):
         np.testing.assert_array_equal(paths[5:], clean[5:])
 
 
-@pytest.mark.parametrize("backend", ["cpu", "interpret"])
+@pytest.mark.parametrize("backend", each(["cpu", PALLAS]))
 def test_an_empty_batch(backend):
     assert best_path(np.zeros((0, N)), 3, LENGTHS[:0], FREE[:0], FREE[:0], backend=backend).shape == (0, N)
 
@@ -115,6 +118,7 @@ def test_bad_arguments_are_refused(changes, message):
         best_path(**GOOD | changes)
 
 
+@needs_cpu
 @pytest.mark.parametrize(
     "changes",
     [{"bits": 9}, {"lengths": LENGTHS + 1}, {"lengths": -LENGTHS}, {"first": FREE + 513}, {"last": FREE + 513}],

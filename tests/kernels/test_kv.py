@@ -13,6 +13,7 @@ from harness_kernels.kv import cpu, fields, samples
 from harness_kernels.kv.format import Extent, empty
 
 from . import kv_oracle
+from .backends import each, needs_cpu
 
 VERSIONS = {
     "xla": jax.jit(functools.partial(packed_attention, backend="xla")),
@@ -66,7 +67,7 @@ def fed(version, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", each(VERSIONS))
 def test_each_query_sees_what_decoding_would_have_packed_by_then(version, name):
     codec, cache, found = fed(version, name)
     np.testing.assert_allclose(
@@ -84,7 +85,7 @@ def test_the_words_stand_for_the_tokens(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("version", ["cpu", "portable"])
+@pytest.mark.parametrize("version", each(["cpu", "portable"]))
 def test_back_ends_write_the_same_cache(version, name):
     """But for the few values that rounding takes across the midpoint of two levels."""
     found, expected = fed(version, name)[1], fed("xla", name)[1]
@@ -92,6 +93,7 @@ def test_back_ends_write_the_same_cache(version, name):
     assert np.count_nonzero(found.words != expected.words) < 0.01 * np.count_nonzero(expected.words)
 
 
+@needs_cpu
 @pytest.mark.parametrize(
     ("format", "rows", "window"),
     [
@@ -111,6 +113,7 @@ def test_the_cpu_adds_up_the_parts_of_a_long_cache(format, rows, window):
     np.testing.assert_allclose(np.concatenate(parts, axis=1), expected, atol=2e-4)
 
 
+@needs_cpu
 def test_the_cpu_updates_a_donated_cache_in_place_and_only_within_its_capacity():
     codec = samples.codec(CacheFormat(), np.array([[3, 3], [3, 3]]), 1, 32)
     x, cache = np.ones((1, 100, 1, 32), np.float32), empty(codec, 1, 64)
@@ -159,6 +162,7 @@ def with_field(codec, kind, value):
     return dataclasses.replace(codec, values=codec.values._replace(fields=places))
 
 
+@needs_cpu
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [

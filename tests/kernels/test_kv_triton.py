@@ -8,14 +8,18 @@ import numpy as np
 import pytest
 
 from harness_kernels import CacheFormat, packed_attention
-from harness_kernels.kv import samples, triton
+from harness_kernels.kv import samples
 from harness_kernels.kv.format import empty
 
 from . import kv_oracle
+from .backends import ON_GPU, PALLAS, skip_module_without_pallas
+
+skip_module_without_pallas()
+
+from harness_kernels.kv import triton  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
-ON_GPU = jax.default_backend() == "gpu"
 TOLERANCE = 1e-2 if ON_GPU else 3e-5  # Of the largest value. A GPU's dots take TF32.
 CAPACITY, NO_WINDOW = 640, 2**30
 
@@ -61,6 +65,6 @@ def test_the_kernel_attends_to_what_the_words_stand_for(name):
 def test_it_is_a_back_end_of_packed_attention():
     codec, rng = samples.codec(CacheFormat(page=16, sinks=2), np.array([[2, 2]]), 1, 16), np.random.default_rng(0)
     q, k, v = (rng.normal(0, 0.5, (1, 40, heads, 16)).astype(np.float32) for heads in (3, 1, 1))
-    attend = jax.jit(functools.partial(packed_attention, backend="triton" if ON_GPU else "interpret"))
+    attend = jax.jit(functools.partial(packed_attention, backend=PALLAS))
     found, cache = attend(q, k, v, NO_WINDOW, codec, empty(codec, 1, 48), 0, 0, 40)
     np.testing.assert_allclose(found, kv_oracle.attention(q, k, v, NO_WINDOW, codec, cache, 0), atol=TOLERANCE)

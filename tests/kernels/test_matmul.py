@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from harness_kernels import WIDTHS, Format, matmul, variants
 from harness_kernels.product import cpu, residuals
 
+from .backends import CPU_BUILDS, PALLAS, case, each, needs_cpu, needs_pallas, runnable
 from .dense_oracle import random_stack
 
 VERSIONS = {
@@ -18,10 +19,9 @@ VERSIONS = {
     "avx2": jax.jit(functools.partial(cpu.matmul, lanes=8)),
     "portable": jax.jit(functools.partial(cpu.matmul, lanes=4)),
     "xla": jax.jit(functools.partial(matmul, backend="xla")),
-    "interpret": jax.jit(functools.partial(matmul, backend="interpret")),
+    PALLAS: jax.jit(functools.partial(matmul, backend=PALLAS)),
 }
-TOLERANCE = {"cpu": 1e-4, "avx2": 1e-4, "portable": 1e-4, "xla": 1e-5, "interpret": 1e-2}
-COMPILED = ("cpu", "avx2", "portable")
+TOLERANCE = {"cpu": 1e-4, "avx2": 1e-4, "portable": 1e-4, "xla": 1e-5, PALLAS: 1e-2}
 GROUPS = (0, 32, 64, 128, 256)
 HEIGHTS = (1, 3, 17)
 KINDS = {
@@ -61,7 +61,7 @@ def check_drawn_case(version, bits, group, m):
     check(version, normal(rng, 3, m, columns), *random_stack(rng, format, rows, columns, 2), [1, 2, 0])
 
 
-@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("version", each(CPU_BUILDS))
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_compiled_kernels_match_the_dense_product(version, bits):
     for group, m in itertools.product(GROUPS, HEIGHTS):
@@ -73,9 +73,10 @@ def test_xla_matches_the_dense_product(bits, group, m):
     check_drawn_case("xla", bits, group, m)
 
 
+@needs_pallas
 @pytest.mark.parametrize(("bits", "group", "m"), [(3, 64, 1), (4, 0, 17)])
-def test_interpreted_triton_matches_the_dense_product(bits, group, m):
-    check_drawn_case("interpret", bits, group, m)
+def test_triton_matches_the_dense_product(bits, group, m):
+    check_drawn_case(PALLAS, bits, group, m)
 
 
 def check_drawn_kind(versions, kind, bits, m, **fields):
@@ -95,14 +96,15 @@ def check_drawn_kind(versions, kind, bits, m, **fields):
         check(version, normal(rng, 3, m, columns), stack, dense, [1, 2, 0])
 
 
+@needs_cpu
 @pytest.mark.parametrize("kind", ["trellis", "table", "sparse"])
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_compiled_kernels_run_every_code(kind, bits):
     for m in (1, HEIGHTS[1 + bits % 2]):
-        check_drawn_kind(COMPILED, kind, bits, m)
+        check_drawn_kind(CPU_BUILDS, kind, bits, m)
 
 
-@pytest.mark.parametrize("version", ["cpu", "xla", "interpret"])
+@pytest.mark.parametrize("version", each(["cpu", "xla", PALLAS]))
 @pytest.mark.parametrize(
     ("kind", "bits", "m", "fields"),
     [
@@ -115,9 +117,10 @@ def test_every_back_end_runs_every_code_and_residual(version, kind, bits, m, fie
     check_drawn_kind([version], kind, bits, m, **fields)
 
 
+@needs_cpu
 @pytest.mark.parametrize(("bits", "m"), [(2, 3), (5, 1), (8, 17)])
 def test_compiled_kernels_run_sparse_tables(bits, m):
-    check_drawn_kind(COMPILED, "sparse table", bits, m)
+    check_drawn_kind(CPU_BUILDS, "sparse table", bits, m)
 
 
 @st.composite
@@ -139,10 +142,11 @@ def formats(draw):
 def test_every_back_end_matches_the_dense_product(format, rows, columns, batch, m):
     rng = np.random.default_rng(0)
     stack, dense = random_stack(rng, format, rows, columns, 2)
-    for version in ("cpu", "xla", "interpret"):
+    for version in runnable(["cpu", "xla", PALLAS]):
         check(version, normal(rng, batch, m, columns), stack, dense, [1, -1, 0][:batch])
 
 
+@needs_cpu
 @pytest.mark.parametrize("lanes", [16, 8, 4])
 @pytest.mark.parametrize(
     ("format", "m"),
@@ -164,6 +168,7 @@ def test_every_variant_gives_the_same_bits(format, m, lanes):
             np.testing.assert_array_equal(cpu.matmul(x, stack, index, lanes=lanes, knobs=knobs), expected)
 
 
+@needs_cpu
 @pytest.mark.parametrize("lanes", [16, 8])
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("sign", [1, -1])
@@ -175,6 +180,7 @@ def test_the_largest_products_of_bytes_do_not_saturate(lanes, bits, sign):
     np.testing.assert_allclose(found[0], x[0] @ dense[0].T, rtol=1e-5)
 
 
+@needs_cpu
 @pytest.mark.parametrize(
     "knobs",
     [{"bytes": 1}, {"tiles": 3}, {"unroll": 17}, {"unroll": 0}, {"panel": 100}, {"panel": 640}, {"block_m": 257}],
@@ -186,7 +192,7 @@ def test_a_variant_that_cannot_run_is_refused(knobs):
 
 
 @pytest.mark.parametrize(
-    ("backend", "knob", "values"), [("cpu", "prefetch", (512, 4096)), ("interpret", "splits", (1, 2))]
+    ("backend", "knob", "values"), [case("cpu", "prefetch", (512, 4096)), case(PALLAS, "splits", (1, 2))]
 )
 def test_one_jitted_function_runs_the_variant_that_is_bound(backend, knob, values):
     stack, _ = random_stack(np.random.default_rng(0), Format(4, 32), 32, 256)
@@ -206,13 +212,14 @@ def test_a_variant_serves_only_its_back_end_and_like_inputs():
     assert (variants.bound(stack, "cpu", 8, 1), variants.bound(stack, "triton", 1, 1)) == ({"bytes": 0}, {})
 
 
+@needs_cpu
 def test_a_long_input_meets_the_outliers_in_parts(monkeypatch):
     monkeypatch.setattr(residuals, "_TERMS_AT_ONCE", 5 * 8)
     rng = np.random.default_rng(0)
     check("cpu", normal(rng, 2, 17, 40), *random_stack(rng, Format(4, outliers=100), 20, 40, 2), [1, 0])
 
 
-@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("version", each(CPU_BUILDS))
 @pytest.mark.parametrize(("m", "rows", "columns"), [(1, 1, 1), (1, 256, 64), (161, 512, 96), (2, 530, 32)])
 def test_trellis_shapes_at_the_edges_of_segments_and_blocks(version, m, rows, columns):
     rng = np.random.default_rng(0)
@@ -220,7 +227,7 @@ def test_trellis_shapes_at_the_edges_of_segments_and_blocks(version, m, rows, co
     check(version, normal(rng, 2, m, columns), stack, dense, [0, 0])
 
 
-@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("version", each(CPU_BUILDS))
 @pytest.mark.parametrize(("m", "rows", "columns"), [(1, 16, 1), (161, 33, 96), (330, 50, 1024), (0, 16, 32)])
 def test_shapes_at_the_edges_of_blocks(version, m, rows, columns):
     rng = np.random.default_rng(0)
@@ -231,8 +238,8 @@ def test_shapes_at_the_edges_of_blocks(version, m, rows, columns):
 @pytest.mark.parametrize(
     ("version", "format"),
     [
-        *((version, Format(4, 32, scaled=True)) for version in (*COMPILED, "xla")),
-        ("cpu", Format(4, code="table", row_hadamard=32, outliers=100, rank=2)),
+        *(case(version, Format(4, 32, scaled=True)) for version in (*CPU_BUILDS, "xla")),
+        case("cpu", Format(4, code="table", row_hadamard=32, outliers=100, rank=2)),
     ],
 )
 def test_an_index_outside_the_stack_gives_zeros(version, format):
@@ -243,7 +250,7 @@ def test_an_index_outside_the_stack_gives_zeros(version, format):
     check(version, x, stack, dense, [-1, 2, 3, 2**31 - 1, -(2**31), 0])
 
 
-@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("version", each(CPU_BUILDS))
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("m", [1, 2])
 def test_the_largest_sums_do_not_overflow(version, symmetric, m):
@@ -251,7 +258,7 @@ def test_the_largest_sums_do_not_overflow(version, symmetric, m):
     check(version, np.ones((1, m, 32768), np.float32), stack, dense, [0])
 
 
-@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("version", each(CPU_BUILDS))
 def test_outliers_and_extreme_magnitudes_keep_their_accuracy(version):
     rng = np.random.default_rng(0)
     stack, dense = random_stack(rng, Format(4), 64, 576)
@@ -262,7 +269,8 @@ def test_outliers_and_extreme_magnitudes_keep_their_accuracy(version):
 
 
 @pytest.mark.parametrize(
-    ("version", "format"), [*((version, Format(4, 64)) for version in (*COMPILED, "xla")), ("cpu", ROTATED_TRELLIS)]
+    ("version", "format"),
+    [*(case(version, Format(4, 64)) for version in (*CPU_BUILDS, "xla")), case("cpu", ROTATED_TRELLIS)],
 )
 @pytest.mark.parametrize("m", [1, 3])
 def test_input_that_is_not_finite_spoils_its_own_row_only(version, format, m):
@@ -274,7 +282,7 @@ def test_input_that_is_not_finite_spoils_its_own_row_only(version, format, m):
     assert np.all(finite == np.isfinite(x).all(-1, keepdims=True))
 
 
-@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("version", each(CPU_BUILDS))
 @pytest.mark.parametrize("format", [Format(3, 64, symmetric=False, hadamard=64), ROTATED_TRELLIS, SPARSE_TABLE])
 def test_a_row_has_the_same_bits_alone_and_among_others(version, format):
     rng = np.random.default_rng(0)
@@ -285,6 +293,7 @@ def test_a_row_has_the_same_bits_alone_and_among_others(version, format):
     np.testing.assert_array_equal(together[0], apart[:, 0])
 
 
+@needs_cpu
 @pytest.mark.parametrize(("lanes", "m"), [(16, 15), (16, 16), (8, 7)])
 @pytest.mark.parametrize("bits", WIDTHS)
 def test_a_few_rows_have_the_bits_that_each_has_alone(bits, lanes, m):
@@ -297,6 +306,7 @@ def test_a_few_rows_have_the_bits_that_each_has_alone(bits, lanes, m):
     np.testing.assert_array_equal(together[0], cpu.matmul(x, stack, np.zeros(m, np.int32), lanes=lanes)[:, 0])
 
 
+@needs_cpu
 @pytest.mark.parametrize("kind", ["grid", *KINDS])
 def test_avx512_gives_the_bits_of_avx2(kind):
     """Without AVX-512 both are the same build."""
@@ -308,7 +318,7 @@ def test_avx512_gives_the_bits_of_avx2(kind):
         np.testing.assert_array_equal(VERSIONS["cpu"](*arguments), VERSIONS["avx2"](*arguments))
 
 
-@pytest.mark.parametrize("version", COMPILED)
+@pytest.mark.parametrize("version", each(CPU_BUILDS))
 @pytest.mark.parametrize("format", [Format(4, 32), ROTATED_TRELLIS])
 def test_a_long_batch_with_entries_left_out(version, format):
     rng = np.random.default_rng(0)
@@ -332,6 +342,7 @@ def check_the_library_refuses(stack, message="do not fit the format"):
         cpu.matmul(np.zeros((1, 1, stack.columns), np.float32), stack, np.zeros(1, np.int32)).block_until_ready()
 
 
+@needs_cpu
 @pytest.mark.parametrize("format", [Format(4, 32, symmetric=False, scaled=True), ROTATED_TRELLIS, SPARSE_TABLE])
 def test_the_library_checks_sizes_itself(format):
     stack, _ = random_stack(np.random.default_rng(0), format, 32, 64)
@@ -339,6 +350,7 @@ def test_the_library_checks_sizes_itself(format):
         check_the_library_refuses(dataclasses.replace(stack, **{field: array[:, :1]}))
 
 
+@needs_cpu
 @pytest.mark.parametrize(
     ("format", "changes", "message"),
     [

@@ -6,7 +6,6 @@ import fuzzing
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,7 +18,9 @@ from harness_kernels.kv.format import PAGES, empty
 from harness_kernels.product import cpu as product
 from harness_kernels.rotate import cpu as rotate
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX is not running on the CPU")
+from .backends import needs_cpu
+
+pytestmark = needs_cpu
 
 LANES = (16, 8, 4)
 RNGS = st.integers(0, 2**32).map(np.random.default_rng)

@@ -1,4 +1,7 @@
-"""What is particular to the Triton kernels, checked in interpret mode: tiles, splits, masks and exactness."""
+"""What is particular to the Triton kernels: tiles, splits, masks and exactness.
+
+They are compiled on a GPU and interpreted elsewhere. Tests that watch memory accesses interpret them everywhere.
+"""
 
 import functools
 
@@ -8,9 +11,14 @@ import numpy as np
 import pytest
 
 from harness_kernels import LARGEST_LEVEL, WIDTHS, Format, Packed
-from harness_kernels.encode import triton as encoder
 from harness_kernels.packing import grid, transform_output
-from harness_kernels.product import triton
+
+from .backends import ON_GPU, skip_module_without_pallas
+
+skip_module_without_pallas()
+
+from harness_kernels.encode import triton as encoder  # noqa: E402
+from harness_kernels.product import triton  # noqa: E402
 
 matmul = jax.jit(triton.matmul, static_argnames="interpret")
 
@@ -40,15 +48,15 @@ def dense(matrix, i):
     return (values / scales).astype(jnp.bfloat16).astype(np.float64) * scales
 
 
-def check_product(matrix, m, index, **changes):
+def check_product(matrix, m, index, interpret=not ON_GPU, **changes):
     # Inputs that bfloat16 holds leave only float32 rounding, so the tolerance can be tight.
     x = np.random.default_rng(1).integers(-128, 128, (len(index), m, matrix.columns)).astype(np.float32)
-    found = jax.jit(functools.partial(triton.matmul, interpret=True, knobs=changes))(x, matrix, np.int32(index))
+    found = jax.jit(functools.partial(triton.matmul, interpret=interpret, knobs=changes))(x, matrix, np.int32(index))
     expected = np.stack([rows @ dense(matrix, i).T for rows, i in zip(x, index, strict=True)])
     if matrix.row_multipliers is not None:
         expected = np.asarray(jax.jit(transform_output)(expected, matrix, np.int32(index)))
     expected = expected[..., : matrix.rows]
-    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6 * np.abs(expected).max())
+    np.testing.assert_allclose(found, expected, rtol=0, atol=(1e-6 if interpret else 1e-5) * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(
@@ -62,7 +70,7 @@ def check_product(matrix, m, index, **changes):
 )
 def test_every_weight_is_exact(format):
     matrix = random_stack(format, 64, 128, count=1)
-    found = matmul(np.eye(128, dtype=np.float32)[None], matrix, np.int32([0]), interpret=True)
+    found = matmul(np.eye(128, dtype=np.float32)[None], matrix, np.int32([0]), interpret=not ON_GPU)
     np.testing.assert_array_equal(found[0].T, dense(matrix, 0))
 
 
@@ -109,7 +117,7 @@ def check_bounds(accesses):
         assert ((indices >= 0) & (indices < shape)).all(), shape
 
 
-@pytest.mark.parametrize(
+each_ragged_shape = pytest.mark.parametrize(
     ("format", "m", "rows", "columns"),
     [
         (Format(5, 128, False), 1, 1, 1),
@@ -120,8 +128,17 @@ def check_bounds(accesses):
         pytest.param(Format(3, 32, code="table", sparse=True), 1, 20, 96, id="half a chunk of kept codes"),
     ],
 )
-def test_ragged_edges_stay_in_bounds(accesses, format, m, rows, columns):
+
+
+@pytest.mark.skipif(not ON_GPU, reason="JAX is not running on a GPU")
+@each_ragged_shape
+def test_ragged_edges_on_a_gpu(format, m, rows, columns):
     check_product(random_stack(format, rows, columns), m, [2, 3], splits=2)
+
+
+@each_ragged_shape
+def test_ragged_edges_stay_in_bounds(accesses, format, m, rows, columns):
+    check_product(random_stack(format, rows, columns), m, [2, 3], interpret=True, splits=2)
     check_bounds(accesses)
 
 
@@ -137,7 +154,7 @@ def test_the_encoder_stays_in_bounds_whatever_it_is_given(accesses, monkeypatch)
 
 
 def test_an_index_outside_the_stack_reads_nothing(accesses):
-    check_product(random_stack(Format(4, 32, False), 20, 64), 3, [-1, 3, 2**31 - 1, -(2**31)], splits=2)
+    check_product(random_stack(Format(4, 32, False), 20, 64), 3, [-1, 3, 2**31 - 1, -(2**31)], interpret=True, splits=2)
     jax.effects_barrier()
     assert {shape for shape, indices in accesses if len(indices)} == {(4, 2, 3, 20)}
 
@@ -145,7 +162,7 @@ def test_an_index_outside_the_stack_reads_nothing(accesses):
 def test_zeros_too_many_to_address_are_picked_beforehand(accesses, monkeypatch):
     monkeypatch.setattr(triton, "_OFFSETS_WRAP", range(2**32))
     matrix = random_stack(Format(2, 32, False), 20, 64, count=5)
-    check_product(matrix, 1, [4, 5, 1])
+    check_product(matrix, 1, [4, 5, 1], interpret=True)
     jax.effects_barrier()
     assert (3, *matrix.zeros.shape[1:]) in {shape for shape, _ in accesses}
 
@@ -153,7 +170,11 @@ def test_zeros_too_many_to_address_are_picked_beforehand(accesses, monkeypatch):
 @pytest.mark.parametrize(("batch", "m"), [(0, 1), (1, 0)])
 def test_empty_inputs(batch, m):
     matrix = random_stack(Format(4), 20, 64)
-    assert matmul(jnp.zeros((batch, m, 64)), matrix, np.zeros(batch, np.int32), interpret=True).shape == (batch, m, 20)
+    assert matmul(jnp.zeros((batch, m, 64)), matrix, np.zeros(batch, np.int32), interpret=not ON_GPU).shape == (
+        batch,
+        m,
+        20,
+    )
 
 
 @pytest.mark.parametrize(("group", "columns", "step"), [(128, 576, 128), (32, 128, 64), (0, 64, 16)])
