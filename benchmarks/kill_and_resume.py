@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.workspace.files import folder_digest
+from harness.models.seal import digest
 
 LIFETIME_SECONDS = (5, 75)
 
@@ -27,7 +27,7 @@ def main(undisturbed: str, *arguments: str) -> int:
                 break
             except subprocess.TimeoutExpired:
                 kills += 1
-        same = folder_digest(Path(folder, "run", "artifact")) == folder_digest(Path(undisturbed, "artifact"))
+        same = digest(Path(folder, "run", "artifact")) == digest(Path(undisturbed, "artifact"))
     print(f"After {kills} kills, the artifact is {'the same, byte for byte' if same else 'DIFFERENT'}.")
     return 0 if same else 1
 

@@ -10,7 +10,7 @@ import pydantic
 import harness_kernels as kernels
 from harness import progress
 from harness.errors import InputError
-from harness.models import source, variants
+from harness.models import artifact, seal, source, variants
 from harness.models.decoder import Decoder
 from harness.models.variants import Problem
 from harness.plan import local
@@ -63,7 +63,7 @@ def bound(decoder: Decoder, entries: Iterable[Any]) -> Decoder:
 
 
 def reported(run: Path) -> list[Section]:
-    """The entries in a run's report, if it has one and was timed on a device like this."""
+    """The entries in a run's report, if that describes the run's artifact and was timed on a device like this."""
     report = run / REPORT
     try:
         speed = _Speed.model_validate(source.read_json(report).get("speed") or {} if report.is_file() else {})
@@ -74,4 +74,10 @@ def reported(run: Path) -> list[Section]:
             kernels.variants.mark(backend, Choice.model_validate(entry).winner)
     except (ValueError, TypeError):
         raise InputError(f"{report} has damaged kernel variants. Run its spec again, or name its artifact.") from None
-    return speed.variants
+    return speed.variants if speed.variants and _describes_artifact(run) else []
+
+
+def _describes_artifact(run: Path) -> bool:
+    """An edit of the context leaves the products as they were, so it does not count here."""
+    digest = seal.check(artifact.find(run)).digest
+    return digest is not None and digest == seal.reported_digest(run / REPORT)

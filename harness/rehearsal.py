@@ -34,7 +34,7 @@ from harness.plan.work import Work
 from harness.planning import Plan
 from harness.quantities import format_size
 from harness.report import Section
-from harness.workspace import store
+from harness.workspace import files, store
 
 TOLERANCE = 0.03  # The 16-bit cache and the kernels' rounding of their inputs give a few tenths of a percent.
 _PROMPT_TOKENS = 32
@@ -48,7 +48,7 @@ def devices() -> Section:
 
 def rehearse(planned: Plan, scratch: Path) -> Section:
     """With as much text as the spec asks for. `scratch` is a folder to work in, and is removed."""
-    shutil.rmtree(scratch, ignore_errors=True)  # What a kill has left would not be timed.
+    _clear(scratch)  # What a kill has left would not be timed.
     (scratch / "model").mkdir(parents=True)
     try:
         progress.say("Rehearsing on one random layer of the model's size")
@@ -56,8 +56,14 @@ def rehearse(planned: Plan, scratch: Path) -> Section:
         with store.open_workspace(scratch / "workspace") as workspace:
             return _stages(planned, _job(planned, workspace, scratch / "model"))
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        _clear(scratch)
         jax.clear_caches()
+
+
+def _clear(scratch: Path) -> None:
+    for part in store.rehearsal_parts(scratch):
+        shutil.rmtree(part, ignore_errors=True)
+        files.remove_empty_parents(part, scratch.parent)
 
 
 def _job(planned: Plan, workspace: store.Workspace, folder: Path) -> Job:

@@ -16,6 +16,7 @@ import tiny
 
 from harness import cli, errors, pipeline
 from harness.compress import quantize
+from harness.models import seal
 from harness.workspace import arrays, files, store
 
 SEARCH = ["--config.search.evaluations=1", "--config.search.start=gptq", "--config.search.proposers=random"]
@@ -33,7 +34,7 @@ def command(spec_path):
 def outcome(folder):
     report = json.loads((folder / "run" / "report.json").read_text())
     recipes = [candidate.get("recipe") for candidate in report["search"]["candidates"]]
-    return files.folder_digest(folder / "run" / "artifact"), report["quality"], report["baselines"], recipes
+    return seal.digest(folder / "run" / "artifact"), report["quality"], report["baselines"], recipes
 
 
 @pytest.fixture(scope="module")
@@ -165,11 +166,23 @@ def test_cleaning_frees_the_caches_and_keeps_the_results(undisturbed, copy, comm
 def test_cleaning_does_not_count_what_an_artifact_holds_on_to(workspace, tmp_path, capsys):
     with store.open_workspace(root := tmp_path / "mine") as mine:
         mine.put("block/a", {"words": np.zeros(2**20, np.uint8), "other": np.zeros(2**21, np.uint8)})
-        arrays.link(mine.path("block/a"), tmp_path / "artifact", ["words"])
+        (tmp_path / "chunk").hardlink_to(mine.path("block/a") / "words" / "c.0")
     assert cli.main(["clean", "--workspace", str(root)]) == 0
     freed, held = capsys.readouterr().out.splitlines()
     assert "2.0 MiB" in freed and "1.0 MiB" in held
-    assert not arrays.read(tmp_path / "artifact")["words"].any()
+    assert (tmp_path / "chunk").stat().st_size > 2**20
+
+
+def test_cleaning_leaves_the_users_files_in_a_workspace(tmp_path):
+    with store.open_workspace(tmp_path) as workspace:
+        workspace.put(key := store.key("block", 1), {"a": np.zeros(9)})
+    names = ("entries/block/notes/a.txt", "entries/block/.git/HEAD", "rehearsal/talk.md", "unfinished/ideas.md")
+    for path in (tmp_path / name for name in names):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    assert cli.main(["clean", "--unfinished", "--workspace", str(tmp_path)]) == 0
+    assert not (tmp_path / "entries" / key).exists()
+    assert [(tmp_path / name).read_text() for name in names] == ["mine"] * len(names)
 
 
 def test_an_unfinished_runs_work_outlives_other_runs_and_cleaning(tmp_path):

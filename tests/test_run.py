@@ -17,9 +17,8 @@ import tiny
 import harness_kernels as kernels
 from harness import cli
 from harness.compress import quantize
-from harness.models import stream
+from harness.models import seal, stream
 from harness.report import page
-from harness.workspace import files
 
 SEARCH = ["--config.search.evaluations=6", "--config.search.start=gptq", "--config.evaluation.baselines=rtn"]
 
@@ -151,9 +150,9 @@ def test_damage_is_refused_on_loading_and_mended_by_a_run(finished, copy, spec_p
     ]:
         chunk.write_bytes(chunk.read_bytes()[::-1])
     assert cli.main(["generate", str(copy / "run"), "--prompt", "the"]) == 2
-    assert "blocks/1 is damaged" in capsys.readouterr().err
+    assert "blocks/1/up.words" in capsys.readouterr().err
     run(spec_path, copy, *SEARCH)
-    assert files.folder_digest(copy / "run" / "artifact") == finished[1]["size"]["artifact_sha256"]
+    assert seal.digest(copy / "run" / "artifact") == finished[1]["size"]["artifact_sha256"]
 
 
 def test_generate_gives_the_greedy_text_of_the_export(copy, capsys):
@@ -247,35 +246,3 @@ def test_a_budget_in_bytes_also_compresses_the_tables(copy, spec_path, llama, tm
     chunks = (copy / "run" / "artifact").rglob("c.*")
     assert sum(path.stat().st_size - 4 for path in chunks) <= plan["parts_bytes"]["weights"] / 2 + 1
     check_against_transformers(llama, copy, report, spec_path)
-
-
-def test_an_artifact_of_format_2_still_opens(tmp_path, spec_path, moe, capsys):
-    """It has one format for all of a layer's experts, and no shards."""
-    run(spec_path, tmp_path, f"--config.model.source={moe}", "--config.search.start=rtn")
-    command = ["generate", str(tmp_path / "run"), "--prompt", "it was", "--max-tokens", "6"]
-    capsys.readouterr()
-    cli.main(command)
-    expected, path = capsys.readouterr().out, tmp_path / "run" / "artifact" / "manifest.json"
-    manifest = json.loads(path.read_text())
-    assert all("bits" in format for block in manifest["formats"]["blocks"] for format in block.values())
-    del manifest["shards"]
-    path.write_text(json.dumps(manifest | {"format_version": 2}))
-    assert cli.main(command) == 0
-    assert capsys.readouterr().out == expected
-
-
-def test_an_artifact_of_format_1_still_opens(copy, spec_path, capsys):
-    run(spec_path, copy, "--config.search.start=gptq")
-    command = ["generate", str(copy / "run"), "--prompt", "it was", "--max-tokens", "6"]
-    capsys.readouterr()
-    cli.main(command)
-    expected, path = capsys.readouterr().out, copy / "run" / "artifact" / "manifest.json"
-
-    def older(format):
-        return {key: format[key] for key in ("bits", "group", "symmetric", "hadamard", "scaled")}
-
-    formats = json.loads(path.read_text())["formats"]
-    blocks = [{name: older(format) for name, format in block.items()} for block in formats["blocks"]]
-    tiny.edit_json(path, format_version=1, formats={"blocks": blocks, "tables": older(formats["tables"])})
-    assert cli.main(command) == 0
-    assert capsys.readouterr().out == expected

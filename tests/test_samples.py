@@ -48,7 +48,7 @@ def pragma(folder, statement):
 def test_the_latest_sample_has_the_current_formats(tmp_path):
     latest = unpacked(ARCHIVES[-1], tmp_path)
     assert {name: json.loads((latest / name).read_text())["format_version"] for name in CURRENT} == CURRENT
-    assert pragma(latest, "user_version") == (len(schema.MIGRATIONS),)
+    assert pragma(latest, "user_version") == (schema.FORMAT_VERSION,)
 
 
 @pytest.mark.parametrize("name", ["dense", "mixture"])

@@ -1,14 +1,12 @@
 """The task board and its leases."""
 
 import concurrent.futures
-import contextlib
-import sqlite3
 import threading
 import time
 
 import pytest
 
-from harness.workspace import schema, store, tasks
+from harness.workspace import tasks
 from harness.workspace.tasks import Board
 
 
@@ -74,10 +72,3 @@ def test_workers_side_by_side_do_each_task_once(workspace, clock):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert sorted(n for done in pool.map(work, "abcd") for n in done) == list(range(60))
-
-
-def test_a_workspace_of_version_1_gets_a_board_and_keeps_its_rows(tmp_path):
-    with contextlib.closing(sqlite3.connect(tmp_path / "workspace.sqlite")) as old:
-        old.executescript(f"{schema.MIGRATIONS[0]} INSERT INTO facts VALUES ('k', '7'); PRAGMA user_version = 1;")
-    with store.open_workspace(tmp_path) as opened:
-        assert (opened.recall("k"), tasks.projects(opened)) == (7, [])

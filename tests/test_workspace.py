@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from harness.errors import InputError
-from harness.workspace import arrays, files, store
+from harness.workspace import arrays, store
 from harness.workspace.scan import scan
 
 VALUES = {
@@ -82,31 +82,21 @@ def test_trimming_drops_old_entries_and_keeps_facts(tmp_path):
         assert (workspace.has(old), workspace.has(new), workspace.fact(fact, never)) == (False, True, [1.5])
 
 
-def test_other_folders_and_newer_formats_are_refused(tmp_path):
+@pytest.mark.parametrize("version", [1, 99])
+def test_other_folders_and_formats_are_refused(tmp_path, version):
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(InputError, match="not a workspace"), store.open_workspace(tmp_path):
         pass
     database = sqlite3.connect(tmp_path / "workspace.sqlite")
-    database.execute("PRAGMA user_version = 99")
+    database.execute(f"PRAGMA user_version = {version}")
     database.close()
-    with pytest.raises(InputError, match="format version 99"), store.open_workspace(tmp_path):
+    with pytest.raises(InputError, match=f"format version {version},"), store.open_workspace(tmp_path):
         pass
 
 
-@pytest.mark.parametrize("one_disk", [True, False])
-def test_linked_arrays_are_those_that_would_be_written(tmp_path, monkeypatch, one_disk):
-    def refuse(*_):
-        raise OSError("another disk")
-
-    if not one_disk:
-        monkeypatch.setattr("os.link", refuse)
-    kept = {"q.words": np.arange(6).reshape(2, 3)}
-    arrays.write(tmp_path / "entry", kept | {"notes": np.ones(2)})
-    arrays.write(tmp_path / "written", kept)
-    arrays.link(tmp_path / "entry", tmp_path / "linked", kept)
-    assert files.folder_digest(tmp_path / "linked") == files.folder_digest(tmp_path / "written")
-    assert {path.stat().st_nlink for path in (tmp_path / "linked").rglob("c.*")} == {1 + one_disk}
-    assert list(arrays.read(tmp_path / "entry", ("notes", "absent"))) == ["notes"]
+def test_some_of_a_folders_arrays_can_be_read(tmp_path):
+    arrays.write(tmp_path, VALUES)
+    assert list(arrays.read(tmp_path, ("counts", "absent"))) == ["counts"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The limit is Linux's.")

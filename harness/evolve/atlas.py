@@ -1,10 +1,11 @@
 """The whole knowledge graph, published and learned, for looking into. docs/graph.md has its nodes and edges.
 
-The workspace's tables are read as plain JSON: older kinds of node still open, and JAX is not imported.
+The workspace's tables are read as plain JSON, so that JAX is not imported.
 """
 
 import collections
 import functools
+import hashlib
 import json
 import sqlite3
 import statistics
@@ -14,9 +15,10 @@ from typing import Any
 
 import networkx as nx
 
+from harness import progress
 from harness.errors import InputError
 from harness.evolve.knowledge import MOST_SURPRISE, RELATIONS, UNSAFE, Knowledge, Node
-from harness.workspace import files
+from harness.workspace import files, outputs
 
 Data = Mapping[str, Any]
 
@@ -101,4 +103,24 @@ def export(graph: nx.MultiDiGraph, path: Path) -> None:
     plain.add_nodes_from((escaped(node), dict(scalars(data))) for node, data in graph.nodes.items())
     for i, (source, target, relation, data) in enumerate(graph.edges(keys=True, data=True)):
         plain.add_edge(escaped(source), escaped(target), f"e{i}", relation=relation, **dict(scalars(data)))
-    files.write_text(path, "\n".join(['<?xml version="1.0" encoding="UTF-8"?>', *nx.generate_graphml(plain), ""]))
+    text = "\n".join(['<?xml version="1.0" encoding="UTF-8"?>', *nx.generate_graphml(plain), ""]).encode()
+    _make_way(path)
+    files.write_bytes(path, _signed(text))
+
+
+def _signed(text: bytes) -> bytes:
+    """Adds a last line with the text's hash, by which a later export knows that nobody has edited the file."""
+    return text + f"<!-- Written by harness. SHA-256: {hashlib.sha256(text).hexdigest()} -->\n".encode()
+
+
+def _make_way(path: Path) -> None:
+    """Refuses to replace a file of another kind, and keeps a graph that is not an unedited export."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with path.open("rb") as file:
+        if b"<graphml" not in file.read(4096):
+            raise InputError(f"{path} already exists, and is not GraphML. Name a new file in --graphml.")
+    found = path.read_bytes()
+    if found != _signed(found.rpartition(b"<!--")[0]):
+        kept = outputs.move_to_free_name(path, path.with_stem(f"{path.stem}.earlier"))
+        progress.say(f"{path} may hold changes of yours, so it is kept as {kept}.")

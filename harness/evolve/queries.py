@@ -145,7 +145,7 @@ def _overview(graph: Graph) -> Answer:
     counts, searches = collections.Counter(data["kind"] for data in graph.nodes.values()), []
     for node in _of_kind(graph, "search"):
         data, latest = graph.nodes[node], " (the latest)" * (node == _latest(graph))
-        where = _context(data["context"]) if "context" in data else "from an older harness"
+        where = _context(data["context"])
         searches.append((data["name"], f"{len(_sources(graph, node, 'in'))} candidates", where + latest))
     named = [[graph.nodes[node].get(key, "") for key in ("name", "op", "formula")] for node in _named(graph)]
     return [
@@ -208,9 +208,7 @@ def _ancestry(graph: Graph, candidates: Sequence[str]) -> Answer:
         ]
         head = ("part", "fault", "predicted", "measured", "edit")
         lines += _table([head, *rows] if rows else [[change] for change in data.get("changes", ())])
-    edits = (
-        edit for node in ancestors for relation in ("tried", "applies") for edit in _targets(graph, node, relation)
-    )
+    edits = (edit for node in ancestors for edit in _targets(graph, node, "tried"))
     return lines, graph.subgraph([*ancestors, *edits])
 
 
@@ -219,7 +217,7 @@ def _fixes(graph: Graph, name: str) -> Answer:
     fixers = collections.defaultdict(list)
     for node in _sources(graph, fault, "fixes"):
         fixers[graph.nodes[node]["kind"]].append(node)
-    operators = [(name_of(node), graph.nodes[node].get("text", "")) for node in fixers["operator"] + fixers["knob"]]
+    operators = [(name_of(node), graph.nodes[node].get("text", "")) for node in fixers["operator"]]
     uses = {method: _targets(graph, method, "uses") for method in fixers["method"]}
     methods = [(name_of(method), ", ".join(map(name_of, its))) for method, its in uses.items()]
     tried, rows = {name_of(edit): graph.edges[edit, fault, "fixes"] for edit in fixers["edit"]}, []

@@ -1,9 +1,9 @@
 """The artifact: a packed model with all that inference needs. WORKSPACE.md describes the layout."""
 
 import dataclasses
+import functools
 import json
-import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,18 @@ import numpy as np
 import harness_kernels as kernels
 from harness import progress
 from harness.errors import InputError
-from harness.models import architecture, binding, codecs, inventory, manifest, mixed, source
+from harness.models import architecture, artifact_files, binding, codecs, inventory, manifest, mixed, seal, source
 from harness.models.architecture import Architecture
 from harness.models.decoder import Decoder, Ends
 from harness.models.layer import Layer
 from harness.models.linear import Dense, Quantized
 from harness.models.manifest import FORMAT_VERSION, MANIFEST
 from harness.models.mixed import ExpertFormats, Mixed
-from harness.workspace import arrays, files
+from harness.workspace import arrays, files, inputs
 from harness.workspace.arrays import Arrays
+
+# What an edit of `config.json` may change in the architecture: the context, and the type that it declares.
+_EDITABLE = ("rope", "windows", "original_itemsize")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,22 +115,13 @@ class PackedModel:
         """Binds the weights to the kernels. They stay packed."""
         return binding.decoder(self.bound_ends(), self.formats.blocks, self.block).with_codec(self.codec)
 
-    def save(
-        self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any], stored: Sequence[Path] = ()
-    ) -> None:
-        """Writes the artifact into an empty folder. Nothing in it depends on the time or the place.
-
-        `stored` are the folders that the blocks are read from, if any. Their files are then linked, not written again.
-        """
+    def save(self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any]) -> seal.Seal:
+        """Writes the artifact into an empty folder, and returns its seal. Nothing depends on the time or the place."""
         for path in support_files:
-            shutil.copyfile(path, folder / path.name)
+            artifact_files.copy_support(path, folder)
         arrays.write(folder / "ends", self._ends())
         for layer in range(self.arch.layers):
-            path, block = folder / "blocks" / str(layer), self._block(layer)  # Reading it checks it.
-            if stored:
-                arrays.link(stored[layer], path, block)
-            else:
-                arrays.write(path, block)
+            arrays.write(folder / "blocks" / str(layer), self._block(layer))
         blocks = [{name: manifest.described(its) for name, its in block.items()} for block in self.formats.blocks]
         formats = {"blocks": blocks, "tables": self.formats.tables and dataclasses.asdict(self.formats.tables)}
         if self.codec:
@@ -135,6 +129,8 @@ class PackedModel:
             formats["cache"] = dataclasses.asdict(self.codec.format)
         written = {"format_version": FORMAT_VERSION, **about, "formats": formats, "shards": self.arch.shards}
         (folder / MANIFEST).write_text(json.dumps(written, sort_keys=True))
+        seal.write(folder, its_seal := seal.of_files(folder))
+        return its_seal
 
 
 def find(run: Path) -> Path:
@@ -145,10 +141,37 @@ def find(run: Path) -> Path:
     raise InputError(f"{run} holds no artifact. Name the folder of a finished, measured `harness run`.")
 
 
-def load(folder: Path) -> PackedModel:
-    """Sizes are checked against the files now, and each array when it is read."""
-    said = manifest.read(folder)
-    arch, tables, cache = _architecture(folder, said), said.formats.tables, said.formats.cache
+def check(folder: Path) -> seal.Checked:
+    """Raises `InputError` unless the artifact is as it was written, but for its context and generation settings."""
+    shards = manifest.read(folder).shards
+    checked = seal.check(folder)
+    if source.CONFIG in checked.edited:
+        edited = _architecture(folder, source.read_json(folder / source.CONFIG), shards)
+        written = _architecture(folder, checked.config, shards) if checked.config else edited
+        for field in dataclasses.fields(Architecture):
+            if field.name not in _EDITABLE and getattr(edited, field.name) != getattr(written, field.name):
+                raise InputError(
+                    f"{folder / source.CONFIG} has been edited to describe another model (its {field.name} was "
+                    f"{getattr(written, field.name)}). Only the context may be changed: undo the edit, or run the "
+                    "spec again."
+                )
+    return checked
+
+
+def load(folder: Path, *, as_shipped: bool = False) -> PackedModel:
+    """Opens an artifact, after checking it against its seal. Each array's values are checked when they are read.
+
+    Args:
+        folder: the artifact's.
+        as_shipped: whether to ignore the user's edit of `config.json`, as a measurement must.
+    """
+    marker = inputs.InputFile(folder / (seal.SEAL if (folder / seal.SEAL).is_file() else MANIFEST))
+    said, checked = manifest.read(folder), check(folder)
+    marker.digest()
+    config = checked.config if as_shipped and checked.config else source.read_json(folder / source.CONFIG)
+    for name in () if as_shipped else checked.edited:
+        progress.say(f"{folder / name} has been edited, so this may not be the model that was measured.")
+    arch, tables, cache = _architecture(folder, config, said.shards), said.formats.tables, said.formats.cache
     inventory.of_block(folder / "blocks" / "0", arch, {})  # The router bounds the experts, before they are listed.
     try:
         formats = Formats(said.blocks(arch), tables)
@@ -159,16 +182,16 @@ def load(folder: Path) -> PackedModel:
     if not cache and (folder / "cache").exists():
         raise arrays.DamagedError(f"{folder / MANIFEST} gives no format for the cache that lies beside it")
     codec = codecs.read(folder / "cache", arch, cache) if cache else None
-    return PackedModel(arch, formats, lambda layer: blocks[layer].read(), ends.read, codec)
+
+    def read(part: inventory.Inventory) -> Arrays:
+        with marker.reading():  # A run may put another artifact here meanwhile.
+            return part.read()
+
+    return PackedModel(arch, formats, lambda layer: read(blocks[layer]), functools.partial(read, ends), codec)
 
 
-def _architecture(folder: Path, said: manifest.Manifest) -> Architecture:
-    config = source.read_json(path := folder / source.CONFIG)
+def _architecture(folder: Path, config: Mapping[str, Any], shards: int) -> Architecture:
     try:
-        arch = architecture.from_config(config, said.shards)
+        return architecture.from_config(config, shards)
     except InputError as error:
         raise InputError(f"The artifact {folder} cannot be loaded. {error}") from None
-    # A longer context is a fair edit. Nothing else can tell a wrong one that leaves the arrays' shapes as they are.
-    if (original := said.original_sha256.get(source.CONFIG)) and original != files.file_digest(path):
-        progress.say(f"{path} has been edited, so this may not be the model that was measured.")
-    return arch

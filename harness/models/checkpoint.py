@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import safetensors
 
 from harness import progress
 from harness.errors import InputError
-from harness.models import architecture, source, tensors
+from harness.models import architecture, artifact_files, source, tensors
 from harness.models.architecture import MLP
 from harness.models.decoder import Decoder, Ends
 from harness.models.families import FAMILIES
@@ -22,27 +23,37 @@ from harness.models.linear import Dense
 from harness.models.tokenizer import Tokenizer
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
+from harness.workspace.inputs import ChangedError, InputFile
 
 _TYPES = {"BF16": np.dtype(jnp.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 _UNUSED = "rotary_emb.inv_freq"  # Older checkpoints store it.
 
 
 class Checkpoint:
-    """Opening one checks every tensor's name, shape and type against the config, from the headers alone."""
+    """Opening one checks every tensor's name, shape and type against the config, from the headers alone.
+
+    It stands for the files as they were when it was opened. Reading one that has changed since raises `ChangedError`.
+    """
 
     def __init__(self, folder: Path, shards: int = 1) -> None:
         self.folder = folder
         self.bytes_read = 0
-        self.arch = architecture.from_config(source.config_in(folder), shards)
-        self._shard_of: dict[str, Path] = {}
+        names = {*source.SUPPORT_FILES, *source.support_files(folder)}
+        self._support = {name: InputFile(folder / name) for name in sorted(names)}  # One may also appear later.
+        self.support_files = list(artifact_files.support(folder).values())  # The config and the tokenizer.
+        with self._support[source.CONFIG].reading():
+            self.config = source.config_in(folder)
+        self.arch = architecture.from_config(self.config, shards)
+        self._shards = [InputFile(path) for path in source.checked_shards(folder)]
+        self._shard_of: dict[str, InputFile] = {}
         self._offsets: dict[str, int] = {}
         headers: dict[str, tuple[tuple[int, ...], str]] = {}
-        for shard in source.checked_shards(folder):
-            with _open(shard) as file:
+        for shard in self._shards:
+            with shard.reading(), _open(shard.path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     self._shard_of[name] = shard
                     headers[name] = (tuple(file.get_slice(name).get_shape()), file.get_slice(name).get_dtype())
-            self._offsets |= _offsets(shard)
+                self._offsets |= _offsets(shard.path)
         self._headers = headers
         layouts = FAMILIES[self.arch.family].layouts
         self._layout = next((x for x in layouts if tensors.block(self.arch, x, 0).keys() <= headers.keys()), layouts[0])
@@ -72,50 +83,52 @@ class Checkpoint:
                 raise InputError(f"{self.folder} has a tensor {name} that its config does not account for.")
         return sum(int(np.prod(tensor.shape)) * _TYPES[headers[name][1]].itemsize for name, tensor in expected.items())
 
-    @property
-    def support_files(self) -> list[Path]:
-        """The config and the tokenizer. `tokenizer.json` makes the older vocabulary files redundant."""
-        redundant = ("vocab.json", "merges.txt") if (self.folder / "tokenizer.json").exists() else ()
-        paths = (self.folder / name for name in source.SUPPORT_FILES if name not in redundant)
-        return [path for path in paths if path.exists()]
+    def check_config(self, expected: Mapping[str, Any]) -> None:
+        """Raises `ChangedError` unless the config is the one that was read before, for the plan."""
+        if architecture.from_config(expected, self.arch.shards) != self.arch:
+            raise ChangedError(self.folder / source.CONFIG)
 
     def digests(self, workspace: store.Workspace) -> dict[str, str]:
-        """The SHA-256 of each file, by name."""
-        paths = progress.track(self.support_files + source.shards(self.folder), "Hashing the checkpoint")
-        return {path.name: workspace.file_digest(path) for path in paths}
+        """Returns the SHA-256 of each file, by name. From now on, a run stops if one of them changes."""
+        named = {name: self._support[name] for name in map(artifact_files.support_name, self.support_files)}
+        named |= {shard.path.name: shard for shard in self._shards}
+        found = {name: workspace.hashed(named[name]) for name in progress.track(list(named), "Hashing the checkpoint")}
+        workspace.watch([*self._support.values(), *self._shards])
+        return found
 
     def check_values(self, workspace: store.Workspace) -> None:
         """Finds a NaN now, and not on reaching its layer. Each shard is read while hashing has it in the file cache."""
-        for shard in progress.track(sorted(set(self._shard_of.values())), "Checking the weights"):
-            if not workspace.recall(key := store.key("finite", 1, workspace.file_digest(shard))):
-                for name in (name for name, its in self._shard_of.items() if its == shard):
+        for shard in progress.track(self._shards, "Checking the weights"):
+            if not workspace.recall(key := store.key("finite", 1, workspace.hashed(shard))):
+                for name in (name for name, its in self._shard_of.items() if its is shard):
                     if not name.endswith(_UNUSED):
                         self._checked(name)
                 workspace.remember({key: True})
 
-    def _mapped(self, name: str) -> np.ndarray:
-        """It takes none of this process's memory once it is let go, and the system's file cache makes that cheap."""
-        shape, dtype = self._headers[name]
-        return np.asarray(np.memmap(self._shard_of[name], _TYPES[dtype], "r", self._offsets[name], shape))
-
     def _read(self, name: str) -> np.ndarray:
-        return self._checked(name).copy()
+        """Copies a tensor out of its file. A mapping would show later writes, and crash if the file were cut short."""
+        (shape, dtype), shard = self._headers[name], self._shard_of[name]
+        with shard.reading():
+            data = np.fromfile(
+                shard.path, np.uint8, math.prod(shape) * _TYPES[dtype].itemsize, offset=self._offsets[name]
+            )
+        return data.view(_TYPES[dtype]).reshape(shape)
 
     def _checked(self, name: str) -> np.ndarray:
-        value = self._mapped(name)
+        value = self._read(name)
         self.bytes_read += value.nbytes
         if not _is_finite(value):
-            raise InputError(f"The tensor {name} in {self._shard_of[name]} holds NaN or infinity. Fetch it again.")
+            raise InputError(f"The tensor {name} in {self._shard_of[name].path} holds NaN or infinity. Fetch it again.")
         return value
 
     def block_arrays(self, layer: int) -> Arrays:
         """A layer's weights in their stored type, by our names."""
-        return tensors.gather(tensors.block(self.arch, self._layout, layer), self._read)
+        return tensors.gather(tensors.block(self.arch, self._layout, layer), self._checked)
 
     def ends_arrays(self) -> Arrays:
-        weights = tensors.gather(tensors.ends(self.arch), self._read)
+        weights = tensors.gather(tensors.ends(self.arch), self._checked)
         has_spare_head = self.arch.tied and "lm_head.weight" in self._shard_of
-        if has_spare_head and not np.array_equal(self._read("lm_head.weight"), weights["embedding"][0]):
+        if has_spare_head and not np.array_equal(self._checked("lm_head.weight"), weights["embedding"][0]):
             raise InputError(f"{self.folder} has a head of its own. Set tie_word_embeddings to false in its config.")
         return weights
 
@@ -126,13 +139,13 @@ class Checkpoint:
             if self.arch.experts and tensor.holds[0] in MLP and tensor.expert is not None:
                 self._checked(name)
                 experts.setdefault(held.pop(name).holds[0], []).append(name)
-        weights = tensors.gather(held, self._read)
+        weights = tensors.gather(held, self._checked)
         readers: dict[str, Reader] = {name: weights[name].__getitem__ for name in self.arch.matrices if name in weights}
         readers |= {matrix: functools.partial(self._expert, names) for matrix, names in experts.items()}
         return Layer(self.arch, number, readers, weights)
 
     def _expert(self, names: list[str], number: int) -> np.ndarray:
-        return self._mapped(names[number])
+        return self._read(names[number])
 
     def ends(self) -> Ends:
         weights = jax.device_put(self.ends_arrays())

@@ -15,8 +15,6 @@ from harness.models.mixed import ExpertFormats
 from harness.workspace.arrays import DamagedError
 from harness_kernels import CacheFormat, Format
 
-# Earlier versions read the same way: 3 has no packed cache, 2 has one format for all of a layer's experts, and 1 has
-# only integer grids.
 FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 
@@ -68,7 +66,7 @@ class Manifest(_Part):
     model_config = pydantic.ConfigDict(extra="ignore")
 
     formats: _Formats
-    shards: Annotated[int, Field(ge=1, le=1024)] = 1
+    shards: Annotated[int, Field(ge=1, le=1024)]
     recipe: dict[str, Any] = {}
     original_sha256: dict[str, str] = {}
 
@@ -98,10 +96,10 @@ def read(folder: Path) -> Manifest:
     document = source.read_json(path)
     if type(version := document.get("format_version")) is not int or version < 1:
         raise DamagedError(f"{path} has no format_version, so harness did not write it")
-    if version > FORMAT_VERSION:
+    if version != FORMAT_VERSION:
+        fix = "Upgrade harness" if version > FORMAT_VERSION else "Run its spec again"
         raise InputError(
-            f"The artifact {folder} has format version {version}, and this harness reads up to {FORMAT_VERSION}. "
-            "Upgrade harness."
+            f"The artifact {folder} has format version {version}, and this harness reads {FORMAT_VERSION}. {fix}."
         )
     try:
         # Only from JSON does a strict model fill dataclasses.
@@ -109,6 +107,6 @@ def read(folder: Path) -> Manifest:
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise DamagedError(f"{path} is damaged ({'.'.join(map(str, problem['loc']))}: {problem['msg']})") from None
-    if version > 1 and said.formats.model_dump(serialize_as_any=True) != {"cache": None} | document["formats"]:
+    if said.formats.model_dump(serialize_as_any=True) != {"cache": None} | document["formats"]:
         raise DamagedError(f"{path} is damaged (a format lacks one of its keys)")  # The default may fit the arrays too.
     return said

@@ -2,22 +2,23 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from harness import progress
 from harness.errors import InputError
-from harness.models import artifact
-from harness.report import REPORT, Section, as_json, page, tables, tabulate
+from harness.models import artifact, seal
+from harness.report import MALFORMED, REPORT, SAMPLES, Section, as_json, page, reading, tables, tabulate
 from harness.report.sections import FORMAT_VERSION
-from harness.workspace import files
+from harness.workspace import files, outputs
+from harness.workspace.outputs import EARLIER
 
 PAGE = "index.html"
 ARTIFACT = "artifact"
-EARLIER = "earlier"
 _MARKER = ".harness-run"
 _LOCK = ".harness-lock"
+_NAME_LENGTH = 12  # Of a digest that names something in `earlier/`.
 
 
 def check_marked(out: Path, marker: str, kind: str) -> None:
@@ -62,25 +63,91 @@ def claimed(out: Path) -> Iterator[None]:
         yield
 
 
-def _keep_report(out: Path) -> None:
-    """Before another takes its place. `harness replicate` can rebuild the artifact from it."""
-    if (out / REPORT).is_file():
-        (out / EARLIER).mkdir(exist_ok=True)
-        (out / REPORT).replace(out / EARLIER / f"{files.file_digest(out / REPORT)[:12]}.json")
+def report_of(artifact_folder: Path) -> Section | None:
+    """Returns the report beside an artifact if it was measured on that very artifact, and else says why not."""
+    if not (path := seal.report_path(artifact_folder)):
+        return None
+    report, checked = reading.read(path), artifact.check(artifact_folder)
+    if not checked.digest or seal.reported_digest(path) != checked.digest:
+        progress.say(f"{path} describes another artifact than {artifact_folder}, so its figures are left out.")
+    elif checked.edited:
+        progress.say(
+            f"{path} was measured before the edit of {', '.join(checked.edited)}, so its figures are left out."
+        )
+    else:
+        return report
+    return None
 
 
-def retract(out: Path) -> None:
-    """Withdraws a report whose artifact is about to be replaced."""
-    _keep_report(out)
-    (out / PAGE).unlink(missing_ok=True)
-    files.remove(out / tables.FOLDER)
+def samples_of(report: Path) -> Path:
+    """Returns where the private samples of a report's file lie, in a run's folder or in its `earlier/`."""
+    return report.with_name(SAMPLES) if report.name == REPORT else report.with_suffix(f".{SAMPLES}")
 
 
-def write(out: Path, report: Section) -> None:
+def earlier_artifact(out: Path, digest: str | None) -> Path:
+    """Returns the place in `earlier/` for a replaced artifact: beside its report, if that is there."""
+    reports = (
+        path for path in sorted(out.glob(f"{EARLIER}/*.json")) if digest and seal.reported_digest(path) == digest
+    )
+    return next(reports, out / EARLIER / (digest or "unknown")[:_NAME_LENGTH]).with_suffix(f".{ARTIFACT}")
+
+
+def keep_report(out: Path) -> None:
+    """Moves a folder's report, with its private samples, to `earlier/`."""
+    if not (path := out / REPORT).is_file():
+        return
+    kept = out / EARLIER / f"{files.file_digest(path)[:_NAME_LENGTH]}.json"
+    if outputs.is_unchanged(out, SAMPLES):
+        _keep_once(out / SAMPLES, samples_of(kept))
+    progress.say(f"The earlier report is kept as {_keep_once(path, kept)}.")
+
+
+def _keep_once(path: Path, wanted: Path) -> Path:
+    if wanted.is_file() and files.file_digest(wanted) == files.file_digest(path):
+        return path.replace(wanted)
+    return outputs.move_to_free_name(path, wanted)
+
+
+def retract(out: Path, *, unless_of: str) -> None:
+    """Withdraws the report, with its page and tables, unless it describes the artifact that has this digest."""
+    if not (out / REPORT).is_file() or seal.reported_digest(out / REPORT) == unless_of:
+        return
+    _list_tables(out)
+    keep_report(out)
+    outputs.remove(out, (PAGE, tables.FOLDER))
+    if (out / PAGE).exists():
+        outputs.set_aside(out, PAGE)
+
+
+def _list_tables(out: Path) -> None:
+    """Enters into the ledger the tables from a release that kept none, by drawing them again from their report."""
+    if (out / REPORT).is_file() and not (out / outputs.LEDGER).exists():
+        with contextlib.suppress(*MALFORMED):
+            tables.write(out, tabulate.of_report(_stored(out / REPORT)))
+
+
+def write(out: Path, report: Section, beside: Mapping[str, str] = {}) -> None:
+    """Writes a report, its page and its tables. A report that says anything else moves to `earlier/` first.
+
+    Args:
+        out: the run's folder.
+        report: the new report.
+        beside: the text of private files that belong with it, by name. Only their owner may read them.
+    """
     report = json.loads(text := as_json(report))
     html = page.render(report, strict=True)
-    if any(_field(out / REPORT, key) != report.get(key) for key in ("spec", "model", "data")):
-        _keep_report(out)
-    files.write_text(out / REPORT, text)
-    files.write_text(out / PAGE, html)
+    _list_tables(out)
+    if not _repeats(out, report):
+        keep_report(out)
+    outputs.write(out, {**beside, REPORT: text, PAGE: html}, replacing=[SAMPLES])
+    for name in beside:
+        (out / name).chmod(0o600)
     tables.write(out, tabulate.of_report(report, strict=True))
+
+
+def _repeats(out: Path, report: Section) -> bool:
+    """Whether the folder's report is this one, but for the account of how much of the search was reused."""
+    stored = _stored(out / REPORT)
+    if stored == report:
+        return True
+    return outputs.is_unchanged(out, REPORT) and stored | {"search": None} == report | {"search": None}

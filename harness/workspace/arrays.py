@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,10 @@ from harness.quantities import MIB
 
 Arrays = dict[str, np.ndarray]
 
-_INDEX = "arrays.json"
+INDEX = "arrays.json"
 _CHUNK_BYTES = 256 * MIB
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
-_CHECKSUM_BYTES = 4
+CHECKSUM_BYTES = 4
 _NOT_THE_DATAS_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES)
 
 
@@ -76,21 +75,7 @@ def write(folder: Path, arrays: Mapping[str, Any]) -> None:
             writing.result()
     except ValueError as error:  # TensorStore's type for a full disk too.
         raise _system_error(error, folder) or OSError(f"cannot write {folder}: {_brief(error)}") from None
-    (folder / _INDEX).write_text(json.dumps(sorted(values)))
-
-
-def link(source: Path, folder: Path, names: Collection[str]) -> None:
-    """What `write` would store of some arrays of another folder. On one disk, they take no more room."""
-
-    def share(existing: str, new: str) -> None:
-        try:
-            os.link(existing, new)
-        except OSError:
-            shutil.copyfile(existing, new)
-
-    for name in names:
-        shutil.copytree(source / name, folder / name, copy_function=share)
-    (folder / _INDEX).write_text(json.dumps(sorted(names)))
+    (folder / INDEX).write_text(json.dumps(sorted(values)))
 
 
 def read(folder: Path, only: Collection[str] | None = None) -> Arrays:
@@ -107,11 +92,11 @@ def read(folder: Path, only: Collection[str] | None = None) -> Arrays:
 
 
 def _listed(folder: Path) -> list[str]:
-    names = json.loads((folder / _INDEX).read_bytes())
+    names = json.loads((folder / INDEX).read_bytes())
     if not isinstance(names, list) or not all(isinstance(name, str) and ".." not in name.split("/") for name in names):
-        raise ValueError(f"{_INDEX} is not a list of names within its folder")
+        raise ValueError(f"{INDEX} is not a list of names within its folder")
     if {name.partition("/")[0] for name in names} != {path.name for path in folder.glob("[!.]*/")}:
-        raise ValueError(f"{_INDEX} does not list the arrays that are there")
+        raise ValueError(f"{INDEX} does not list the arrays that are there")
     return names
 
 
@@ -120,7 +105,7 @@ def _sized(store: ts.TensorStore, path: Path) -> ts.TensorStore:
     chunk = [length or 1 for length in store.chunk_layout.read_chunk.shape or ()]
     sizes = [file.stat().st_size for file in path.glob("c*")]
     count = math.prod(-(-length // step) for length, step in zip(store.shape, chunk, strict=True))
-    size = math.prod(chunk) * store.dtype.numpy_dtype.itemsize + _CHECKSUM_BYTES
+    size = math.prod(chunk) * store.dtype.numpy_dtype.itemsize + CHECKSUM_BYTES
     if len(sizes) != count or set(sizes) - {size}:
         raise ValueError(f"the files of {path.name!r} do not have the size that its zarr.json says")
     return store

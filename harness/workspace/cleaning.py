@@ -13,7 +13,7 @@ from harness.workspace import files, store
 class Cleaned:
     folders: int
     freed: int  # Bytes.
-    linked: int  # Bytes that a run's artifact shares, and that stay on the disk for it.
+    linked: int  # Bytes that stay on the disk, because an earlier release hard-linked them into an artifact.
     awaited: int  # Bytes that were kept for unfinished runs.
 
 
@@ -23,14 +23,15 @@ def clean(root: Path, keep: int, *, unfinished: bool, dry_run: bool) -> Cleaned:
     with contextlib.ExitStack() as held:
         workspace = held.enter_context(store.open_workspace(root, wait=False))
         spared = set() if unfinished else workspace.awaited()
-        folders = [*workspace.surplus(keep, spared), *root.glob(store.REHEARSAL)]
+        folders = [*workspace.surplus(keep, spared), *store.rehearsal_parts(root / store.REHEARSAL)]
         for own in filter(store.exists, root.glob(f"{store.REPLICATIONS}/*")):
             folders += held.enter_context(store.open_workspace(own, wait=False)).surplus(0)
         cleaned = Cleaned(len(folders), *_sizes(folders), sum(map(files.folder_size, spared)))
         for folder in () if dry_run else folders:
             files.remove(folder)
-        if unfinished and not dry_run:
-            files.remove(root / store.UNFINISHED)
+            files.remove_empty_parents(folder, root)
+        for journal in workspace.journals() if unfinished and not dry_run else ():
+            journal.unlink()
     return cleaned
 
 

@@ -13,23 +13,34 @@ import filelock
 
 @contextlib.contextmanager
 def building(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `folder` only once the block has ended well."""
-    partial, old = folder.with_name(f".{folder.name}.partial"), displaced(folder)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+    """Yields an empty folder that takes the place of `folder` only once the block has ended well.
+
+    Whatever `folder` held is deleted, so this is not for one that the user may have written to.
+    """
+    old = displaced(folder)
+    with partial_folder(folder) as partial:
         yield partial
         if folder.exists():
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
         partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     shutil.rmtree(old, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def partial_folder(folder: Path) -> Iterator[Path]:
+    """Yields an empty, hidden folder beside `folder`, and removes it at the end unless it has been renamed."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
 def displaced(folder: Path) -> Path:
-    """Where a folder lies while `building` replaces it. It stays there if a kill comes between the two renames."""
+    """Where a folder lies while it is being replaced. It stays there if a kill comes between the two renames."""
     return folder.with_name(f".{folder.name}.old")
 
 

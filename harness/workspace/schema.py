@@ -1,25 +1,23 @@
-"""The workspace's database. Its format version is the number of migrations applied."""
+"""The workspace's database: its tables, and its format version."""
 
 import sqlite3
 from pathlib import Path
 
 from harness.errors import InputError
 
-# Append only: a released step is never edited.
-MIGRATIONS = (
-    """
-    CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
-    CREATE TABLE nodes (id TEXT PRIMARY KEY, kind TEXT NOT NULL, data TEXT NOT NULL);
-    CREATE TABLE edges (
+FORMAT_VERSION = 2
+
+_TABLES = """
+    CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS nodes (id TEXT PRIMARY KEY, kind TEXT NOT NULL, data TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS edges (
         source TEXT NOT NULL REFERENCES nodes,
         relation TEXT NOT NULL,
         target TEXT NOT NULL REFERENCES nodes,
         data TEXT NOT NULL,
         PRIMARY KEY (source, relation, target)
     );
-    CREATE INDEX edges_by_target ON edges (target, relation);
-    """,
-    """
+    CREATE INDEX IF NOT EXISTS edges_by_target ON edges (target, relation);
     CREATE TABLE IF NOT EXISTS tasks (
         project TEXT NOT NULL,
         name TEXT NOT NULL,
@@ -35,22 +33,22 @@ MIGRATIONS = (
         PRIMARY KEY (project, name)
     );
     CREATE INDEX IF NOT EXISTS open_tasks ON tasks (project) WHERE result IS NULL;
-    """,
-)
+"""
 _BUSY_SECONDS = 60
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    """Opens the database, creating it or bringing it up to date."""
+    """Opens the database, and creates its tables if it is new."""
     database = sqlite3.connect(path, timeout=_BUSY_SECONDS)
     (version,) = database.execute("PRAGMA user_version").fetchone()
-    if version > len(MIGRATIONS):
+    if not version:
+        database.executescript(f"BEGIN IMMEDIATE; {_TABLES} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+    elif version != FORMAT_VERSION:
         database.close()
+        fix = "Upgrade harness, or name" if version > FORMAT_VERSION else "Name"
         raise InputError(
-            f"The workspace {path.parent} has format version {version}, and this harness reads up to "
-            f"{len(MIGRATIONS)}. Upgrade harness, or name another --workspace."
+            f"The workspace {path.parent} has format version {version}, and this harness reads version "
+            f"{FORMAT_VERSION}. {fix} another --workspace."
         )
-    for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        database.executescript(f"BEGIN IMMEDIATE; {script} PRAGMA user_version = {number}; COMMIT;")
     database.execute("PRAGMA foreign_keys = ON")
     return database

@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import sqlite3
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NewType, TypeVar
 
@@ -15,6 +16,7 @@ import pydantic_core
 from harness import progress
 from harness.errors import InputError
 from harness.workspace import arrays, files, schema
+from harness.workspace.inputs import InputFile
 
 Key = NewType("Key", str)
 T = TypeVar("T")
@@ -23,6 +25,9 @@ REHEARSAL, REPLICATIONS = "rehearsal", "replications"  # Folders beside the entr
 _DATABASE = "workspace.sqlite"
 _LOCK = "workspace.lock"
 UNFINISHED = "unfinished"  # A file for each run that has not ended, which lists the entries that it has used.
+_JOURNAL_NAME = re.compile(r"[0-9a-f]{16}")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{24}")
+_LEFTOVER_NAME = re.compile(r"\..+\.(partial|old)")
 
 
 def array_digest(array: np.ndarray) -> str:
@@ -42,7 +47,9 @@ class Workspace:
         self.root = root
         self.database = database
         self._used: set[Path] = set()
-        self._journal: Path | None = None
+        self._journal: Path | None = None  # Set during a run.
+        self._inputs: dict[Path, InputFile] = {}  # The files that the run has hashed, as they were then.
+        self._watched: list[InputFile] = []
 
     def recall(self, key: Key) -> Any:
         """A stored fact, or None."""
@@ -51,12 +58,14 @@ class Workspace:
 
     def remember(self, facts: Mapping[Key, Any]) -> None:
         """A fact that is stored already stays as it is."""
+        self._check_watched()
         with self.database:
             rows = ((key, json.dumps(value)) for key, value in facts.items())
             self.database.executemany("INSERT OR IGNORE INTO facts VALUES (?, ?)", rows)
 
     def revise(self, key: Key, value: Any) -> None:
-        """For a measurement that the user has asked to make again."""
+        """Stores a fact in place of any earlier one, such as a measurement that the user has asked to make again."""
+        self._check_watched()
         with self.database:
             self.database.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (key, json.dumps(value)))
 
@@ -83,20 +92,32 @@ class Workspace:
 
     @contextlib.contextmanager
     def running(self, out: Path) -> Iterator[None]:
-        """What is used inside is spared by others' trimming, until a run into `out` gets to the end."""
+        """Marks the block as a run into `out`.
+
+        The entries that it uses are spared by others' trimming until such a run gets to the end. Each input file keeps
+        the first digest that it was found to have.
+        """
         (self.root / UNFINISHED).mkdir(exist_ok=True)
         self._journal = self.root / UNFINISHED / hashlib.sha256(bytes(out.resolve())).hexdigest()[:16]
-        yield
-        self._journal.unlink(missing_ok=True)
-        self._journal = None
+        try:
+            yield
+            self._journal.unlink(missing_ok=True)
+        finally:
+            self._journal, self._inputs, self._watched = None, {}, []
+
+    def journals(self) -> list[Path]:
+        """The files that list what each unfinished run has used."""
+        return [path for path in self.root.glob(f"{UNFINISHED}/*") if _JOURNAL_NAME.fullmatch(path.name)]
 
     def awaited(self) -> set[Path]:
         """The entries that unfinished runs will resume from."""
-        listed = (line for path in self.root.glob(f"{UNFINISHED}/*") for line in path.read_bytes().splitlines())
+        listed = (line for path in self.journals() for line in path.read_bytes().splitlines())
         return {self.root / "entries" / os.fsdecode(line) for line in listed}.intersection(self._entries())
 
     def _entries(self) -> list[Path]:
-        return list(self.root.glob("entries/*/[!.]*"))
+        """Leaves out any folder of the user's."""
+        folders = (path for path in self.root.glob("entries/*/[!.]*") if not path.is_symlink())
+        return [path for path in folders if _ENTRY_NAME.fullmatch(path.name) or (path / arrays.INDEX).is_file()]
 
     def has(self, key: Key) -> bool:
         return self.path(key).is_dir()
@@ -106,6 +127,7 @@ class Workspace:
         if not self.has(key):
             with files.building(self.path(key)) as partial:
                 build(partial)
+                self._check_watched()
         return self.path(key)
 
     def put(self, key: Key, values: Mapping[str, Any]) -> None:
@@ -129,15 +151,52 @@ class Workspace:
         files.remove(self.path(key))
 
     def file_digest(self, path: Path) -> str:
-        """A file's SHA-256, read again only when the file has changed."""
-        stat = path.stat()
-        identity = key("digest", 1, path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        return self.fact(identity, lambda: files.file_digest(path))
+        """Returns a file's SHA-256. During a run it is that of the contents which the run first found."""
+        return self.hashed(self._input(path))
+
+    def hashed(self, file: InputFile) -> str:
+        """Returns the SHA-256 of a file's first contents. They are read only if no run has hashed them before."""
+        if file.sha256 is None:
+            identity = key("digest", 2, file.path.resolve(), file.stamp)
+            file.check()  # Or a link that now leads elsewhere would lend its target another file's digest.
+            file.sha256 = self.fact(identity, file.digest)
+        return file.sha256
+
+    @contextlib.contextmanager
+    def unchanged(self, paths: Iterable[Path]) -> Iterator[None]:
+        """Raises `ChangedError` unless what the block reads of these files is what `file_digest` describes."""
+        with contextlib.ExitStack() as reading:
+            for file in map(self._input, paths):
+                self.hashed(file)
+                reading.enter_context(file.reading())
+            yield
+
+    def watch(self, files_in_use: Iterable[Path | InputFile]) -> None:
+        """Stops the run, before it stores anything more, once one of these files changes, appears or vanishes.
+
+        It is for files that are read at many places. Each store then looks at them all, so they must be few.
+        """
+        for given in files_in_use if self._journal else ():
+            file = given if isinstance(given, InputFile) else self._input(given)
+            if file not in self._watched:
+                if file.path.is_file():
+                    self.hashed(file)
+                self._watched.append(file)
+
+    def _input(self, path: Path) -> InputFile:
+        file = self._inputs.get(path.absolute()) or InputFile(path)
+        if self._journal:
+            self._inputs[path.absolute()] = file
+        return file
+
+    def _check_watched(self) -> None:
+        for file in self._watched:
+            file.check()
 
     def surplus(self, cap: int, spared: Collection[Path] = ()) -> list[Path]:
         """The entries unused for longest, which keep the rest from fitting `cap` bytes; and what kills have left."""
-        entries, dropped = self._entries(), list(self.root.glob("entries/*/.*"))
-        sizes = {path: files.folder_size(path) for path in entries}
+        dropped = [path for path in self.root.glob("entries/*/.*") if _LEFTOVER_NAME.fullmatch(path.name)]
+        sizes = {path: files.folder_size(path) for path in self._entries()}
         excess = sum(sizes.values()) - cap
         for path in sorted(sizes.keys() - spared, key=lambda path: path.stat().st_mtime):
             if excess > 0 or not cap:
@@ -175,6 +234,11 @@ def inspect(root: Path) -> Iterator[Workspace]:
     require(root)
     with contextlib.closing(schema.connect(root / _DATABASE)) as database:
         yield Workspace(root, database)
+
+
+def rehearsal_parts(scratch: Path) -> list[Path]:
+    """Returns the folders that a rehearsal has made in `scratch`."""
+    return [path for path in (scratch / "model", scratch / "workspace") if path.is_dir()]
 
 
 def require(root: Path) -> None:

@@ -1,6 +1,4 @@
-import contextlib
 import json
-import sqlite3
 import subprocess
 import sys
 
@@ -11,7 +9,6 @@ import pytest
 from harness.errors import InputError
 from harness.evolve import atlas, queries, reasoning
 from harness.evolve.knowledge import Node, shipped
-from harness.workspace import schema
 
 NASTY = "<b>&\x1b[2J\x00\r\u202e\uffff é"
 ESCAPED = r"<b>&\x1b[2J\x00\r\u202e\uffff é"
@@ -94,29 +91,16 @@ def test_a_search_is_answered_and_exported(search, tmp_path):
         assert atlas.tally([far.model_dump()])["shift"] == pytest.approx(reasoning.surprise(far))
 
 
-def test_a_version_1_workspace_opens_and_exports(tmp_path):
-    child = {"number": 1, "proposer": "graph", "parents": [0], "changes": ["add scale in o"], "metrics": None}
-    nodes = {
-        "method:GPTQ": {"arxiv": None},
-        "knob:scale.weight": {},
-        "fault:old": {"text": "gone"},
-        "search:abc": {"model": "m", "horizon": None},
-        "candidate:abc#0": {"number": 0, "proposer": "start", "parents": []},
-        "candidate:abc#1": child,
-        "edit:add scale": {},
-    }
-    edges = [
-        ("knob:scale.weight", "fixes", "fault:old", {}),
-        ("candidate:abc#1", "in", "search:abc", {}),
-        ("candidate:abc#1", "child-of", "candidate:abc#0", {}),
-        ("candidate:abc#1", "applies", "edit:add scale", {"classes": ["o"], "gain": 0.1}),
-    ]
-    with contextlib.closing(sqlite3.connect(tmp_path / "workspace.sqlite")) as database, database:
-        database.executescript(f"{schema.MIGRATIONS[0]} PRAGMA user_version = 1;")
-        rows = [(node, node.partition(":")[0], json.dumps(data)) for node, data in nodes.items()]
-        database.executemany("INSERT INTO nodes VALUES (?, ?, ?)", rows)
-        database.executemany("INSERT INTO edges VALUES (?, ?, ?, ?)", [(*e[:3], json.dumps(e[3])) for e in edges])
-    assert "older harness" in ask("", tmp_path, graphml=tmp_path / "old.xml")
-    assert "add scale in o" in ask("lineage 1", tmp_path) and "scale.weight" in ask("fixes old", tmp_path)
-    graph = nx.read_graphml(tmp_path / "old.xml")
-    assert nodes.keys() <= set(graph) and graph.nodes["method:GPTQ"]["arxiv"] == shipped().methods["GPTQ"].arxiv
+def test_an_export_replaces_only_an_unedited_export(tmp_path):
+    path, notes = tmp_path / "graph.xml", tmp_path / "notes.txt"
+    for _ in range(2):
+        ask("", None, graphml=path)
+    assert [found.name for found in tmp_path.iterdir()] == ["graph.xml"]
+    path.write_text(edited := path.read_text().replace("GPTQ", "mine"))
+    ask("", None, graphml=path)
+    assert (tmp_path / "graph.earlier.xml").read_text() == edited
+    assert "method:GPTQ" in nx.read_graphml(path)
+    notes.write_text("mine")
+    with pytest.raises(InputError, match="is not GraphML"):
+        ask("", None, graphml=notes)
+    assert notes.read_text() == "mine"

@@ -1,4 +1,7 @@
-"""Artifacts whose metadata is wrong are refused by name, before they cost memory. `scripts/sanitize` runs these."""
+"""Artifacts whose metadata is wrong are refused by name, before they cost memory. `scripts/sanitize` runs these.
+
+These artifacts have no seal, which would catch each edit first. `test_seal.py` tests that.
+"""
 
 import contextlib
 import dataclasses
@@ -15,7 +18,7 @@ from hypothesis import strategies as st
 
 from harness import cli
 from harness.errors import InputError
-from harness.models import architecture, artifact, generation, synthetic
+from harness.models import architecture, artifact, generation, seal, synthetic
 from harness.serve import model as served
 from harness.workspace import arrays, files
 from harness_kernels import CacheFormat, Format
@@ -48,6 +51,7 @@ def save(folder, kind):
     about = {"recipe": {"fold": kind == "cache"}}
     about["original_sha256"] = {"config.json": files.file_digest(folder / "config.json")}
     artifact.PackedModel(arch, formats, drawn._block, lambda: ends, codec).save(folder, (), about)
+    (folder / seal.SEAL).unlink()
     return folder
 
 
@@ -81,6 +85,8 @@ def assert_refused(folder, message):
     ("kind", "file", "path", "value", "message"),
     [
         ("dense", "manifest.json", ("format_version",), "4", "no format_version"),
+        ("dense", "manifest.json", ("format_version",), 1, "format version 1, and"),
+        ("dense", "manifest.json", ("format_version",), 3, "format version 3, and"),
         ("dense", "manifest.json", ("shards",), 0, "shards"),
         ("dense", "manifest.json", ("shards",), "2", "shards"),
         ("dense", "manifest.json", (*UP, "bits"), 3, "'up.words' is uint32"),

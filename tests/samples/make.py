@@ -43,27 +43,44 @@ def harness(*arguments):
     assert cli.main(arguments) == 0
 
 
-def plain(member):
-    """Pages are drawn from the reports, and are large."""
-    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", 0
-    return None if member.name.endswith(".html") else member
+def save_texts():
+    for seed, name in enumerate(("calibration.txt", "evaluation.txt")):
+        Path(name).write_text(tiny.text(1000, seed))
+
+
+def pack(archive, names, *, pages):
+    """Writes the archive, without the name of this machine or its user. Pages are large, and can be left out."""
+
+    def anonymous(member):
+        member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", 0
+        return member if pages or not member.name.endswith(".html") else None
+
+    with store.open_workspace(Path("workspace")) as workspace:
+        with workspace.database as database:
+            database.execute("UPDATE tasks SET worker = replace(worker, ?, 'host')", (platform.node(),))
+        workspace.database.execute("VACUUM")
+    with tarfile.open(archive, "x:xz") as file:
+        for name in names:
+            file.add(name, filter=anonymous)
+
+
+def in_scratch_folder(make_archive):
+    destination = Path(sys.argv[1]).resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        make_archive(destination)
 
 
 def main(archive):
     for name, family, more in (("dense", "llama", {}), ("mixture", "qwen3_moe", {"moe_intermediate_size": 32})):
         tiny.save(Path(name), family, **SHAPES, num_key_value_heads=1, **more)
-    for seed, name in enumerate(("calibration.txt", "evaluation.txt")):
-        Path(name).write_text(tiny.text(1000, seed))
+    save_texts()
     Path("sample.py").write_text(SPEC)
     harness("run", "sample.py", "--out", "study", "--workspace", "workspace")
     inputs = ["model.source=mixture", "data.calibration=calibration.txt", "data.evaluation=evaluation.txt"]
     harness("replicate", "study/runs/mixture", "--out", "replication", *(f"--config.{one}" for one in inputs))
     harness("publish", "study", "replication", "--site", "site")
     harness("clean", "--workspace", "workspace", "--keep", "40 KB")
-    with store.open_workspace(Path("workspace")) as workspace:
-        with workspace.database as database:
-            database.execute("UPDATE tasks SET worker = replace(worker, ?, 'host')", (platform.node(),))
-        workspace.database.execute("VACUUM")
 
     tokens, logits = tiny.tokens(1, 300), {}
     for name in ("dense", "mixture"):
@@ -72,13 +89,8 @@ def main(archive):
     harness("export", "study/runs/mixture", "exported")
     np.testing.assert_allclose(logits["mixture"], tiny.logits("exported", tokens)[0, -1], atol=0.02)
     Path("expected.json").write_text(json.dumps({"tokens": tokens.tolist(), "logits": logits}))
-    with tarfile.open(archive, "x:xz") as file:
-        for name in ("expected.json", "replication/replication.json", "site", "study", "workspace"):
-            file.add(name, filter=plain)
+    pack(archive, ("expected.json", "replication/replication.json", "site", "study", "workspace"), pages=False)
 
 
 if __name__ == "__main__":
-    destination = Path(sys.argv[1]).resolve()
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        main(destination)
+    in_scratch_folder(main)

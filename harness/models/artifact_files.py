@@ -1,0 +1,72 @@
+"""Tells the files that make up an artifact from those that the user has put beside them, such as a licence."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from harness.models import source
+from harness.models.manifest import MANIFEST
+
+SEAL = "seal.json"
+
+_ARRAY_FILE = re.compile(r"(blocks/\d+|ends|cache)/(arrays\.json|[^/]+/(zarr\.json|(?P<chunk>c(\.\d+)*)))")
+_OLDER_VOCABULARY = ("vocab.json", "merges.txt")  # `tokenizer.json` makes them redundant.
+VOCABULARY = ("tokenizer.json", "tokenizer.model", "added_tokens.json", *_OLDER_VOCABULARY)
+
+
+def support(folder: Path) -> dict[str, Path]:
+    """Returns the config and tokenizer files that an artifact takes from a model, by their relative names."""
+    found = source.support_files(folder)
+    redundant = _OLDER_VOCABULARY if "tokenizer.json" in found else ()
+    return {name: path for name, path in found.items() if name not in redundant and path.is_file()}
+
+
+def support_name(path: Path) -> str:
+    """Returns the relative name of a config or tokenizer file, in a model's folder as in an artifact."""
+    return f"{path.parent.name}/{path.name}" if path.parent.name == source.NAMED_TEMPLATES else path.name
+
+
+def copy_support(path: Path, folder: Path) -> None:
+    """Copies one of a model's config or tokenizer files into an artifact."""
+    (copy := folder / support_name(path)).parent.mkdir(exist_ok=True)
+    shutil.copyfile(path, copy)
+
+
+def weights(folder: Path) -> list[str]:
+    """Returns the relative names of the manifest and of the arrays' files."""
+    patterns = (MANIFEST, *(f"{part}/{depth}" for part in ("blocks/*", "ends", "cache") for depth in ("*", "*/*")))
+    names = (path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern))
+    return [name for name in names if holds_weights(name) and (folder / name).is_file()]
+
+
+def own(folder: Path) -> list[str]:
+    """Returns the relative names of the files that the artifact's digest covers."""
+    return [*weights(folder), *support(folder)]
+
+
+def users(folder: Path) -> list[str]:
+    """Returns the relative names of the files that have no bearing on the model."""
+    names = [SEAL, *weights(folder), *source.support_files(folder)]
+    taken = {part for name in names for part in (Path(name), *Path(name).parents)}  # A folder may be a link.
+    return [name for name in everything(folder) if Path(name) not in taken]
+
+
+def everything(folder: Path) -> list[str]:
+    """Returns the relative names of all files, and of all links to folders."""
+    names = []
+    for parent, folders, files in os.walk(folder):
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        within = Path(parent).relative_to(folder)
+        names += [(within / name).as_posix() for name in (*files, *links)]
+    return names
+
+
+def is_chunk(name: str) -> bool:
+    """Whether the file holds an array's values, followed by their CRC-32C."""
+    return bool((found := _ARRAY_FILE.fullmatch(name)) and found["chunk"])
+
+
+def holds_weights(name: str) -> bool:
+    """Whether the file is the manifest, or part of an array."""
+    return name == MANIFEST or bool(_ARRAY_FILE.fullmatch(name))
