@@ -13,7 +13,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _PARTS = ("models.auto.tokenization_auto", "models.llama.configuration_llama", "monkey_patching", "fusion_mapping")
 _OURS = ("harness.cli", "harness.commands.run", "harness.spec_file", "harness.study.running")
 _CONTEXT.set_forkserver_preload([*_OURS, *(f"transformers.{part}" for part in _PARTS)])
-_WRITES = ("os.mkdir", "os.rename", "os.rmdir")
+_WRITES = ("os.mkdir", "os.rename", "os.link", "os.rmdir")
 
 
 def kill():

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -115,13 +115,26 @@ class PackedModel:
         """Binds the weights to the kernels. They stay packed."""
         return binding.decoder(self.bound_ends(), self.formats.blocks, self.block).with_codec(self.codec)
 
-    def save(self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any]) -> seal.Seal:
-        """Writes the artifact into an empty folder, and returns its seal. Nothing depends on the time or the place."""
+    def save(
+        self, folder: Path, support_files: Iterable[Path], about: Mapping[str, Any], link_from: Sequence[Path] = ()
+    ) -> seal.Seal:
+        """Writes the artifact, and returns its seal. Nothing in it depends on the time or the place.
+
+        Args:
+            folder: an empty folder.
+            support_files: the config and the tokenizer, which are copied.
+            about: more keys for the manifest.
+            link_from: the folders that the blocks are read from, if their files are to be linked and not written.
+        """
         for path in support_files:
             artifact_files.copy_support(path, folder)
         arrays.write(folder / "ends", self._ends())
         for layer in range(self.arch.layers):
-            arrays.write(folder / "blocks" / str(layer), self._block(layer))
+            path, block = folder / "blocks" / str(layer), self._block(layer)  # Reading it checks it.
+            if link_from:
+                arrays.link(link_from[layer], path, block)
+            else:
+                arrays.write(path, block)
         blocks = [{name: manifest.described(its) for name, its in block.items()} for block in self.formats.blocks]
         formats = {"blocks": blocks, "tables": self.formats.tables and dataclasses.asdict(self.formats.tables)}
         if self.codec:

@@ -3,12 +3,17 @@
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness.models import source
 from harness.models.manifest import MANIFEST
+from harness.quantities import GIB
+from harness.workspace import arrays, files
 
 SEAL = "seal.json"
+# Blocks that take this many bytes are hard-linked from the workspace. Smaller ones are copied.
+LINKED_FROM = 32 * GIB
 
 _ARRAY_FILE = re.compile(r"(blocks/\d+|ends|cache)/(arrays\.json|[^/]+/(zarr\.json|(?P<chunk>c(\.\d+)*)))")
 _OLDER_VOCABULARY = ("vocab.json", "merges.txt")  # `tokenizer.json` makes them redundant.
@@ -55,11 +60,22 @@ def users(folder: Path) -> list[str]:
 def everything(folder: Path) -> list[str]:
     """Returns the relative names of all files, and of all links to folders."""
     names = []
-    for parent, folders, files in os.walk(folder):
+    for parent, folders, plain in os.walk(folder):
         links = [name for name in folders if Path(parent, name).is_symlink()]
         within = Path(parent).relative_to(folder)
-        names += [(within / name).as_posix() for name in (*files, *links)]
+        names += [(within / name).as_posix() for name in (*plain, *links)]
     return names
+
+
+def unshare(path: Path, entries: Sequence[Path] = ()) -> None:
+    """Copies each of an artifact's hard-linked files, unless its only other name is in one of the `entries`."""
+    lent = set[int]()
+    for entry in filter(Path.is_dir, entries):
+        arrays.pin_checksums(entry)
+        lent |= {status.st_ino for status in map(Path.stat, arrays.chunks(entry)) if status.st_nlink == 2}
+    for name in weights(path):
+        if (path / name).stat().st_ino not in lent:
+            files.unshare(path / name)
 
 
 def is_chunk(name: str) -> bool:

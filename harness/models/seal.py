@@ -11,7 +11,6 @@ import concurrent.futures
 import dataclasses
 import functools
 import json
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -74,6 +73,14 @@ def inferred(folder: Path) -> Seal:
     return Seal(sha256=_original_support(folder) | hashes(folder, artifact_files.weights(folder)))
 
 
+def as_written(folder: Path) -> Seal | None:
+    """Returns the seal, or an inferred one if there is none. Returns None if the artifact is too damaged for either."""
+    try:
+        return read(folder) or inferred(folder)
+    except InputError:
+        return None
+
+
 def digest(folder: Path) -> str:
     """Returns the `artifact_sha256` of the files as they are now. It reads them all."""
     return Seal(sha256=hashes(folder, artifact_files.own(folder))).digest
@@ -94,7 +101,7 @@ def hashes(folder: Path, names: Iterable[str]) -> dict[str, str]:
 def checksums(folder: Path) -> dict[str, str]:
     """Returns the CRC-32C that each chunk ends with."""
     chunks = filter(artifact_files.is_chunk, sorted(artifact_files.weights(folder)))
-    return {name: _crc32c(folder / name) for name in chunks}
+    return {name: arrays.checksum(folder / name) for name in chunks}
 
 
 def check(folder: Path) -> Checked:
@@ -137,7 +144,7 @@ def _check_weights(folder: Path, seal: Seal) -> None:
         raise _not_as_written(folder / odd[0], "added" if odd[0] in present else "removed")
     for name in sorted(present):
         if artifact_files.is_chunk(name):
-            is_same = _crc32c(folder / name) == seal.crc32c.get(name)
+            is_same = arrays.checksum(folder / name) == seal.crc32c.get(name)
         else:
             is_same = files.file_digest(folder / name) == seal.sha256[name]
         if not is_same:
@@ -162,12 +169,6 @@ def _original_support(folder: Path) -> dict[str, str]:
 
 def _not_as_written(path: Path, how: str) -> DamagedError:
     return DamagedError(f"The artifact is damaged: {path} was {how} after harness wrote it")
-
-
-def _crc32c(chunk: Path) -> str:
-    with chunk.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - arrays.CHECKSUM_BYTES, 0))
-        return file.read().hex()
 
 
 def _file_digest(path: Path) -> str:

@@ -1,10 +1,12 @@
 """A folder of named arrays, each a checksummed zarr3 array in TensorStore."""
 
+import contextlib
 import errno
 import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,13 +16,15 @@ import tensorstore as ts
 
 from harness.errors import InputError
 from harness.quantities import MIB
+from harness.workspace import files
 
 Arrays = dict[str, np.ndarray]
 
 INDEX = "arrays.json"
 _CHUNK_BYTES = 256 * MIB
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
-CHECKSUM_BYTES = 4
+_CHECKSUM_BYTES = 4
+_PINNED = ".checksums.json"  # In a folder whose chunks have hard links elsewhere.
 _NOT_THE_DATAS_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EACCES)
 
 
@@ -78,9 +82,57 @@ def write(folder: Path, arrays: Mapping[str, Any]) -> None:
     (folder / INDEX).write_text(json.dumps(sorted(values)))
 
 
+def link(source: Path, folder: Path, names: Collection[str]) -> None:
+    """Gives `folder` some arrays of another folder, as `write` would store them, without taking more disk if it can.
+
+    A chunk is hard-linked only while it has no other link, so no two folders that are made this way share a file.
+    """
+
+    def link_or_copy(existing: str, new: str) -> None:
+        if Path(existing).name.startswith("c") and Path(existing).stat().st_nlink == 1:
+            with contextlib.suppress(OSError):  # The two may be on different disks.
+                os.link(existing, new)
+                return
+        shutil.copyfile(existing, new)
+
+    pin_checksums(source)
+    for name in names:
+        shutil.copytree(source / name, folder / name, copy_function=link_or_copy)
+    (folder / INDEX).write_text(json.dumps(sorted(names)))
+
+
+def pin_checksums(folder: Path) -> None:
+    """Records the chunks' checksums, so that `read` notices even a valid chunk that was written through a hard link."""
+    if not (folder / _PINNED).exists():
+        files.write_text(folder / _PINNED, json.dumps(_checksums(folder)))
+
+
+def has_unpinned_links(folder: Path) -> bool:
+    """Whether a chunk could have been replaced through a hard link, without `read` noticing."""
+    return not (folder / _PINNED).exists() and any(chunk.stat().st_nlink > 1 for chunk in chunks(folder))
+
+
+def chunks(folder: Path) -> list[Path]:
+    """Returns the files that hold the arrays' values."""
+    return sorted(folder.glob("*/c*"))
+
+
+def checksum(chunk: Path) -> str:
+    """Returns the CRC-32C that a chunk ends with, in hexadecimal. Reading the array verifies it."""
+    with chunk.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES, 0))
+        return file.read().hex()
+
+
+def _checksums(folder: Path) -> list[str]:
+    return list(map(checksum, chunks(folder)))
+
+
 def read(folder: Path, only: Collection[str] | None = None) -> Arrays:
     """All of the arrays, or those that are among `only`."""
     try:
+        if (folder / _PINNED).exists() and json.loads((folder / _PINNED).read_bytes()) != _checksums(folder):
+            raise ValueError("a chunk was changed through a hard link")
         names = [name for name in _listed(folder) if only is None or name in only]
         opening = [ts.open(_spec(folder, name) | {"metadata": {"codecs": _CODECS}}, read=True) for name in names]
         reading = [_sized(store.result(), folder / name).read() for name, store in zip(names, opening, strict=True)]
@@ -105,7 +157,7 @@ def _sized(store: ts.TensorStore, path: Path) -> ts.TensorStore:
     chunk = [length or 1 for length in store.chunk_layout.read_chunk.shape or ()]
     sizes = [file.stat().st_size for file in path.glob("c*")]
     count = math.prod(-(-length // step) for length, step in zip(store.shape, chunk, strict=True))
-    size = math.prod(chunk) * store.dtype.numpy_dtype.itemsize + CHECKSUM_BYTES
+    size = math.prod(chunk) * store.dtype.numpy_dtype.itemsize + _CHECKSUM_BYTES
     if len(sizes) != count or set(sizes) - {size}:
         raise ValueError(f"the files of {path.name!r} do not have the size that its zarr.json says")
     return store

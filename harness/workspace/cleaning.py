@@ -13,7 +13,7 @@ from harness.workspace import files, store
 class Cleaned:
     folders: int
     freed: int  # Bytes.
-    linked: int  # Bytes that stay on the disk, because an earlier release hard-linked them into an artifact.
+    linked: int  # Bytes that are hard-linked into a run's artifact, and that stay on the disk for it.
     awaited: int  # Bytes that were kept for unfinished runs.
 
 
