@@ -17,7 +17,11 @@ _TYPES = gguf.TokenType
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # llama.cpp has no list of end tokens. It stops at the ids under these keys, and at tokens with certain names.
 _END_KEYS = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)
-_SPARE_END_KEYS = (_KEYS.FIM_PAD_ID, _KEYS.FIM_SEP_ID, _KEYS.FIM_REP_ID)
+_SPARE_END_KEYS = {  # Meant for code infilling. Each has the names that llama.cpp looks for if it is not set.
+    _KEYS.FIM_PAD_ID: ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    _KEYS.FIM_SEP_ID: ("<|file_sep|>",),
+    _KEYS.FIM_REP_ID: ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+}
 _END_NAMES = {
     *("</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|eot_id|>", "<|eom_id|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<EOT>", "[EOT]", "[EOS]", "<eos>"),
@@ -135,12 +139,15 @@ class Vocabulary:
 
     def _stop_differences(self) -> list[str]:
         marked = {self._ids[key] for key in (*_END_KEYS, *_SPARE_END_KEYS) if key in self._ids}
-        marked |= {number for number, text in enumerate(self._texts) if text in _END_NAMES}
+        names = _END_NAMES.union(*(its for key, its in _SPARE_END_KEYS.items() if key not in self._ids))
+        marked |= {number for number, text in enumerate(self._texts) if text in names}
         notes = []
         if missed := sorted(set(self._stops) - marked):
             notes.append(f"llama.cpp has no room for the end tokens {self._listed(missed)}, and does not stop at them.")
         if extra := sorted(marked - set(self._stops)):
-            notes.append(f"llama.cpp also stops at {self._listed(extra)}, which the model does not list as an end.")
+            notes.append(
+                f"llama.cpp also stops at {self._listed(extra)}, which the model does not list among its ends."
+            )
         return notes
 
     def _listed(self, numbers: Iterable[int]) -> str:

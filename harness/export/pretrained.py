@@ -11,8 +11,9 @@ import safetensors.numpy
 from harness import progress
 from harness.export import card, destination
 from harness.models import artifact, source, tokenizer_files
-from harness.models.tokenizer import Tokenizer
 from harness.workspace.arrays import Arrays
+
+_IS_BYTE_LEVEL = {"LlamaTokenizer": False, "GPT2Tokenizer": True, "Qwen2Tokenizer": True}  # By transformers' class.
 
 
 def write(
@@ -44,11 +45,13 @@ def write(
 
 
 def _correct_tokenizer_class(folder: Path) -> None:
-    """Relabels a byte-level tokenizer that names LlamaTokenizer, with which many transformers releases lose spaces."""
-    path = folder / "tokenizer_config.json"
-    settings = source.read_json(path) if path.exists() else {}
-    if not str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+    """Relabels a tokenizer whose class does not fit its tokenizer.json. transformers may lose its spaces otherwise."""
+    path, described = folder / "tokenizer_config.json", folder / "tokenizer.json"
+    if not (path.exists() and described.exists()):
         return
-    loaded = Tokenizer(folder).backend
-    if loaded.is_fast and "ByteLevel" in repr(loaded.backend_tokenizer.decoder):
+    settings = source.read_json(path)
+    expected = _IS_BYTE_LEVEL.get(str(settings.get("tokenizer_class")).removesuffix("Fast"))
+    if expected is None or not (decoder := source.read_json(described).get("decoder")):
+        return
+    if ("ByteLevel" in json.dumps(decoder)) != expected:
         path.write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2))

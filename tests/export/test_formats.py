@@ -25,13 +25,15 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.3}
 SHORT = {"original_max_position_embeddings": 64, "rope_theta": 1e3}
 CHANGES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | SHORT},
+    "llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | SHORT}
+    | {"max_position_embeddings": 256},
     "mistral": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e3}},
     "qwen2": {"tie_word_embeddings": True, "rope_parameters": YARN | SHORT},
     "qwen3_moe": {"norm_topk_prob": True, "head_dim": 24, "moe_intermediate_size": 200},
     "granitemoe": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5}
     | {"attention_multiplier": 0.1, "logits_scaling": 2.0},
 }
+TOOL_USE = "{{ tools | tojson }}"
 TEXT = tiny.text(40, seed=3) + " Ünï, 2024!\n\nit's"
 
 
@@ -42,7 +44,12 @@ def packed(tmp_path_factory):
     @functools.cache
     def make(family, target):
         root = tmp_path_factory.mktemp(family)
-        checkpoint = Checkpoint(tiny.save(root / "original", family, **CHANGES.get(family, {})))
+        original = tiny.save(root / "original", family, **CHANGES.get(family, {}))
+        if family == "mistral":
+            (original / "additional_chat_templates").mkdir()
+            (original / "additional_chat_templates/tool_use.jinja").write_text(TOOL_USE)
+            tiny.edit_json(original / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+        checkpoint = Checkpoint(original)
         arch, blocks, formats = checkpoint.arch, [], []
         its = targets.confined(recipe.shipped("awq"), arch, target)
         for layer in range(arch.layers):
@@ -183,3 +190,20 @@ def test_files_as_windows_saves_them_give_the_same_gguf(packed, tmp_path):
         path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
     clean, saved = (exported(one, tmp_path / f"{i}.gguf", "gguf").read_bytes() for i, one in enumerate((run, folder)))
     assert saved == clean
+
+
+@pytest.mark.parametrize(("target", "format"), [("vllm", "hf"), ("vllm", "compressed-tensors"), ("llama.cpp", "gguf")])
+def test_templates_and_a_mislabelled_tokenizer_reach_every_export(target, format, packed, tmp_path):
+    import transformers
+
+    out = exported(packed("mistral", target), tmp_path / "out", format)
+    if format == "gguf":
+        assert gguf.GGUFReader(out / "model.gguf").fields["tokenizer.chat_template.tool_use"].contents() == TOOL_USE
+    else:
+        assert transformers.AutoTokenizer.from_pretrained(out).chat_template["tool_use"] == TOOL_USE
+        assert json.loads((out / "tokenizer_config.json").read_text())["tokenizer_class"] == "PreTrainedTokenizerFast"
+
+
+def test_a_gguf_has_llama_3s_own_context_limit(packed, tmp_path):
+    fields = gguf.GGUFReader(exported(packed("llama", "llama.cpp"), tmp_path / "tiny.gguf", "gguf")).fields
+    assert fields["llama.context_length"].contents() == 256
