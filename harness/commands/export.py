@@ -24,13 +24,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from harness.export import compressed_tensors, hf
     from harness.models import artifact
-    from harness.report import REPORT, reading
+    from harness.report.folder import report_of
 
     if arguments.dtype and arguments.format != "hf":
         raise InputError(f"--dtype is for --format hf. Leave it out: {arguments.format} keeps the weights packed.")
     folder = artifact.find(arguments.run)
-    beside = folder.resolve().parent / REPORT
-    report = reading.read(beside) if folder.resolve().name == "artifact" and beside.is_file() else None
+    report = report_of(folder)
     if arguments.format == "hf":
         hf.export(folder, arguments.destination, arguments.dtype or "float32", report)
     elif arguments.format == "compressed-tensors":
