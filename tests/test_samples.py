@@ -11,14 +11,15 @@ import pytest
 import tiny
 
 from harness import cli, replicate
-from harness.models import artifact, generation
+from harness.models import artifact, generation, seal
 from harness.publish import site
 from harness.replicate import result
 from harness.replicate.published import Published
-from harness.report import page, reading, sections
+from harness.report import folder, page, reading, sections
 from harness.workspace import arrays, schema, store
 
 ARCHIVES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"), key=lambda path: int(path.name.split(".")[0]))
+RESUMABLE = sorted((Path(__file__).parent / "samples" / "resumable").glob("*.tar.xz"))
 CURRENT = {
     "study/report.json": sections.FORMAT_VERSION,
     "study/runs/dense/report.json": sections.FORMAT_VERSION,
@@ -28,11 +29,11 @@ CURRENT = {
 }
 
 
-def unpacked(archive, folder):
+def unpacked(archive, root):
     with tarfile.open(archive) as file:
         file.extraction_filter = lambda member, _: member  # They are our own.
-        file.extractall(folder)
-    return folder
+        file.extractall(root)
+    return root
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
@@ -40,8 +41,8 @@ def sample(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
 
-def pragma(folder, statement):
-    with contextlib.closing(sqlite3.connect(folder / "workspace" / "workspace.sqlite")) as database:
+def pragma(root, statement):
+    with contextlib.closing(sqlite3.connect(root / "workspace" / "workspace.sqlite")) as database:
         return database.execute(f"PRAGMA {statement}").fetchone()
 
 
@@ -83,6 +84,51 @@ def test_reports_are_read_and_a_site_takes_more(sample, monkeypatch):
     assert study.name in (sample / "site" / "index.html").read_text()
 
 
+@pytest.fixture(params=RESUMABLE, ids=lambda path: path.name)
+def runs(request, tmp_path, monkeypatch):
+    """Moves into a sample that has its models and texts, and returns each run's command line."""
+    monkeypatch.chdir(unpacked(request.param, tmp_path))
+    return json.loads(Path("arguments.json").read_text())
+
+
+def test_an_interrupted_run_resumes_to_the_quality_of_an_undisturbed_one(runs):
+    stored = set(Path().glob("workspace/entries/block/*"))
+    assert cli.main(runs["interrupted"]) == 0
+    assert cli.main([*runs["interrupted"], "--out", "runs/fresh", "--workspace", "fresh"]) == 0
+    resumed, fresh = (reading.read(Path("runs", name)) for name in ("interrupted", "fresh"))
+    assert resumed["quality"]["kl"] == pytest.approx(fresh["quality"]["kl"], rel=0.2)
+    assert stored <= set(Path().glob("workspace/entries/block/*"))
+    assert not list(Path().glob("workspace/unfinished/*"))
+
+
+@pytest.mark.parametrize("name", ["plain", "bos"])
+def test_a_finished_run_is_repeated_with_nothing_lost_and_no_file_shared(runs, name):
+    out = Path("runs", name)
+    before = reading.read(out)
+    assert folder.report_of(out / "artifact") == before
+    assert any(path.stat().st_nlink > 1 for path in out.rglob("c.*"))
+    (mine := out / "tables" / "mine.csv").write_text("mine")
+    assert cli.main(runs[name]) == 0
+    assert folder.report_of(out / "artifact") == reading.read(out)
+    artifacts, reports = out.glob("**/*artifact"), [out, *out.glob("earlier/????????????.json")]
+    assert before["size"]["artifact_sha256"] in map(seal.digest, artifacts)
+    assert before in map(reading.read, reports)
+    assert {path.stat().st_nlink for path in out.rglob("c.*")} == {1}
+    assert mine.read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["plain", "bos"])
+def test_a_report_replicates_and_its_site_takes_the_replication(runs, name):
+    inputs = [f"model.source={name}", "data.evaluation=evaluation.txt"]
+    inputs += ["data.calibration=calibration.txt"] * (name == "plain")
+    published = set(Path().glob("site/reports/*/report.json"))
+    assert cli.main(["replicate", f"runs/{name}", "--out", "again", *(f"--config.{one}" for one in inputs)]) == 0
+    assert cli.main(["publish", f"runs/{name}", "again", "--site", "site"]) == 0
+    assert set(Path().glob("site/reports/*/report.json")) == published
+    (replication,) = Path("site/replications").iterdir()
+    assert replication.name in Path("site/index.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("name", "command"),
     [
@@ -96,9 +142,9 @@ def test_reports_are_read_and_a_site_takes_more(sample, monkeypatch):
     ],
 )
 def test_a_newer_format_is_refused_by_name_and_left_as_it_is(tmp_path, monkeypatch, capsys, name, command):
-    monkeypatch.chdir(folder := unpacked(ARCHIVES[-1], tmp_path))
-    pragma(folder, "user_version = 99") if name == "workspace" else tiny.edit_json(folder / name, format_version=99)
-    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
+    monkeypatch.chdir(root := unpacked(ARCHIVES[-1], tmp_path))
+    pragma(root, "user_version = 99") if name == "workspace" else tiny.edit_json(root / name, format_version=99)
+    before = {path: path.read_bytes() for path in root.rglob("*") if path.is_file() and path.suffix != ".lock"}
     assert cli.main(command.split()) == 2
     assert "format version 99" in capsys.readouterr().err
     assert {path: path.read_bytes() for path in before} == before
