@@ -15,7 +15,7 @@ from harness import cli
 from harness.compress import quantize, recipe, sizes, tables, targets
 from harness.compress.operators import Native, Nearest
 from harness.export import card, ggml_blocks, native
-from harness.models import artifact
+from harness.models import artifact, seal
 from harness.models.checkpoint import Checkpoint
 from harness.models.families import FAMILIES
 from harness.models.mixed import Mixed
@@ -188,6 +188,7 @@ def test_files_as_windows_saves_them_give_the_same_gguf(packed, tmp_path):
     folder = shutil.copytree(run / "artifact", tmp_path / "artifact")
     for path in (*folder.glob("*.json"), folder / "chat_template.jinja"):
         path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
+    seal.write(folder)
     clean, saved = (exported(one, tmp_path / f"{i}.gguf", "gguf").read_bytes() for i, one in enumerate((run, folder)))
     assert saved == clean
 
