@@ -26,7 +26,7 @@ from harness.models.architecture import MATRICES, MLP
 from harness.models.prefill import PREFILL_CHUNK, cache_capacity
 from harness.plan import holdings, local
 from harness.quantities import GIB, MIB
-from harness_kernels import WIDTHS, cards
+from harness_kernels import WIDTHS, cards, triton_missing
 
 SPECS = {name: Path(__file__).parents[1] / "specs" / f"qwen235b_{name}A100.py" for name in ("dual", "single")}
 CARD = "sm_80"
@@ -144,9 +144,9 @@ def main() -> None:
     arguments, overrides = parser.parse_known_args()
     if unknown := set(arguments.names) - SPECS.keys():
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
-    if missing := cards.what_is_missing():
+    if missing := triton_missing() or cards.what_is_missing():
         sys.exit(missing)
-    os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={cards.find_toolkit()} {local.GPU_FLAGS}"
+    os.environ["XLA_FLAGS"] = f"{cards.compiler_flags()} {local.GPU_FLAGS}"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
     for name in arguments.names or SPECS:

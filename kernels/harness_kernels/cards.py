@@ -50,7 +50,7 @@ gpu_device_info {{
 
 
 def devices(card: str, count: int = 1) -> list[Any]:
-    """Devices that can be compiled for. `XLA_FLAGS` must set `--xla_gpu_cuda_data_dir` and turn autotuning off."""
+    """Devices that can be compiled for. `XLA_FLAGS` must hold `compiler_flags()`."""
     target = _TARGET.format(**CARDS[card]._asdict())
     return topologies.get_topology_desc(card, "cuda", target_config=target, topology=f"1x1x{count}").devices
 
@@ -73,9 +73,14 @@ def find_toolkit() -> Path | None:
     return next((r for r in roots if (r / "bin/ptxas").exists() and (r / "nvvm/libdevice").exists()), None)
 
 
+def compiler_flags() -> str:
+    """The `XLA_FLAGS` for compiling without a card. Autotuning needs one, and so does the choice of a GEMM's kernel."""
+    return f"--xla_gpu_cuda_data_dir={find_toolkit()} --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+
+
 def what_is_missing() -> str | None:
     if not importlib.util.find_spec("jax_cuda13_plugin"):
-        return "XLA's GPU compiler is not installed (jax-cuda13-plugin, at the version of jax)"
+        return "XLA's GPU compiler is not installed; install harness with its `gpu-compile` extra"
     if not find_toolkit():
         return "no CUDA toolkit was found (nvidia-cuda-nvcc and nvidia-nvvm, CUDA_HOME, or ptxas on the PATH)"
     return None

@@ -20,7 +20,7 @@ import numpy as np
 
 from harness.evaluate import rig
 from harness_kernels import CacheFormat, Format, Packed, best_path, cards, hadamard, matmul, packed_attention
-from harness_kernels.cards import CARDS, find_toolkit, what_is_missing
+from harness_kernels.cards import CARDS, what_is_missing
 from harness_kernels.kv import samples
 from harness_kernels.kv import triton as kv_triton
 from harness_kernels.kv.format import PackedCache, empty
@@ -188,7 +188,7 @@ def reports(card, names):
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={find_toolkit()} --xla_gpu_autotune_level=0",
+        "XLA_FLAGS": cards.compiler_flags(),
         "TF_CPP_MIN_LOG_LEVEL": "0",
         "TF_CPP_VMODULE": "subprocess_compilation=5",
     }
