@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import harness_kernels as kernels
 from harness.compress import quantize
@@ -43,6 +44,7 @@ def test_the_quick_proxy_agrees_with_the_whole_one_near_its_widths(bench):
         np.testing.assert_allclose(ratios[:4], 1, atol=0.3)
 
 
+@pytest.mark.skipif(bool(kernels.triton_missing()), reason="this jax has no Triton back end")
 def test_the_gpu_encoder_runs_in_lanes():
     targets = 150 * jax.random.normal(jax.random.key(0), (2, 3, 16))
     lengths, free = jnp.full(3, 16), jnp.full(3, kernels.ANY_STATE)

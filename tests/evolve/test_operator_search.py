@@ -14,10 +14,11 @@ from harness.evolve.operator_search import OperatorSearch
 from harness.evolve.variant_graph import VariantGraph
 from harness.models.variants import Problem
 from harness.plan import local
-from harness_kernels import Format, variants
+from harness_kernels import Format, triton_missing, variants
 from harness_kernels.product import cpu
 
 PROBLEM = Problem(Format(3, 32), 48, 256, 2)
+needs_triton = pytest.mark.skipif(bool(triton_missing()), reason="this jax has no Triton back end")
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +107,7 @@ def test_what_one_product_taught_leads_the_next(workspace):
     assert "variant" in queries.answer(workspace.root, None, [], workspace.root / "all.graphml")
 
 
+@needs_triton
 def test_the_gpu_kernels_variants_are_searched_in_the_same_way(workspace, monkeypatch):
     staged = Staged(lambda knobs: 1 / knobs["splits"], backend="interpret")
     assert set(staged.choices) == {"block_rows", "splits", "warps", "stages"}
@@ -114,7 +116,7 @@ def test_the_gpu_kernels_variants_are_searched_in_the_same_way(workspace, monkey
     assert (outcome.winner["splits"], outcome.failed) == (2, 0)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=needs_triton)])
 def test_every_knob_is_in_the_graph(backend):
     knobs = variants.default(backend, 1, 1, rig.Rig(PROBLEM).matrix)
     assert all(knowledge.shipped().operators[f"kernel.{knob}"].fixes for knob in knobs)

@@ -10,13 +10,15 @@ import pytest
 
 from harness_kernels import WIDTHS, Format, default_backend, fallback_reason, matmul, native
 
+from .backends import needs_cpu
 from .dense_oracle import random_stack
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX is not running on the CPU")
+pytestmark = needs_cpu
 
 DIGEST_OF_RESULTS = """
 import hashlib
 import numpy as np
+import harness  # In a checkout that is not installed, it finds the kernels.
 import harness_kernels as kernels
 from harness_kernels.kv import format as kv, samples
 

@@ -6,8 +6,13 @@ import os
 import jax
 import pytest
 
-from . import triton_compiler
-from .triton_compiler import CACHES, CARDS, CASES, OVERSIZED
+from .backends import skip_module_without_pallas
+
+skip_module_without_pallas()
+pytest.importorskip("pydantic")  # One case is harness's own timing loop.
+
+from . import triton_compiler  # noqa: E402
+from .triton_compiler import CACHES, CARDS, CASES, OVERSIZED  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from harness.quantities import MIB
-from harness_kernels import cards
+from harness_kernels import cards, triton_missing
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "compile_235b.py"
 
 
 def test_the_compiler_agrees_with_the_plan_and_copies_neither_weights_nor_cache():
-    if missing := cards.what_is_missing():
+    if missing := triton_missing() or cards.what_is_missing():
         (pytest.fail if os.environ.get("HARNESS_REQUIRE_GPU_COMPILER") == "1" else pytest.skip)(missing)
     command = [sys.executable, BENCHMARK, "dual", "--widths", "3", "4", "--json"]
     child = subprocess.run(command, capture_output=True, text=True, timeout=600)
