@@ -40,6 +40,9 @@ set(arithmetic cpu/activations.cc cpu/attend.cc cpu/encode.cc cpu/hadamard.cc cp
 add_library(cpu_kernels MODULE cpu/attend_call.cc cpu/encode_call.cc cpu/hadamard_call.cc cpu/kv_call.cc
             cpu/layers_call.cc cpu/product_call.cc cpu/read_call.cc cpu/stack_call.cc cpu/workers.cc ${arithmetic})
 set_target_properties(cpu_kernels PROPERTIES SUFFIX ".so")
+# Each build parses these once, and not once for each file.
+set(standard_headers <algorithm> <cmath> <functional> <memory> <string> <vector>)
+target_precompile_headers(cpu_kernels PRIVATE ${standard_headers})
 if(HARNESS_SANITIZE)
   target_sources(cpu_kernels PRIVATE cpu/isolation.cc)
 endif()
@@ -54,6 +57,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_options(avx512 PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
   target_compile_definitions(avx512 PRIVATE HARNESS_BUILDING_AVX512)
   target_compile_definitions(cpu_kernels PRIVATE HARNESS_HAS_AVX)
+  target_precompile_headers(avx2 PRIVATE <immintrin.h> ${standard_headers})
+  target_precompile_headers(avx512 PRIVATE <immintrin.h> ${standard_headers})
   # Linked in this order, so an inline function that several builds emit is taken from the one that most CPUs run.
   target_link_libraries(cpu_kernels PRIVATE avx2 avx512)
 endif()
