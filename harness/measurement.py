@@ -14,7 +14,7 @@ from harness.evaluate.exam import Exam
 from harness.evaluate.judge import Judge, can_time_float32
 from harness.models import artifact, sharding, variants
 from harness.models.architecture import Architecture
-from harness.plan import memory, rates
+from harness.plan import hardware, rates
 from harness.report import Section, claims, comparisons, experts, sections, testable
 from harness.report.tasks import ORIGINAL, WINNER, Entrant
 from harness.report.tasks import section as tasks_section
@@ -103,7 +103,7 @@ def _speed(spec: Spec, judge: Judge, key: store.Key, shipped: artifact.PackedMod
     read = round(read + speed.MEAN_CONTEXT * rates.kv_bytes_per_token(arch))
     measured = judge.speed(tuned, lambda: compiling.bound(shipped.decoder(), entries), devices, read)
     measured |= {"bytes_per_token": read, "devices": devices}
-    peak = memory.device_of(spec.hardware).bandwidth * spec.hardware.count
+    peak = hardware.device(spec.hardware).bandwidth * spec.hardware.count
     here = rates.recall(workspace)
     predicted = here and here.tokens_per_second(arch, formats.blocks, formats.tables, devices)
     predictions = {"predicted_tokens_per_second": predicted, "predicted_limit_tokens_per_second": peak / read}

@@ -14,13 +14,14 @@ from harness.errors import InputError
 from harness.evolve import analyst, goal, llm
 from harness.models import architecture, source
 from harness.models.architecture import ATTENTION, MATRICES, Architecture
-from harness.plan import memory, rates, runtimes, work
-from harness.plan.cost import Cost, estimate
+from harness.plan import disk, hardware, memory, rates, runtimes, work
+from harness.plan.cost import Cost
+from harness.plan.devices import Device
 from harness.plan.machine import Machine, here
-from harness.quantities import MIB, format_duration, format_size
+from harness.plan.verdict import Verdict
 from harness.report import Section, testable
 from harness.spec import CONFIG_OWNER, Spec
-from harness.workspace import store
+from harness.workspace import files, store
 from harness_kernels import WIDTHS
 
 # The keys of `Plan.section` that depend on the machine that made the plan, and not only on the spec and its device.
@@ -28,8 +29,6 @@ MACHINE_KEYS = (
     *("fits", "nearest", "run_fits", "run_needs", "run_on", "run_assumes", "missing"),
     *("host_bytes", "card_bytes", "disk_bytes", "seconds", "download_seconds", "evaluations"),
 )
-
-_LEAST_TIMED_BYTES = 64 * MIB
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +43,7 @@ class Plan:
     exchanges: list[llm.Exchange]  # About the goal.
     adjustments: tuple[str, ...] = ()  # What was changed in the spec, and why.
     pace: float = 1.0  # A rehearsal's measured time, over its predicted time.
+    missing_disk: str | None = None  # What this machine's disks lack, if they have been looked at.
 
     def adjusted(self, note: str, section: str, **values: object) -> "Plan":
         """With other values in a section of the spec. They must not bear on the deployment."""
@@ -72,8 +72,7 @@ class Plan:
 
     @property
     def takes_timings(self) -> bool:
-        """Not if the spec states a bandwidth, nor for a model that fits in a cache."""
-        return not self.spec.hardware.bandwidth and 2 * self.deployment.arch.parameters >= _LEAST_TIMED_BYTES
+        return rates.are_timed(self.spec, self.deployment.arch)
 
     @property
     def rates_key(self) -> store.Key:
@@ -82,7 +81,11 @@ class Plan:
         return store.key("run-rates", 1, self.config, spec.hardware, spec.workload, spec.budget, spec.objectives)
 
     def with_rates(self, its_rates: rates.Rates) -> "Plan":
-        return dataclasses.replace(self, deployment=_deployment(self.spec, self.deployment.arch, self.start, its_rates))
+        deployment = _deployment(self.spec, self.deployment.arch, self.start, self.deployment.device, its_rates)
+        return dataclasses.replace(self, deployment=deployment).with_room_for_run()
+
+    def with_room_for_run(self) -> "Plan":
+        return dataclasses.replace(self, deployment=self.verdict.with_room_for_run().deployment)
 
     def with_stored_rates(self, workspace_root: Path) -> "Plan":
         if not store.exists(workspace_root):
@@ -93,26 +96,32 @@ class Plan:
                 stored = rates.recall(workspace, rates.key_of(self.deployment.device.name))
         return self.with_rates(stored) if stored else self
 
-    def _cost_on(self, machine: Machine) -> Cost:
-        methods = [method(one) for one in (self.start, *self.baselines.values())]
-        if machine is not self.machine:
-            return estimate(self.spec, self.deployment, methods, machine, self.profiles_cache)
-        cached = source.cached_bytes(self.spec.model.source, self.spec.model.revision)
-        return estimate(self.spec, self.deployment, methods, machine, self.profiles_cache, self.pace, cached)
+    def with_disks_checked(self, workspace_root: Path) -> "Plan":
+        """Returns the plan with what this machine's disks lack, taking the run's folder to be beside the workspace."""
+        if (cost := self.cost).missing:
+            return self
+        stored = files.folder_size(workspace_root) if store.exists(workspace_root) else 0
+        needs = {workspace_root: max(cost.workspace_bytes - stored, 0) + cost.out_bytes}
+        lacking = disk.shortfall(needs | disk.download(self.spec.model, cost.checkpoint_bytes))
+        return dataclasses.replace(self, missing_disk=lacking)
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(
+            spec=self.spec,
+            deployment=self.deployment,
+            methods=[method(one) for one in (self.start, *self.baselines.values())],
+            profiles_cache=self.profiles_cache,
+            here=self.machine,
+            pace=self.pace,
+            cached_bytes=source.cached_bytes(self.spec.model.source, self.spec.model.revision),
+            missing_disk=self.missing_disk,
+        )
 
     @property
     def cost(self) -> Cost:
         """On this machine."""
-        return self._cost_on(self.machine)
-
-    @property
-    def _elsewhere(self) -> Machine | None:
-        """The spec's hardware, if this machine lacks it and cannot do the run."""
-        device, count, card = self.deployment.device, self.deployment.count, self.machine.card
-        has_it = card is not None and card.memory >= device.memory and self.machine.cards >= count
-        if has_it or self.spec.hardware.device == "local" or not self.cost.missing:
-            return None
-        return Machine(cards=count, card=device)
+        return self.verdict.cost_here
 
     @property
     def goal_section(self) -> Section:
@@ -122,19 +131,16 @@ class Plan:
 
     @property
     def section(self) -> Section:
-        deployment, missing, elsewhere = self.deployment, self.cost.missing, self._elsewhere
-        cost, notes = self._cost_on(elsewhere or self.machine), deployment.notes()
-        if elsewhere and cost.seconds > (self.spec.budget.time or math.inf):
-            notes.append(f"Even on that hardware, a run takes {format_duration(cost.seconds)}: raise c.budget.time.")
-        if elsewhere and cost.card_bytes > deployment.device.memory:
-            notes.append(f"Even on that hardware, a run needs {format_size(cost.card_bytes)} on each card.")
+        deployment, verdict = self.deployment, self.verdict
+        cost, notes = verdict.cost, [*hardware.notes(self.spec.hardware), *deployment.notes()]
         understood = (
             f"The goal's {c.phrase!r} sets c.{key} = {c.value!r}." for key, c in self.goal.constraints.items()
         )
         parts = deployment.parts(deployment.block_bytes)
         return {
-            "fits": deployment.fits,
+            "fits": deployment.fits and verdict.run_fits is not False,
             "result_fits": deployment.fits,
+            "run_fits": verdict.run_fits,
             "parameters": deployment.arch.parameters,
             "device": deployment.device.name,
             "runtimes": runtimes.readers(self.spec.target, deployment.arch),
@@ -152,15 +158,18 @@ class Plan:
             "decode_tokens_per_second": deployment.tokens_per_second(min(rates.SHORT_CONTEXT, deployment.context / 2)),
             "half_context_tokens_per_second": deployment.tokens_per_second(deployment.context / 2),
             "rates": "measured" if deployment.rates.measured else "assumed",
-            "run_on": f"{deployment.count} x {deployment.device.name}" if elsewhere else "this machine",
+            "run_on": cost.machine.name,
+            "run_needs": verdict.needs,
+            "run_assumes": verdict.assumptions,
             "host_bytes": cost.host_bytes,
+            "card_bytes": cost.card_bytes,
             "disk_bytes": cost.disk_bytes,
             "seconds": cost.seconds,
             "download_seconds": cost.download_seconds,
             "evaluations": cost.effort.evaluations,
-            "missing": list(missing),
-            "instead": self.spec.instead if missing else None,
-            "nearest": deployment.nearest(),
+            "missing": verdict.missing_here,
+            "instead": self.spec.instead if verdict.missing_here else None,
+            "nearest": verdict.changes(),
             "notes": [*self.goal.notes, *understood, *self.adjustments, *notes],
         }
 
@@ -191,12 +200,12 @@ def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
         config=config,
         start=start,
         baselines=baselines,
-        deployment=_deployment(spec, arch, start),
+        deployment=_deployment(spec, arch, start, hardware.checked_device(spec.hardware)),
         machine=here(),
         goal=reading,
         exchanges=exchanges,
         adjustments=tuple(notes),
-    )
+    ).with_room_for_run()
 
 
 def _target_notes(spec: Spec, arch: Architecture) -> list[str]:
@@ -225,10 +234,9 @@ def _target_notes(spec: Spec, arch: Architecture) -> list[str]:
 
 
 def _deployment(
-    spec: Spec, arch: Architecture, start: Recipe, measured: rates.Rates | None = None
+    spec: Spec, arch: Architecture, start: Recipe, device: Device, measured: rates.Rates | None = None
 ) -> memory.Deployment:
     """A search that cares nothing for speed ends with the code that loses least, which is the default recipe's."""
-    device = memory.device_of(spec.hardware)
     its_rates = measured or rates.assumed(device)
     ends_as = targets.named("default", arch, spec.target) if spec.search.evaluations and not spec.wants_speed else None
     footprint = sizes.footprint(arch, start, _table_widths(spec, arch), its_rates.decoding, ends_as)

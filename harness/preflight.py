@@ -3,7 +3,6 @@
 import dataclasses
 from pathlib import Path
 
-import huggingface_hub.constants
 import psutil
 
 from harness import measurement, rehearsal
@@ -12,15 +11,16 @@ from harness.data.corpus import Corpus, located
 from harness.errors import InputError
 from harness.evaluate import device_rates, rig
 from harness.evolve import cluster, knowledge_file, llm_choice
-from harness.export.gguf_tokenizer import Vocabulary
 from harness.models import architecture, checkpoint, source
 from harness.plan import cost, disk, local, machine, rates
 from harness.planning import Plan
-from harness.quantities import format_size
+from harness.quantities import MIB, format_size
 from harness.report import Section, summary
 from harness.spec import PINNED_TEXTS, SELF
 from harness.workspace import arrays, files, store
 from harness_kernels import fallback_reason
+
+_IDLE_CARD_BYTES = 64 * MIB  # An idle card has a few MiB in use, and a plan may fill all of it.
 
 
 def with_measured_rates(planned: Plan, workspace: store.Workspace) -> Plan:
@@ -76,9 +76,7 @@ def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
     if spec.model.config:
         _check_config(planned)
     checkpoint.check(spec.model.source, spec.model.revision)
-    if costs.is_large:
-        _check_free_memory(costs)
-    local.start_jax(shared=bool(spec.search.cluster))
+    start_devices(planned)
     measurement.check_inputs(spec, planned.deployment.arch)
 
 
@@ -98,6 +96,8 @@ def check_texts(planned: Plan, workspace: store.Workspace) -> None:
     model = source.without_weights(planned.spec.model.source, planned.spec.model.revision)
     corpus(planned, workspace, model).check(planned.cost.can_write_text)
     if planned.spec.target == "llama.cpp":
+        from harness.export.gguf_tokenizer import Vocabulary  # Only this target needs the gguf package.
+
         Vocabulary(model, planned.deployment.arch.vocabulary)  # It refuses now what the export would.
 
 
@@ -112,17 +112,30 @@ def _check_config(planned: Plan) -> None:
         )
 
 
-def _check_free_memory(costs: cost.Cost) -> None:
-    """The plan counts on all of the machine's memory, but other programs may hold some."""
-    if costs.host_bytes > (free := psutil.virtual_memory().available):
+def start_devices(planned: Plan) -> None:
+    """Checks that the run's memory is free, and starts JAX. Only a run that needs most of a card claims it whole."""
+    costs, card = planned.cost, planned.machine.card
+    _check_free_host_memory(costs)
+    _check_free_card_memory(costs)
+    whole = card.memory if card and costs.card_bytes > card.memory / 2 else None
+    local.start_jax(whole, shared=bool(planned.spec.search.cluster))
+
+
+def _check_free_host_memory(costs: cost.Cost) -> None:
+    """Raises if other programs hold memory that the plan counts on. A small run may swap; a large one would not end."""
+    free = local.free_memory(with_swap=not costs.is_large) + psutil.Process().memory_info().rss
+    if costs.host_bytes > free:
         raise InputError(
             f"The run needs about {format_size(costs.host_bytes)} of host memory, and {format_size(free)} is free. "
             "Stop the programs that hold the rest."
         )
-    if costs.card_bytes > (free := min(machine.free_card_memory(), default=costs.card_bytes)):
+
+
+def _check_free_card_memory(costs: cost.Cost) -> None:
+    if costs.card_bytes > (free := min(machine.free_card_memory(), default=costs.card_bytes)) + _IDLE_CARD_BYTES:
         raise InputError(
             f"The run needs about {format_size(costs.card_bytes)} on each GPU, and one has {format_size(free)} free. "
-            "Stop the programs that use it, or choose other GPUs with CUDA_VISIBLE_DEVICES."
+            f"{local.FREE_A_GPU}"
         )
 
 
@@ -139,15 +152,11 @@ def _disk_needs(planned: Plan, out: Path, workspace: store.Workspace) -> dict[Pa
     spec, costs, size = planned.spec, planned.cost, files.folder_size(workspace.root)
     compression = (planned.config, planned.start, planned.deployment.limits, spec.data, spec.seed)
     stored = max(size - workspace.fact(store.key("size-at-start", 1, spec.model, *compression), lambda: size), 0)
-    copies = (1 + spec.search.early_artifact) * costs.artifact_bytes  # One is written beside the one it replaces.
-    needs = {
-        out: costs.table_bytes if files.can_link(workspace.root, out) else copies - files.folder_size(out),
-        workspace.root: costs.workspace_bytes - stored,
+    return {
+        out: costs.out_bytes if files.can_link(workspace.root, out) else costs.copied_out_bytes,
+        workspace.root: max(costs.workspace_bytes - stored, 0),
+        **disk.download(spec.model, costs.checkpoint_bytes),
     }
-    if not source.is_local(spec.model.source):
-        present = source.cached_bytes(spec.model.source, spec.model.revision)
-        needs[Path(huggingface_hub.constants.HF_HUB_CACHE)] = costs.checkpoint_bytes - present
-    return {path: max(need, 0) for path, need in needs.items()}
 
 
 def rehearsed(planned: Plan, workspace: store.Workspace) -> tuple[Plan, Section]:

@@ -33,6 +33,7 @@ Objective = Literal["kl", "decode_speed", "size", "long_context"]
 TaskName = Literal["arc_easy", "piqa", "lambada"]
 ProposerName = Literal["graph", "llm", "random"]
 Target = Literal["harness", "vllm", "llama.cpp"]
+DeviceKind = Literal["gpu", "cpu", "mac"]
 PaperClaim = Literal["MoE-Salient-AQ", "Q-Enhance", "Deployment"]
 Metric = Literal[
     "kl", "other_kl", "long_kl", "perplexity", "accuracy", "relative_accuracy", "retrieval", "size", "speed"
@@ -92,6 +93,13 @@ class Hardware(_Section):
     count: Annotated[int, Field(ge=1, le=1024)] = 1
     memory: Size | None = None  # These two define a device that the catalogue lacks, or correct one.
     bandwidth: Bandwidth | None = None
+    kind: DeviceKind | None = None  # Of a device that the catalogue lacks.
+    cores: Annotated[int, Field(ge=1, le=4096)] | None = None  # Of such a device, if it is a CPU or a Mac.
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_unset_description(self, serialize: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Omits `kind` and `cores` while they are unset, so that they change no stored key of such a spec."""
+        return {key: its for key, its in serialize(self).items() if its is not None or key not in ("kind", "cores")}
 
 
 class Workload(_Section):
@@ -300,6 +308,8 @@ def _type_as_written(annotation: Any) -> type:
         return _type_as_written(typing.get_args(annotation)[0])
     if annotation in (Size, Bandwidth, Duration):
         return str
+    if typing.get_origin(annotation) is Literal:
+        return type(typing.get_args(annotation)[0])
     if typing.get_origin(annotation) is Annotated:
         return typing.get_args(annotation)[0]
     return typing.get_origin(annotation) or annotation

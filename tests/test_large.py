@@ -95,15 +95,6 @@ def test_with_the_hardware_the_time_buys_a_search(monkeypatch):
     assert spec.data.calibration_windows * spec.evaluation.window * arch.active_experts / arch.experts >= 4096
 
 
-def test_memory_that_others_hold_stops_the_run(spec_path, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(planning, "here", lambda: SERVER)
-    monkeypatch.setattr(cost, "_LARGE_BYTES", 0)
-    monkeypatch.setattr(machine, "free_card_memory", lambda: [80 * GIB, GIB])
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 99 * GIB, "total": 99 * GIB}))
-    assert cli.main(arguments(spec_path, tmp_path)) == 2
-    assert "one has 1.0 GiB free" in capsys.readouterr().err
-
-
 def test_another_source_brings_its_own_config(moe, monkeypatch):
     config = source.read_json(moe / source.CONFIG) | {
         "max_position_embeddings": 64,
@@ -257,9 +248,11 @@ def test_the_disk_check_counts_what_is_stored_and_what_cannot_be_linked(spec_pat
         raise OSError(errno.EXDEV, "Invalid cross-device link")
 
     (out := tmp_path / "run").mkdir()
-    first, linked = needs()
+    first, small = needs()
+    monkeypatch.setattr(cost, "LINKED_FROM", 0)
+    linked = needs("--config.budget.time=8h")[1]
     (workspace.root / "block").write_bytes(bytes(first // 2))
     monkeypatch.setattr(os, "link", refuse)
     resumed, copied = needs("--config.budget.time=9h")
     assert resumed == pytest.approx(first / 2, rel=0.1)
-    assert linked < copied == 1
+    assert linked < small == copied == 1

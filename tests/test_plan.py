@@ -8,6 +8,7 @@ import pytest
 from harness import cli, planning, spec
 from harness.errors import InputError
 from harness.plan import cost, devices, disk, local
+from harness.plan.machine import Machine
 from harness.quantities import GIB, MIB
 
 QWEN3_235B = {
@@ -27,8 +28,9 @@ QWEN3_235B = {
 
 
 @pytest.fixture
-def large(tmp_path):
-    """A folder with a config and no weights."""
+def large(tmp_path, monkeypatch):
+    """A folder with a config and no weights, on a machine that could do any run."""
+    monkeypatch.setattr(planning, "here", lambda: Machine(cores=64, host_memory=1024 * GIB))
     (tmp_path / "large").mkdir()
     (tmp_path / "large" / "config.json").write_text(json.dumps(QWEN3_235B))
     return tmp_path / "large"
@@ -88,6 +90,14 @@ def test_each_nearest_budget_works_and_is_near(large, changes, keys):
         step = {"hardware.count": -1, "budget.bits_per_weight": -0.01, "budget.kv_bits": -0.01}.get(key, 1)
         bolder = f"{float(value.split()[0]) - 0.1:.1f} GiB" if isinstance(value, str) else value + step
         assert not plan(large, changes | {key: bolder})["fits"]
+
+
+def test_the_nearest_budget_from_a_laptop_lets_the_run_fit_too(large, monkeypatch):
+    monkeypatch.setattr(planning, "here", lambda: Machine(cores=4, host_memory=16 * GIB))
+    assert plan(large, TWO_CARDS)["fits"]
+    for option in plan(large, {"hardware.device": "rtx-4090"})["nearest"]:
+        key, text = re.search(r"c\.([\w.]+) = (.*)", option).groups()
+        assert plan(large, {"hardware.device": "rtx-4090", key: json.loads(text)})["fits"]
 
 
 def test_a_packed_cache_leaves_its_bytes_to_the_weights(large):
@@ -174,7 +184,7 @@ def test_folders_on_one_disk_share_its_space(tmp_path):
 def test_what_this_machine_cannot_run_is_planned(large, spec_path, tmp_path, capsys):
     flags = [spec_path, f"--config.model.source={large}", "--config.hardware.device=h200", "--config.budget.time=1min"]
     folders = ["--out", str(tmp_path / "run"), "--workspace", str(tmp_path / "workspace")]
-    assert cli.main(["plan", *flags, "--json"]) == 0
+    assert cli.main(["plan", *flags, "--json"]) == 2  # No hardware does it in a minute.
     printed = json.loads(capsys.readouterr().out)
     assert cli.main(["run", *flags, *folders]) == 0
     report = json.loads((tmp_path / "run" / "report.json").read_text())

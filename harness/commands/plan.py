@@ -16,15 +16,19 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     spec = spec_file.load_any(arguments.spec, arguments.overrides)
     from harness import planning
-    from harness.report import summary
+    from harness.report import next_steps, summary
     from harness.study import forecast
 
     if isinstance(spec, sweeps.Study):
         plan = forecast.section(spec, forecast.plans(spec, arguments.workspace))
         text = forecast.text(plan)
     else:
-        plan = planning.plan(spec).with_stored_rates(arguments.workspace).section
+        plan = (
+            planning.plan(spec).with_stored_rates(arguments.workspace).with_disks_checked(arguments.workspace).section
+        )
         text = summary.of_plan(plan)
+        if steps := next_steps.instead(plan, arguments.spec):
+            text += f"\n\n{next_steps.text(steps)}"
     print(json.dumps(plan, indent=2) if arguments.json else text)
     if not plan["fits"]:
         raise InputError(summary.refusal(plan))

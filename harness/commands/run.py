@@ -15,12 +15,27 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     spec = spec_file.load_any(arguments.spec, arguments.overrides)
     from harness import pipeline
-    from harness.report import folder, summary
-    from harness.study import page, running
+    from harness.report import folder, next_steps, summary
+    from harness.study import RUNS, page, running
 
     out = arguments.out or Path("runs") / arguments.spec.stem
     if isinstance(spec, sweeps.Study):
-        text = page.summary(running.run(spec, out, arguments.workspace))
+        report = running.run(spec, out, arguments.workspace)
+        runs = ((out / RUNS / run.name, run.spec.target) for run in spec.picked)
+        measured = [(run, target) for run, target in runs if (run / folder.ARTIFACT).is_dir()]
+        text, steps = page.summary(report), next_steps.after_study(out, measured)
     else:
-        text = summary.of_report(pipeline.run(spec, out, arguments.workspace))
-    print(f"\n{text}\n\nThe report is {out / folder.PAGE}")
+        report = pipeline.run(spec, out, arguments.workspace)
+        text = summary.of_report(report)
+        steps = next_steps.after_run(out, spec.target) if report["status"] == "measured" else []
+    if report["status"] == "planned":
+        steps = [*next_steps.after_planned(report["plan"], arguments.spec, _flags(arguments)), *steps]
+    print(f"\n{text}\n\nThe report is {out / folder.PAGE}\n\n{next_steps.text(steps)}")
+
+
+def _flags(arguments: argparse.Namespace) -> list[str | Path]:
+    """Returns the flags that this command was given."""
+    flags: list[str | Path] = ["--out", arguments.out] if arguments.out else []
+    if arguments.workspace != commands.WORKSPACE:
+        flags += ["--workspace", arguments.workspace]
+    return [*flags, *arguments.overrides]

@@ -49,7 +49,7 @@ def _joined(address: str) -> Iterator[None]:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray would leave one in the home folder.
     import ray
 
-    options: dict[str, Any] = {"include_dashboard": False} if address == LOCAL else {}
+    options: dict[str, Any] = {"include_dashboard": False, "num_cpus": local.cores()} if address == LOCAL else {}
     try:
         if (where := urllib.parse.urlsplit(address if "://" in address else f"//{address}")).port:
             socket.create_connection((where.hostname, where.port), _ANSWER_SECONDS).close()  # Ray tries for minutes.

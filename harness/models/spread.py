@@ -2,11 +2,12 @@
 
 import collections
 import concurrent.futures
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 import jax
+
+from harness import cpus
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,7 +26,7 @@ def spread(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     devices = jax.local_devices()
     threads = _THREADS_PER_GPU * len(devices)
     if devices[0].platform == "cpu":
-        threads = min(os.cpu_count() or 1, _MOST_CPU_THREADS)
+        threads = min(cpus.cores(), _MOST_CPU_THREADS)
 
     def run(number: int, item: T) -> R:
         with jax.default_device(devices[number % len(devices)]):

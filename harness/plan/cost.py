@@ -4,14 +4,17 @@ import dataclasses
 from collections.abc import Sequence
 
 from harness.models import source
+from harness.models.artifact_files import LINKED_FROM
+from harness.plan.devices import CPU_OVERHEAD
 from harness.plan.machine import Machine
-from harness.plan.memory import Deployment
-from harness.plan.rates import kv_bytes_per_token
+from harness.plan.memory import WORKING_BYTES, Deployment
+from harness.plan.rates import are_timed, kv_bytes_per_token
 from harness.plan.work import DOWNLOAD_RATE, LONG_WINDOWS, READ_RATE, SAMPLED_CACHE_LAYERS, Method, Work
 from harness.quantities import GIB, format_duration, format_size
 from harness.spec import SELF, Spec
 
 FLOOR_BUILDS = 3  # The most models that are built to meet a floor on quality.
+LARGEST_FLOAT32_PEER = 2 * GIB  # An original up to this size in float32 is loaded whole, and timed too.
 
 _RETRIEVAL_PASSES = 1.6  # A context of each length, over one of the longest.
 _START_SECONDS = 40.0  # Imports and compilation.
@@ -20,9 +23,9 @@ _SOLVER_SECONDS = 1e-4  # For each matrix or expert's part of one, in each evalu
 _LLM_SECONDS = 2.0  # For each evaluation, about one in five of which is the LLM's.
 _VARIANT_SECONDS = {False: 12 * 0.5, True: 12 * 3.0}  # One variant of each searched product: on a CPU, on a GPU.
 _TUNING_SHARES = 16
-_WORKING_BYTES = 3 * GIB // 2
 _LARGE_BYTES = 50 * 10**9
 _SAMPLE_COPIES = 8  # The profile keeps a Hessian and a curvature for each matrix of four layers.
+_TIMING_ARRAYS = 3  # That are held at once while the kernels are timed.
 _TASKS = {"lambada": (5153, 85), "arc_easy": (2376, 55), "piqa": (1838, 58)}  # Items, and about the tokens of each.
 
 
@@ -40,20 +43,28 @@ class Cost:
     machine: Machine
     artifact_bytes: int
     checkpoint_bytes: int
-    workspace_bytes: int  # The artifact's blocks are links to some of these.
-    table_bytes: int
+    workspace_bytes: int
+    out_bytes: int  # Of the run's folder, on the workspace's disk: a large artifact's blocks are then hard links.
+    copied_out_bytes: int  # Of the run's folder, where it cannot link to the workspace.
     host_bytes: int
     card_bytes: int  # On the fullest card; 0 with none.
+    compressing_bytes: int  # On the card, or else the host, to compress a layer. No budget changes it.
     seconds: float
     download_seconds: float  # A part of `seconds`.
     effort: Effort
-    missing: tuple[str, ...]  # Why the machine cannot do the run; empty if it can.
+    missing_memory: tuple[str, ...]  # What the run needs that the machine lacks, in words.
+    missing_time: tuple[str, ...]
     can_write_text: bool  # Whether an 8-bit copy of the model fits there.
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        """Why the machine cannot do the run; empty if it can."""
+        return self.missing_memory + self.missing_time
 
     @property
     def disk_bytes(self) -> int:
         """With the run's folder and the workspace on one disk."""
-        return self.checkpoint_bytes + self.workspace_bytes + self.table_bytes
+        return self.checkpoint_bytes + self.workspace_bytes + self.out_bytes
 
     @property
     def is_large(self) -> bool:
@@ -99,11 +110,10 @@ def estimate(
 ) -> Cost:
     """`methods` are the start's and then the baselines'. `pace` is that of `Work`. `cached` bytes need no download."""
     arch, window, start = deployment.arch, spec.evaluation.window, methods[0]
-    tables = deployment.footprint.tables[deployment.table_bits] * len(arch.tables)
-    artifact = deployment.block_bytes + tables + 2 * arch.vector_parameters
+    artifact = deployment.artifact_bytes(deployment.block_bytes, deployment.table_bits)
     checkpoint = arch.parameters * arch.original_itemsize
     rooms = filter(None, (machine.host_memory, machine.card.memory if machine.card else None))
-    can_write_text = _WORKING_BYTES + 2 * arch.parameters <= min(rooms)
+    can_write_text = WORKING_BYTES + 2 * arch.parameters <= min(rooms)
     mixed_in = spec.data.mixed_in * can_write_text
     tokens = (spec.data.calibration_windows + spec.data.search_windows + mixed_in) * window
 
@@ -111,13 +121,17 @@ def estimate(
     long_tokens = reach * (LONG_WINDOWS if profiles_cache else bool(spec.long_windows or spec.retrieval_contexts))
 
     held = round(artifact * deployment.footprint.excess)
-    host, card = _memory(deployment, machine, held, max(tokens, long_tokens))
-    missing = []
+    writes_text = can_write_text and bool(mixed_in or SELF in (spec.data.calibration, spec.data.evaluation))
+    host, card, compressing = _memory(deployment, machine, artifact, max(tokens, long_tokens), writes_text)
+    if spec.hardware.device == "local" and are_timed(spec, arch):
+        host = max(host, CPU_OVERHEAD + _TIMING_ARRAYS * machine.timing_bytes)
+    missing_memory, missing_time = [], []
     if machine.host_memory and host > machine.host_memory:
-        missing.append(f"{format_size(host)} of host memory; this machine has {format_size(machine.host_memory)}")
+        has = format_size(machine.host_memory)
+        missing_memory.append(f"{format_size(host)} of host memory; {machine.name} has {has}")
     if machine.card and card > machine.card.memory:
-        has = f"{machine.cards} of {format_size(machine.card.memory)}"
-        missing.append(f"{format_size(card)} on a GPU, or the spec's hardware; this machine has {has}")
+        has = format_size(machine.card.memory) + " on each" * (machine.cards > 1)
+        missing_memory.append(f"{format_size(card)} on a GPU; {machine.name} has {has}")
 
     download = 0.0 if source.is_local(spec.model.source) else max(checkpoint - cached, 0) / DOWNLOAD_RATE
     seconds = _seconds(spec, Work(arch, window, machine, pace), methods, mixed_in, artifact)
@@ -128,22 +142,26 @@ def estimate(
     if (allowed := spec.budget.time) is not None:
         effort = seconds.bought(allowed, effort)
         if seconds.fixed > allowed:
-            missing.append(f"about {format_duration(seconds.fixed)}; c.budget.time allows {format_duration(allowed)}")
+            missing_time = [f"about {format_duration(seconds.fixed)}; c.budget.time allows {format_duration(allowed)}"]
 
     spilled = 4 * arch.hidden * (arch.layers * (spec.data.search_windows + mixed_in // 4) * window + 5 * tokens)
     spilled += reach * (4 * arch.hidden * spec.long_windows + profiles_cache * kv_bytes_per_token(arch))
+    copies = (1 + spec.search.early_artifact) * held  # A winner is written beside the artifact that it replaces.
     return Cost(
         machine=machine,
         artifact_bytes=artifact,
         checkpoint_bytes=checkpoint,
         workspace_bytes=_models(spec, methods, effort) * held + spilled + 12 * _hessian_bytes(deployment),
-        table_bytes=tables,
+        out_bytes=artifact - deployment.block_bytes if deployment.block_bytes >= LINKED_FROM else copies,
+        copied_out_bytes=copies,
         host_bytes=host,
         card_bytes=card,
+        compressing_bytes=compressing,
         seconds=seconds.total(effort),
         download_seconds=download,
         effort=effort,
-        missing=tuple(missing),
+        missing_memory=tuple(missing_memory),
+        missing_time=tuple(missing_time),
         can_write_text=can_write_text,
     )
 
@@ -153,19 +171,25 @@ def _hessian_bytes(deployment: Deployment) -> int:
     return 4 * sum(columns**2 for _, _, columns in deployment.arch.matrices.values())
 
 
-def _memory(deployment: Deployment, machine: Machine, artifact: int, tokens: int) -> tuple[int, int]:
-    """The host's peak and the fullest card's: in compressing a layer, or in scoring the packed model."""
+def _memory(
+    deployment: Deployment, machine: Machine, artifact: int, tokens: int, writes_text: bool
+) -> tuple[int, int, int]:
+    """Returns the host's peak, the fullest card's, and the peak of compressing a layer on the device that does it."""
     arch, hessians = deployment.arch, _hessian_bytes(deployment)
-    weights, vocabulary = arch.block_weights // arch.layers, arch.vocabulary * arch.hidden
     traces = 4 * tokens * (12 * arch.hidden + (0 if arch.experts else arch.mlp))
     # A mixture's layer stays as it is stored, beside its packed form. A dense one is in float32 too.
-    layer = (arch.original_itemsize + 2 if arch.experts else 10) * weights
-    compressing, ends = layer + traces + _SAMPLE_COPIES * hessians, 6 * vocabulary * len(arch.tables)
+    layer = (arch.original_itemsize + 2 if arch.experts else 10) * (arch.block_weights // arch.layers)
+    compressing = WORKING_BYTES + layer + traces + _SAMPLE_COPIES * hessians
+    float32_peer = 4 * arch.parameters * (4 * arch.parameters <= LARGEST_FLOAT32_PEER)
+    whole_models = max(
+        deployment.scoring_bytes(artifact, deployment.count if machine.cards >= deployment.count else 1),
+        WORKING_BYTES + writes_text * arch.parameters,  # The copy that writes text has 8 bits a weight.
+        WORKING_BYTES + (float32_peer and float32_peer + artifact),
+    )
     if not machine.cards:
-        return _WORKING_BYTES + max(artifact + ends, compressing), 0
-    shards = deployment.count if machine.cards >= deployment.count else 1
-    on_card = 16 * hessians + (0 if arch.experts else layer)
-    return _WORKING_BYTES + compressing, _WORKING_BYTES + max(artifact // shards + ends, on_card)
+        return max(compressing, whole_models), 0, compressing
+    on_card = WORKING_BYTES + 16 * hessians + (0 if arch.experts else layer)
+    return compressing, max(on_card, whole_models), on_card
 
 
 def _rebuilds(spec: Spec) -> int:

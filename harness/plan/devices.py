@@ -7,6 +7,8 @@ from harness.quantities import GIB, MIB
 
 GB = 10**9
 GPU_OVERHEAD = 3 * GIB // 2
+CPU_OVERHEAD = 600 * MIB
+CORE_BANDWIDTH = 14 * GB  # What one CPU core is assumed to read in a second.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,11 +17,13 @@ class Device:
     memory: int  # Bytes, as the driver reports them.
     bandwidth: int  # Bytes per second, at the maker's peak.
     is_gpu: bool = True
+    cores: int | None = None  # Of a CPU that is not this machine's.
+    hosts_run: bool = False  # Whether the packed model must leave room on it for the run that makes the model.
 
     @property
     def overhead(self) -> int:
         """An allowance for the runtime: Python, JAX and compiled code, or the CUDA context and XLA's buffers."""
-        return GPU_OVERHEAD if self.is_gpu else 600 * MIB
+        return GPU_OVERHEAD if self.is_gpu else CPU_OVERHEAD
 
     @property
     def pattern(self) -> str:

@@ -7,31 +7,27 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
+from harness import cgroups, cpus
+from harness.cpus import cores as cores
+from harness.cpus import threads as threads
 from harness.errors import InputError
 from harness.plan import devices
-from harness.plan.devices import GB, Device
-from harness.quantities import MIB
+from harness.plan.devices import CORE_BANDWIDTH, GB, Device
+from harness.quantities import MIB, format_size
 
-_BANDWIDTH_PER_CORE = 14 * GB  # Assumptions, for predicted speeds only.
-_MOST_CPU_BANDWIDTH = 60 * GB
+_MOST_CPU_BANDWIDTH = 60 * GB  # Assumptions, for predicted speeds only.
 _UNKNOWN_GPU_BANDWIDTH = 500 * GB
 _CPU_INFO, _CPU_CACHES = Path("/proc/cpuinfo"), Path("/sys/devices/system/cpu")
 _LEAST_CACHE, _MOST_CACHE = 32 * MIB, 256 * MIB
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))  # v2, v1
+_MOST_FOR_TIMING = 1 / 8  # Of the memory: three such arrays are held at once, and a container sees its host's caches.
+_CUDA_CONTEXT_BYTES = 640 * MIB  # An allowance for what CUDA allocates on a card outside XLA's pool.
+CACHES_TO_OUTGROW = 4
+FREE_A_GPU = "Stop the programs that use it, or choose other GPUs with CUDA_VISIBLE_DEVICES."
 GPU_FLAGS = "--xla_gpu_exclude_nondeterministic_ops=true --xla_gpu_autotune_level=0"  # So that results repeat.
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def threads() -> int:
-    """The size of XLA's pool, on which the CPU kernels run."""
-    given = os.environ.get("PJRT_NPROC", os.environ.get("NPROC", ""))
-    return max(int(given), 1) if given.isdigit() else cores()
 
 
 def cache_bytes() -> int:
@@ -39,8 +35,14 @@ def cache_bytes() -> int:
     caches = {
         (folder / "shared_cpu_list").read_text(): int((folder / "size").read_text().strip().removesuffix("K")) * 1024
         for folder in _CPU_CACHES.glob("cpu*/cache/index3")
+        if (folder / "size").exists()  # Some ARM machines do not report it.
     }
     return min(max(sum(caches.values()), _LEAST_CACHE), _MOST_CACHE)
+
+
+def timing_bytes() -> int:
+    """Returns the size of an array that is too large for the CPU's caches, for timing the memory."""
+    return min(CACHES_TO_OUTGROW * cache_bytes(), int(_MOST_FOR_TIMING * cpu().memory))
 
 
 def _cpu_info() -> dict[str, str]:
@@ -52,9 +54,24 @@ def cpu_multiplies_bfloat16() -> bool:
 
 
 def cpu() -> Device:
-    limits = (path.read_text().strip() for path in _CGROUP_LIMITS if path.exists())
-    memory = min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
-    return Device("local", memory, min(cores() * _BANDWIDTH_PER_CORE, _MOST_CPU_BANDWIDTH), is_gpu=False)
+    """Returns this machine's CPU, with the memory that its container allows."""
+    total = psutil.virtual_memory().total
+    memory = min(total, cgroups.memory_limit() or total)
+    return Device("local", memory, min(cores() * CORE_BANDWIDTH, _MOST_CPU_BANDWIDTH), is_gpu=False)
+
+
+def free_memory(*, with_swap: bool = False) -> int:
+    """Returns the bytes of host memory that this process can still allocate, within its container's limits."""
+    free = psutil.virtual_memory().available
+    if with_swap:  # macOS adds swap files as it needs them.
+        free += shutil.disk_usage("/").free if platform.system() == "Darwin" else psutil.swap_memory().free
+    return free if (in_container := cgroups.free_memory()) is None else min(free, in_container)
+
+
+def _ask_driver(fields: str, cards: str | None) -> list[str]:
+    """Returns a line of nvidia-smi's answer for each of some GPUs, or for all."""
+    query = ["nvidia-smi", *[f"--id={cards}"] * bool(cards), f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    return subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
 
 
 def _card() -> tuple[str, int] | None:
@@ -62,9 +79,14 @@ def _card() -> tuple[str, int] | None:
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     if os.environ.get("JAX_PLATFORMS") == "cpu" or first in ("", "-1") or not shutil.which("nvidia-smi"):
         return None
-    query = ["nvidia-smi", f"--id={first}", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
-    product, _, mebibytes = subprocess.run(query, capture_output=True, text=True, check=False).stdout.rpartition(",")
+    product, _, mebibytes = "".join(_ask_driver("name,memory.total", first)).rpartition(",")
     return (product, int(mebibytes) * MIB) if mebibytes.strip().isdigit() else None
+
+
+def card_memory(field: Literal["free", "reserved"]) -> list[int]:
+    """Returns the bytes that are free, or that the driver reserves, on each GPU that this process may use."""
+    lines = _ask_driver(f"memory.{field}", os.environ.get("CUDA_VISIBLE_DEVICES")) if _card() else []
+    return [int(line) * MIB for line in lines if line.strip().isdigit()]
 
 
 def gpu() -> Device | None:
@@ -88,13 +110,27 @@ def device() -> Device:
     return gpu() or cpu()
 
 
-def start_jax(device_bytes: int | None = None, *, shared: bool = False) -> None:
-    """Call before the first computation.
+def _pool_fraction(card: Device, wanted: int) -> float:
+    """Returns the share of each card for XLA's pool: the bytes wanted, within what plans count on and what is free.
 
-    JAX claims all of each card that plans count on, which is all but the overhead. A process that only serves a model
-    may pass `memory.serving_bytes`, and claims no more than that. If the cards are `shared` with other processes,
-    memory is taken only as it is needed.
+    XLA multiplies it by CUDA's total, which is nvidia-smi's less what the driver reserves.
     """
+    free = min(card_memory("free"), default=card.memory)
+    pool = min(wanted, card.memory - card.overhead, free - _CUDA_CONTEXT_BYTES)
+    if pool <= 0:
+        raise InputError(f"A GPU has only {format_size(free)} free. {FREE_A_GPU}")
+    return math.ceil(1e4 * pool / (card.memory - max(card_memory("reserved"), default=0))) / 1e4
+
+
+def start_jax(device_bytes: int | None = None, *, shared: bool = False) -> None:
+    """Sets JAX's threads and its GPU memory. Call it before the first computation.
+
+    Args:
+        device_bytes: What to claim of each card at once, as one pool that cannot fragment. Without it, memory is
+            taken as it is needed. Neither exceeds what plans count on, or what is free.
+        shared: Whether other processes need the cards too, so that memory is only ever taken as it is needed.
+    """
+    cpus.limit_threads()
     import jax
     import scipy.linalg  # noqa: F401 (JAX factors matrices with its LAPACK, which must be loaded to be limited)
     import threadpoolctl
@@ -104,10 +140,10 @@ def start_jax(device_bytes: int | None = None, *, shared: bool = False) -> None:
     card = gpu()
     if card is None:
         return
-    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both, and with neither takes 75%.
-        pool = min(device_bytes or card.memory, card.memory - card.overhead)
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", f"{math.ceil(1e4 * pool / card.memory) / 1e4}")
-    if shared:
+    # A setting that is there already wins. It may also be an earlier call's, whose pool now fills the card.
+    if os.environ.keys().isdisjoint(("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")):
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(_pool_fraction(card, device_bytes or card.memory))
+    if shared or device_bytes is None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ["XLA_FLAGS"] = f"{GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     if jax.default_backend() != "gpu":

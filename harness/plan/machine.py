@@ -1,33 +1,39 @@
 """The machine that does a run: this one, or one that has the spec's hardware."""
 
 import dataclasses
-import os
-import subprocess
 
+from harness import cgroups
 from harness.plan import local
 from harness.plan.devices import Device
-from harness.quantities import MIB
+
+THIS_MACHINE = "this machine"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Machine:
-    cores: int = 1  # They count only where there are no cards.
+    name: str = THIS_MACHINE
+    cores: float = 1  # They count only where there are no cards. A container may have a part of one.
     host_memory: int | None = None  # None where it is not known.
     cards: int = 0
     card: Device | None = None
+    timing_bytes: int = 0  # Of each array with which a run times the CPU's kernels.
 
 
 def here() -> Machine:
     card = local.gpu()
-    cards = max(len(free_card_memory()), 1) if card else 0
-    return Machine(cores=local.cores(), host_memory=local.cpu().memory, cards=cards, card=card)
+    return Machine(
+        cores=min(local.cores(), cgroups.cpu_quota() or local.cores()),
+        host_memory=local.cpu().memory,
+        cards=max(len(free_card_memory()), 1) if card else 0,
+        card=card,
+        timing_bytes=0 if card else local.timing_bytes(),
+    )
 
 
 def free_card_memory() -> list[int]:
-    """For each GPU that the environment lets this process use. JAX claims nearly all of it on starting."""
-    if local.gpu() is None:
-        return []
-    query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
-    query += [f"--id={visible}"] if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) else []
-    lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
-    return [int(line) * MIB for line in lines if line.strip().isdigit()]
+    """Returns the bytes that no program holds, for each GPU that this process may use.
+
+    They include what the driver reserves, as a plan's figures do.
+    """
+    reserved = max(local.card_memory("reserved"), default=0)
+    return [free + reserved for free in local.card_memory("free")]

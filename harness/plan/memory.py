@@ -9,17 +9,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from harness.errors import InputError, choices
 from harness.models.architecture import Architecture
-from harness.plan import caches, devices, holdings, local, rates
+from harness.plan import caches, devices, holdings, rates
 from harness.plan.devices import Device
 from harness.plan.rates import ASSUMED_DECODING, Decoding, Rates
 from harness.quantities import GIB, MIB, format_size
-from harness.spec import Hardware, Spec
+from harness.spec import Spec
 from harness_kernels import Codec, Format
 from harness_kernels.kv.format import Extent
 
+WORKING_BYTES = 3 * GIB // 2  # An allowance for the runtime during a run, on the host and on each card.
+
 _DEFAULT_CONTEXT = 4096
+_HOST_SHARE = 0.85  # The rest of a host's memory is left to its system and its other programs.
 _MOST_DEVICES = 64  # That a plan suggests. A mesh has the devices of one machine.
 _TABLE_LEAD = 2  # Assumed until the profile decides: the bits that tables have beyond the blocks.
 _CACHE_LEAD = 1  # Likewise: a cache loses what weights would with so many bits more.
@@ -160,7 +162,30 @@ class Deployment:
         return max(filter(affordable, self.footprint.tables), default=min(self.footprint.tables))
 
     def _memory_beside(self, table_bits: int) -> int:
-        return self._blocks.stored(self.capacity - sum(self._parts(0, table_bits).values()))
+        """Returns the most that the blocks can store beside tables of some width."""
+        served = self._blocks.stored(self.capacity - sum(self._parts(0, table_bits).values()))
+        if not self.device.hosts_run:
+            return served
+        held = (int(self._run_share * self.device.memory) - self.scoring_bytes(0, self.count)) * self.count
+        return min(served, math.floor(held / self.footprint.excess) - self.artifact_bytes(0, table_bits))
+
+    @property
+    def _run_share(self) -> float:
+        """The part of the device's memory that a run may plan to fill."""
+        return 1 if self.device.is_gpu else _HOST_SHARE
+
+    def artifact_bytes(self, block_bytes: int, table_bits: int) -> int:
+        """Returns the size of the whole packed model."""
+        return block_bytes + self.footprint.tables[table_bits] * len(self.arch.tables) + 2 * self.arch.vector_parameters
+
+    def scoring_bytes(self, artifact_bytes: int, shards: int) -> int:
+        """Returns what a device holds while a run scores the packed model beside the original's embedding and head."""
+        originals = 6 * self.arch.vocabulary * self.arch.hidden * len(self.arch.tables)
+        return WORKING_BYTES + round(artifact_bytes * self.footprint.excess) // shards + originals
+
+    def hosting_run(self) -> "Deployment":
+        """Returns this deployment with only as many bits as leave room on its devices for scoring the packed model."""
+        return dataclasses.replace(self, device=dataclasses.replace(self.device, hosts_run=True))
 
     @property
     def _memory_allows(self) -> int:
@@ -258,6 +283,12 @@ class Deployment:
         ):
             afforded = self.arch.bits_per_weight(self.block_bytes)
             notes.append(f"Memory allows only {afforded:.2f} bits per weight, not the budget's {self.bits_limit:g}.")
+        if self.device.hosts_run:
+            alone = dataclasses.replace(self, device=dataclasses.replace(self.device, hosts_run=False))
+            notes.append(
+                "The weights leave room on the device for the run to score them. A run on a larger machine could "
+                f"give them {self.arch.bits_per_weight(alone.block_bytes):.2f} bits per weight."
+            )
         if self.cache_choice is None and len(self.splits()) > 1:
             notes.append("How memory is split between weights and cache is assumed here. A run's profile decides it.")
         elif self.fits and self.kv_limit and self.kv_bits < self.kv_limit - _SPARE_BITS:
@@ -278,20 +309,27 @@ class Deployment:
         if self.speed_floor and self._speed_allows < self.footprint.least:
             speed = _round_down(self._speed(self._quickest(self.table_bits) + 2, self.context / 2))
             return dataclasses.replace(self, speed_floor=None)._nearest_after(f"c.budget.decode_speed = {speed:g}")
-        needed = sum(self.parts(self.footprint.least).values())
-        amount = f"{math.ceil(10 * needed / GIB) / 10:g} GiB" if needed > 10 * GIB else f"{math.ceil(needed / MIB)} MiB"
-        limits = {"c.hardware.memory": self.device.memory, "c.budget.memory": self.memory_limit or needed}
-        keys = " = ".join(key for key, limit in limits.items() if limit < needed)
-        options = [f'{"a larger device, " if self.device.memory < needed else ""}{keys} = "{amount}"']
+        options = [self._more_memory()]
         if count := next((n for n in range(self.count, _MOST_DEVICES + 1) if self._fits_with(count=n)), None):
             options.append(f"c.hardware.count = {count}")
-        if context := _largest(self.context, lambda n: self._fits_with(context=n)):
+        if context := largest(self.context, lambda n: self._fits_with(context=n)):
             options.append(f"c.workload.context = {context}")
-        if batch := _largest(self.batch, lambda n: self._fits_with(batch=n)):
+        if batch := largest(self.batch, lambda n: self._fits_with(batch=n)):
             options.append(f"c.workload.batch = {batch}")
         if self.spare_packings and (packed := dataclasses.replace(self, packings=self.spare_packings)).fits:
             options.append(f"c.budget.kv_bits = {math.ceil(100 * packed.kv_bits + 1e-6) / 100}")
         return options
+
+    def _more_memory(self) -> str:
+        """Returns the change to the memory with which the smallest model would fit."""
+        needed = served = sum(self.parts(self.footprint.least).values())
+        if self.device.hosts_run:
+            smallest = self.artifact_bytes(self.footprint.least, self.table_bits)
+            needed = max(served, math.ceil((self.scoring_bytes(smallest, self.count) + 1) / self._run_share))
+        budget = "c.budget.memory = " * ((self.memory_limit or served) < served)
+        if self.device.memory < needed:
+            return f'a larger device, c.hardware.memory = {budget}"{size_to_type(needed)}"'
+        return f'{budget}"{size_to_type(served)}"'
 
     def _nearest_after(self, change: str) -> list[str]:
         """`change` led to this deployment, which may need another."""
@@ -319,7 +357,12 @@ def serving_bytes(
     table = tables.nbytes(arch.vocabulary, arch.hidden) if tables else 2 * arch.vocabulary * arch.hidden
     packed = caches.extent(arch, positions, batch).nbytes(codec) if codec else None
     parts = holdings.parts(arch, count, holdings.blocks(arch, count, blocks), table, positions, batch, packed)
-    return sum(parts.values()) + devices.GPU_OVERHEAD
+    return sum(parts.values()) + (devices.GPU_OVERHEAD if cards else devices.CPU_OVERHEAD)
+
+
+def size_to_type(size: int) -> str:
+    """Returns a size as a spec writes it, rounded up."""
+    return f"{math.ceil(10 * size / GIB) / 10:g} GiB" if size > 10 * GIB else f"{math.ceil(size / MIB)} MiB"
 
 
 def _round_down(value: float) -> float:
@@ -328,23 +371,9 @@ def _round_down(value: float) -> float:
     return math.floor(value / unit) * unit
 
 
-def _largest(limit: int, works: Callable[[int], bool]) -> int:
+def largest(limit: int, works: Callable[[int], bool]) -> int:
     """The largest number up to `limit` that works, or 0, given that all smaller ones work too."""
     return bisect.bisect_left(range(1, limit + 1), True, key=lambda n: not works(n))
-
-
-def device_of(hardware: Hardware) -> Device:
-    known = local.device() if hardware.device == "local" else devices.find(hardware.device)
-    if known:
-        return dataclasses.replace(
-            known, memory=hardware.memory or known.memory, bandwidth=hardware.bandwidth or known.bandwidth
-        )
-    if not (hardware.memory and hardware.bandwidth):
-        raise InputError(
-            f"There is no device named {hardware.device!r}. {choices(hardware.device, ['local', *devices.CATALOGUE])} "
-            'To define your own, also set c.hardware.memory = "48 GiB" and c.hardware.bandwidth = "900 GB/s".'
-        )
-    return Device(hardware.device, hardware.memory, hardware.bandwidth)
 
 
 def deployment(
@@ -355,8 +384,6 @@ def deployment(
     its_rates: Rates,
     packings: Callable[[Extent], Sequence[caches.Shape]] | None = None,
 ) -> Deployment:
-    if not device.is_gpu and spec.hardware.count > 1:
-        raise InputError("This machine has no GPU, so c.hardware.count must be 1. Or name a c.hardware.device.")
     return Deployment(
         arch=arch,
         footprint=footprint,

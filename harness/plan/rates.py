@@ -8,13 +8,16 @@ import pydantic
 
 from harness.models.architecture import Architecture
 from harness.plan import local
-from harness.plan.devices import Device
+from harness.plan.devices import CORE_BANDWIDTH, Device
 from harness.plan.holdings import BlockFormats
+from harness.quantities import MIB
+from harness.spec import Spec
 from harness.workspace import store
 from harness_kernels import WIDTHS, Format
 
 SHORT_CONTEXT = 64  # The positions that a token sees, on average, while decoding is timed.
 
+_LEAST_TIMED_BYTES = 64 * MIB
 _GPU_SHARE = 0.6  # Of the peak bandwidth, with the launches.
 _CPU_SHARE = 0.9
 _CPU_LAYER_SECONDS = 40e-6
@@ -86,12 +89,18 @@ def read_per_token(
 def assumed(device: Device) -> Rates:
     if device.is_gpu:
         return Rates(bandwidth=_GPU_SHARE * device.bandwidth, decoding=ASSUMED_DECODING)
+    reach = device.cores * CORE_BANDWIDTH if device.cores else math.inf  # A Mac's memory outruns its CPU cores.
     return Rates(
-        bandwidth=_CPU_SHARE * device.bandwidth,
+        bandwidth=_CPU_SHARE * min(device.bandwidth, reach),
         decoding=_CPU_DECODING,
         layer_seconds=_CPU_LAYER_SECONDS,
-        product_seconds=1 / (_CORE_PRODUCTS * local.threads()),
+        product_seconds=1 / (_CORE_PRODUCTS * (device.cores or local.threads())),
     )
+
+
+def are_timed(spec: Spec, arch: Architecture) -> bool:
+    """Returns whether a run uses measured rates: not if the spec states a bandwidth, or the model fits in a cache."""
+    return not spec.hardware.bandwidth and 2 * arch.parameters >= _LEAST_TIMED_BYTES
 
 
 def key_of(device: str) -> store.Key:

@@ -13,7 +13,7 @@ from harness.plan.machine import Machine
 DOWNLOAD_RATE = GB // 10
 READ_RATE = GB  # Of stored weights, checks included.
 _FLOPS_PER_CORE = 35e9
-_GPU_FLOPS = 5e12
+GPU_FLOPS = 5e12
 _HOST_RATE = 3 * GB  # At which activations and Hessians are gathered on the host, and go to or from a card.
 _GPU_16_BIT_GAIN = 4  # Tasks multiply weights as they are stored, where all else is float32.
 _GPU_SECONDS_PER_MATRIX = 0.1  # Rounding is a long chain of small programs, which a card cannot overlap.
@@ -64,7 +64,7 @@ class Work:
         cards, factor = self.machine.cards, MIXTURE_FACTOR if self.arch.experts else 1
         if not cards:
             return self.pace * factor * (shared + alone) / (_FLOPS_PER_CORE * self.machine.cores)
-        return self.pace * (factor * (shared / self._sharing + alone) / _GPU_FLOPS + 4 * moved / _HOST_RATE)
+        return self.pace * (factor * (shared / self._sharing + alone) / GPU_FLOPS + 4 * moved / _HOST_RATE)
 
     @property
     def _sharing(self) -> int:

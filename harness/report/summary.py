@@ -1,5 +1,6 @@
 """A plan and a report in a few lines, for the terminal."""
 
+from harness.plan.machine import THIS_MACHINE
 from harness.plan.work import DOWNLOAD_RATE
 from harness.quantities import format_duration, format_size
 from harness.report import Section
@@ -19,11 +20,36 @@ def _decoding(plan: Section) -> str:
     )
 
 
+def verdict(plan: Section) -> str:
+    """Says whether the packed model fits the hardware, and whether the run that makes it can be done."""
+    if not plan.get("result_fits", plan["fits"]):
+        return "no"
+    bits = f"at up to {plan['bits_per_weight']:.2f} bits per weight"
+    if plan.get("run_needs"):
+        return f"no: the result would, {bits}, but the run needs {_run_needs(plan)}"
+    if "run_fits" not in plan:  # The report of an earlier release.
+        return f"the result does, {bits}"
+    if plan["run_fits"] is None:
+        return f"cannot tell: the result does, {bits}, but whether the run does depends on c.hardware.kind"
+    if plan["run_on"] != THIS_MACHINE:
+        return f"yes, {bits}; the run fits {plan['run_on']}, but not this machine"
+    return f"yes, {bits}; the run fits this machine"
+
+
+def _run_needs(plan: Section) -> str:
+    return ". It also needs ".join(plan["run_needs"])
+
+
 def refusal(plan: Section) -> str:
-    needed, allowed = format_size(plan["device_bytes"][0]), format_size(plan["capacity_bytes"])
+    """Says why a plan does not fit, and what to change."""
     options = "".join(f"\n  {option}" for option in plan["nearest"])
+    if plan["result_fits"]:
+        return f"The run cannot be done: it needs {_run_needs(plan)}. Any one of these would work:{options}"
+    needed, allowed = format_size(plan["device_bytes"][0]), format_size(plan["capacity_bytes"])
     if plan["rates"] == "assumed" and "decode_speed" in options:
         options += "\nThe device's speed is assumed. `harness bench` on it, with this --workspace, measures it."
+    if plan["run_needs"]:
+        options += f"\nWhatever the budget, the run that makes the model also needs {_run_needs(plan)}."
     cache = f", {plan['kv_bits']:.2f} per cached value," * (plan["kv_bits"] < 16)
     return (
         f"The budget is impossible. At its smallest the model has {plan['bits_per_weight']:.2f} bits per weight{cache} "
@@ -32,11 +58,16 @@ def refusal(plan: Section) -> str:
     )
 
 
-def _needs(plan: Section) -> str:
+def _run_cost(plan: Section) -> str:
+    """Says what a run takes. One that cannot be done gets no time."""
+    room = f"{format_size(plan['disk_bytes'])} of disk and {format_size(plan['host_bytes'])} of host memory"
+    if plan["card_bytes"]:
+        room = f"{format_size(plan['card_bytes'])} on each GPU, {room}"
+    if not plan["run_fits"]:
+        return f"on {plan['run_on']} it would need {room}"
     time = format_duration(plan["seconds"])
     if plan["download_seconds"] >= 60:
         time += f" ({format_duration(plan['download_seconds'])} to download, at {DOWNLOAD_RATE / 1e6:.0f} MB/s)"
-    room = f"{format_size(plan['disk_bytes'])} of disk and {format_size(plan['host_bytes'])} of host memory"
     return f"on {plan['run_on']}: {time}, {room}"
 
 
@@ -45,7 +76,7 @@ def of_rehearsal(rehearsal: Section, plan: Section) -> str:
         f"In the rehearsal a layer took {format_duration(rehearsal['layer_seconds'])}, {rehearsal['pace']:.2f} times "
         f"the prediction, and decoding was {rehearsal['decoding_error']:.2%} off the reference."
     )
-    if plan["run_on"] != "this machine":
+    if plan["run_on"] != THIS_MACHINE:
         return found
     time = format_duration(plan["seconds"])
     return f"{found} At that pace the run takes {time}, with {plan['evaluations']} evaluations."
@@ -60,16 +91,18 @@ def of_plan(plan: Section) -> str:
             "Hardware",
             f"{len(plan['device_bytes'])} x {plan['device']}, context {plan['context']}, batch {plan['batch']}",
         ),
-        ("Fits", f"yes, at up to {plan['bits_per_weight']:.2f} bits per weight" if plan["fits"] else "no"),
+        ("Fits", verdict(plan)),
+        *(("Or" if n else "Change", change) for n, change in enumerate(plan["nearest"]) if plan["result_fits"]),
+        *(("Assumes", assumption) for assumption in plan["run_assumes"]),
         *([("Loads in", ", ".join(plan["runtimes"]))] if "runtimes" in plan else []),
         ("Bits", ", ".join(f"{name} {bits:.2f}" for name, bits in plan["bits_by_class"].items())),
         ("Weights", f"{plan['memory_cut']:.1%} smaller than the original's"),
         *([("Cache", f"packed, at {plan['kv_bits']:.2f} bits per value")] if plan["kv_bits"] < 16 else []),
         ("Memory", f"{used} of {capacity} on each device ({parts})"),
         ("Decoding", _decoding(plan)),
-        ("A run", _needs(plan)),
-        *(("Missing", f"here the run needs {need}") for need in plan["missing"]),
-        *([("Instead", f"harness run {plan['instead']}")] if plan["instead"] else []),
+        ("A run", _run_cost(plan)),
+        *(("Missing", f"here the run needs {need}") for need in plan["missing"] if need not in plan["run_needs"]),
+        *([("Instead", f"{plan['instead']} suits this machine")] if plan["instead"] else []),
         *(("Note", note) for note in plan["notes"]),
     ]
     return "\n".join(["Plan (every figure is predicted)", *_table(rows)])

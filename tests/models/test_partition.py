@@ -94,10 +94,10 @@ def test_jax_claims_what_the_plan_counts_on(monkeypatch):
     assert shared - card.overhead == pytest.approx((alone - card.overhead) / 2, rel=0.15)
     monkeypatch.setattr(local, "gpu", lambda: card)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    for asked, pool in {shared: shared, None: card.memory - card.overhead}.items():
+    for asked, pool in {shared: shared, card.memory: card.memory - card.overhead}.items():
         monkeypatch.setattr(os, "environ", {})
         local.start_jax(asked)
         assert 0 <= float(os.environ["XLA_CLIENT_MEM_FRACTION"]) - pool / card.memory < 2e-4
         assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
-    local.start_jax(shared=True)
+    local.start_jax(shared, shared=True)
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"

@@ -1,0 +1,168 @@
+"""Whether a run can be done, on this machine or else on the spec's hardware, and what to change if it cannot."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from harness.plan import devices, hardware
+from harness.plan.cost import Cost, estimate
+from harness.plan.machine import Machine
+from harness.plan.memory import Deployment, largest, size_to_type
+from harness.plan.work import GPU_FLOPS, Method
+from harness.quantities import format_size
+from harness.spec import SELF, Spec
+
+_NAMED_TEXTS = "texts in c.data.calibration and c.data.evaluation"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Verdict:
+    spec: Spec
+    deployment: Deployment
+    methods: Sequence[Method]  # The start's, and then the baselines'.
+    profiles_cache: bool
+    here: Machine
+    # These three are facts about this machine, and say nothing of any other.
+    pace: float
+    cached_bytes: int
+    missing_disk: str | None
+
+    def _cost_on(self, machine: Machine, pace: float = 1, cached_bytes: int = 0) -> Cost:
+        return estimate(self.spec, self.deployment, self.methods, machine, self.profiles_cache, pace, cached_bytes)
+
+    @functools.cached_property
+    def cost_here(self) -> Cost:
+        return self._cost_on(self.here, self.pace, self.cached_bytes)
+
+    @property
+    def missing_here(self) -> list[str]:
+        """Why this machine cannot do the run; empty if it can."""
+        return [*self.cost_here.missing, *filter(None, [self.missing_disk])]
+
+    @property
+    def _other_machine(self) -> Machine | None:
+        """A machine with the spec's hardware; None if this machine is one, or if the hardware's kind is unknown."""
+        device, count, here = self.deployment.device, self.deployment.count, self.here
+        if hardware.has_unknown_kind(self.spec.hardware):
+            return None
+        name = f"{count} x {device.name}"
+        if device.is_gpu:
+            has_it = here.card is not None and here.card.memory >= device.memory and here.cards >= count
+            return None if has_it else Machine(name=name, cards=count, card=device)
+        if device.cores is None and device.memory <= (here.host_memory or 0):
+            return None
+        return Machine(name=name, cores=device.cores or here.cores, host_memory=device.memory)
+
+    @functools.cached_property
+    def cost(self) -> Cost:
+        """The run's cost on this machine if it can do the run, and otherwise on the spec's hardware."""
+        other = self._other_machine if self.missing_here else None
+        return self._cost_on(other) if other else self.cost_here
+
+    @property
+    def needs(self) -> list[str]:
+        """What the run lacks on the machine of `cost`. If no result fits, only what no smaller model would mend."""
+        if hardware.has_unknown_kind(self.spec.hardware):
+            return []
+        cost, machine = self.cost, self.cost.machine
+        if self.deployment.fits:
+            return self.missing_here if machine is self.here else list(cost.missing)
+        room = machine.card.memory if machine.card else machine.host_memory
+        if room is None or cost.compressing_bytes <= room:
+            return []
+        where = "on a GPU" if machine.card else "of host memory"
+        return [f"{format_size(cost.compressing_bytes)} {where}; {machine.name} has {format_size(room)}"]
+
+    @property
+    def run_fits(self) -> bool | None:
+        """None if only the spec's hardware could do the run, and its kind is unknown."""
+        if not self.deployment.fits:
+            return False
+        return None if self.missing_here and hardware.has_unknown_kind(self.spec.hardware) else not self.needs
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What must hold for a run that fits to go as predicted."""
+        if not self.run_fits:
+            return []
+        found = []
+        if self._lacks_text(self.cost):
+            found.append(f"{_NAMED_TEXTS}: the model is too large to write its own there, and a run stops without them")
+        if self.cost.machine.cards and self.pace == 1:
+            found.append(f"{GPU_FLOPS / 1e12:g} TFLOP/s for the run's time, as for any GPU, however fast this one is")
+        return found
+
+    def _lacks_text(self, cost: Cost) -> bool:
+        return SELF in (self.spec.data.calibration, self.spec.data.evaluation) and not cost.can_write_text
+
+    def with_room_for_run(self) -> "Verdict":
+        """Gives the weights fewer bits, if the run fails only because they would leave no memory for scoring them."""
+        if self.run_fits is not False or not self.cost.missing_memory or not self.deployment.fits:
+            return self
+        smaller = dataclasses.replace(self, deployment=self.deployment.hosting_run())
+        return smaller if smaller.deployment.fits and not smaller.cost.missing_memory else self
+
+    def changes(self) -> list[str]:
+        """Returns alternative changes, each of which would make the result fit or, if it does, the run."""
+        if not self.deployment.fits:
+            runs_there = self.missing_here and not hardware.has_unknown_kind(self.spec.hardware)
+            return (self.deployment.hosting_run() if runs_there else self.deployment).nearest()
+        if self.run_fits is not False:
+            return []
+        if self.cost.missing_memory:
+            return [*self._changes_to_spec(), *self._larger_machines()]
+        if self.cost.missing_time:
+            return [_time_budget(self.cost)]
+        return ["free that much disk, or put --workspace, --out and HF_HOME on a larger one"]
+
+    def _changes_to_spec(self) -> Iterator[str]:
+        """Yields changes with which the run has enough memory."""
+
+        def with_windows(count: int) -> Verdict:
+            data = self.spec.data.model_copy(update={"calibration_windows": count})
+            return dataclasses.replace(self, spec=self.spec.model_copy(update={"data": data})).with_room_for_run()
+
+        if count := largest(self.spec.data.calibration_windows, lambda n: not with_windows(n).cost.missing_memory):
+            yield _in_time(f"c.data.calibration_windows = {count}", with_windows(count).cost)
+        larger = self._with_enough_device_memory()._with_enough_device_memory()  # With more, it may also write text.
+        if larger is not self and not larger.cost.missing_memory:
+            amount = size_to_type(larger.deployment.device.memory)
+            yield _in_time(f'a larger device, c.hardware.memory = "{amount}"', larger.cost)
+
+    def _with_enough_device_memory(self) -> "Verdict":
+        device = self.deployment.device
+        needed = self.cost.card_bytes if device.is_gpu else self.cost.host_bytes
+        if needed <= device.memory or not self.cost.missing_memory:
+            return self
+        deployment = dataclasses.replace(self.deployment, device=dataclasses.replace(device, memory=needed))
+        return dataclasses.replace(self, deployment=deployment).with_room_for_run()
+
+    def _larger_machines(self) -> Iterator[str]:
+        """Yields machines that could do the run for this device, which then only serves the result."""
+
+        def advice(machine: str, cost: Cost) -> str:
+            described = ", with c.hardware describing this one" * (self.deployment.device.name == "local")
+            return f"do the run on {machine}{described}" + f", with {_NAMED_TEXTS}" * self._lacks_text(cost)
+
+        for card in sorted(devices.CATALOGUE.values(), key=lambda card: card.memory):
+            if not (cost := self._cost_on(Machine(cards=1, card=card))).missing_memory:
+                machine = f"a machine with one {card.name} and {size_to_type(cost.host_bytes)} of host memory"
+                yield _in_time(advice(machine, cost), cost)
+                break
+        least = self._cost_on(Machine(host_memory=1)).host_bytes
+        cost = self._cost_on(Machine(host_memory=least))  # With that much, the model may add text of its own.
+        machine = f"a CPU with {size_to_type(cost.host_bytes)} of memory (JAX_PLATFORMS=cpu), which is far slower"
+        yield advice(machine, cost) + ", with no c.budget.time" * bool(self.spec.budget.time)
+
+
+def _time_budget(cost: Cost) -> str:
+    """Returns the setting that allows for a run's time."""
+    if cost.seconds > 2 * 3600:
+        return f'c.budget.time = "{math.ceil(cost.seconds / 360) / 10:.1f} h"'
+    return f'c.budget.time = "{math.ceil(cost.seconds / 60)} min"'
+
+
+def _in_time(change: str, cost: Cost) -> str:
+    """Adds a larger time budget to a change, if the run that it leads to needs one."""
+    return f"{change}, with {_time_budget(cost)}" if cost.missing_time else change

@@ -1,0 +1,175 @@
+"""A plan's verdict on the run, at the true sizes of some models and on made-up machines."""
+
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+
+from harness import cli, planning
+from harness.plan import devices
+from harness.plan.machine import Machine
+from harness.quantities import GIB
+
+SHAPES = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}
+SHAPES |= {"torch_dtype": "bfloat16"}
+MODELS = {
+    "70b": {"num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64},
+    "8b": {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
+    "deep": {"num_hidden_layers": 200, "hidden_size": 4096, "intermediate_size": 8192, "num_attention_heads": 32},
+}
+LAPTOP = Machine(cores=4, host_memory=8 * GIB)
+TWO_3090S = ("hardware.device=rtx-3090", "hardware.count=2")
+OWN = ("hardware.device=mine", "hardware.memory=64GiB", "hardware.bandwidth=800GB/s")
+HOURS = re.compile(r"\d (h|min|days)\b")
+
+
+@pytest.fixture
+def harness(tmp_path, monkeypatch, capsys):
+    """Runs a command for a model that has only a config. Returns its status and its output."""
+
+    def run(command, model, *overrides, on=LAPTOP, free_disk=10**13, flags=()):
+        (tmp_path / "config.json").write_text(json.dumps(SHAPES | MODELS[model]))
+        (tmp_path / "spec.py").write_text(
+            "from harness import spec\ndef get_config():\n    c = spec.defaults()\n    c.model.source = '.'\n"
+            "    c.data.calibration = c.data.evaluation = 'wikitext2-test'\n    return c\n"
+        )
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(planning, "here", lambda: on)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free_disk))
+        status = cli.main([command, "spec.py", *flags, *(f"--config.{override}" for override in overrides)])
+        return status, "".join(capsys.readouterr())
+
+    usage = shutil.disk_usage(tmp_path)
+    return run
+
+
+@pytest.fixture
+def plan(harness):
+    def as_json(*arguments, **options):
+        status, output = harness("plan", *arguments, flags=["--json"], **options)
+        found = json.JSONDecoder().raw_decode(output)[0]
+        assert status == (0 if found["fits"] else 2)
+        return found
+
+    return as_json
+
+
+def overrides_in(change):
+    return [f"{key}={value}" for key, value in re.findall(r'c\.([\w.]+) = "?([^",]+)', change)]
+
+
+def with_cards(name, count, host=256 * GIB):
+    return Machine(cores=16, host_memory=host, cards=count, card=devices.CATALOGUE[name])
+
+
+@pytest.mark.parametrize("on", [LAPTOP, with_cards("rtx-3090", 2)])
+def test_a_result_that_fits_cards_which_cannot_make_it(harness, plan, on):
+    found, (status, text) = plan("70b", *TWO_3090S, on=on), harness("plan", "70b", *TWO_3090S, on=on)
+    assert (status, found["fits"], found["result_fits"], found["run_fits"]) == (2, False, True, False)
+    assert re.search(r"(?m)^Fits +no: .* 82\.5 GiB on a GPU", text)
+    assert not HOURS.search(text)
+    larger, other_gpu, cpu = found["nearest"]
+    assert plan("70b", *TWO_3090S, *overrides_in(larger), on=on)["fits"]
+    host = {change: float(re.search(r"([\d.]+) GiB", change)[1]) * GIB for change in (other_gpu, cpu)}
+    assert "h200" in other_gpu
+    for machine in (with_cards("h200", 1, host[other_gpu]), Machine(cores=16, host_memory=host[cpu])):
+        there = plan("70b", *TWO_3090S, on=machine)
+        assert (there["fits"], there["run_on"]) == (True, "this machine")
+        assert there["bits_per_weight"] == found["bits_per_weight"]
+
+
+def test_such_a_run_is_planned_with_no_hours(harness, tmp_path):
+    status, text = harness("run", "70b", *TWO_3090S)
+    report = json.loads((tmp_path / "runs/spec/report.json").read_text())
+    assert (status, report["status"], report["plan"]["fits"]) == (0, "planned", False)
+    assert not HOURS.search(text)
+    assert harness("plan", "70b", *TWO_3090S)[0] == 2
+
+
+def test_a_result_that_does_not_fit_also_warns_of_the_run(harness):
+    status, text = harness("plan", "70b", "hardware.device=rtx-3090", "workload.context=100000")
+    assert status == 2
+    assert "the run that makes the model also needs 82.5 GiB on a GPU" in text
+
+
+def test_a_laptop_plans_for_hardware_that_can_do_the_run(harness, plan):
+    found = plan("8b", "hardware.device=h100")
+    assert (found["fits"], found["run_on"], found["run_needs"], found["nearest"]) == (True, "1 x h100", [], [])
+    assert "host memory" in found["missing"][0]
+    assert HOURS.search(harness("plan", "8b", "hardware.device=h100")[1])
+    unwritten = plan("70b", "hardware.device=h100", "hardware.memory=90GiB", "data.calibration=self")
+    assert "c.data.calibration" in unwritten["run_assumes"][0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "on", "lacking"),
+    [
+        (["hardware.device=h100", "budget.time=5min"], LAPTOP, "c.budget.time"),
+        (["budget.time=5min"], Machine(cores=8, host_memory=64 * GIB), "c.budget.time"),
+        (["data.calibration_windows=512", "budget.time=5min"], Machine(cores=8, host_memory=32 * GIB), "host memory"),
+        (["data.calibration_windows=512"], with_cards("h100", 1, 32 * GIB), "host memory"),
+        (["hardware.memory=8GiB"], LAPTOP, "host memory"),
+    ],
+)
+def test_each_suggested_setting_makes_the_run_fit(plan, overrides, on, lacking):
+    found = plan("8b", *overrides, on=on)
+    assert (found["fits"], found["result_fits"]) == (False, True)
+    assert lacking in found["run_needs"][0]
+    changes = [overrides_in(change) for change in found["nearest"] if not change.startswith("do the run")]
+    assert changes
+    assert all(plan("8b", *overrides, *change, on=on)["fits"] for change in changes)
+
+
+def test_a_disk_that_is_too_small(plan):
+    found = plan("8b", on=with_cards("h100", 1), free_disk=GIB)
+    assert (found["fits"], "1.0 GiB free" in found["run_needs"][0]) == (False, True)
+    assert plan("8b", on=with_cards("h100", 1), free_disk=found["disk_bytes"])["fits"]
+
+
+def test_weights_that_would_fill_the_card_leave_room_to_be_scored(plan):
+    at_home, elsewhere = (plan("deep", "hardware.device=rtx-4090", on=with_cards(n, 1)) for n in ("rtx-4090", "h200"))
+    assert at_home["fits"]
+    assert at_home["card_bytes"] == pytest.approx(devices.CATALOGUE["rtx-4090"].memory, abs=10**6)
+    assert at_home["bits_per_weight"] < elsewhere["bits_per_weight"]
+    assert f"{elsewhere['bits_per_weight']:.2f} bits" in at_home["notes"][0]
+
+
+@pytest.mark.parametrize("kind", ["cpu", "mac"])
+def test_a_cpu_of_the_users_own_is_planned_as_a_cpu(plan, kind):
+    own = plan("8b", *OWN, f"hardware.kind={kind}", "hardware.cores=12")
+    on_it = plan("8b", *OWN, f"hardware.kind={kind}", "hardware.cores=12", on=Machine(cores=12, host_memory=64 * GIB))
+    gpu = plan("8b", *OWN, "hardware.kind=gpu")
+    assert (own["run_on"], own["card_bytes"], own["seconds"]) == ("1 x mine", 0, on_it["seconds"])
+    assert own["seconds"] > 3 * gpu["seconds"]
+    assert own["decode_tokens_per_second"] < gpu["decode_tokens_per_second"] / 2
+    assert any("c.hardware.cores" in note for note in plan("8b", *OWN, f"hardware.kind={kind}")["notes"])
+
+
+def test_a_device_of_unknown_kind_gets_no_hours(harness, plan):
+    found, (status, text) = plan("8b", *OWN), harness("plan", "8b", *OWN)
+    assert (status, found["run_fits"], found["run_on"]) == (0, None, "this machine")
+    assert re.search(r"(?m)^Fits +cannot tell.*c\.hardware\.kind", text)
+    assert not HOURS.search(text)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        (["hardware.device=h100", "hardware.kind=cpu"], "is a GPU"),
+        ([*OWN, "hardware.kind=tpu"], "'gpu', 'cpu' or 'mac'"),
+        ([*OWN, "hardware.cores=8"], "c.hardware.cores"),
+        ([*OWN, "hardware.kind=mac", "hardware.count=2"], "c.hardware.count must be 1"),
+    ],
+)
+def test_a_description_that_contradicts_itself_is_refused(harness, overrides, named):
+    status, text = harness("plan", "8b", *overrides)
+    assert (status, named in text) == (2, True)
+
+
+def test_a_planned_run_says_what_to_type_to_get_it_done(harness, plan):
+    text = harness("run", "8b", "hardware.device=h100", "budget.time=5min", flags=["--out", "my run"])[1]
+    words = shlex.split(text.splitlines()[-1])
+    assert words[:5] == ["harness", "run", "spec.py", "--out", "my run"]
+    assert plan("8b", *(word.removeprefix("--config.") for word in words[5:]))["fits"]
