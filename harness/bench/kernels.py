@@ -24,7 +24,7 @@ _ROTATIONS_IN_A_CALL = 16
 
 def run(workspace: store.Workspace, evaluations: int, rounds: int) -> Section:
     """A kernel that fails is reported with its `failure`, and is not timed. The others go on."""
-    cases = suite.cases(suite.GPU_SHAPES if jax.default_backend() == "gpu" else suite.CPU_SHAPES)
+    cases = suite.cases(suite.shapes_here())
     byte_clock, products, unavailable = timing.byte_clock(), [], dict[str, str]()
     for shape, problems in progress.track(cases, "Timing products"):
         others = {}
@@ -38,7 +38,9 @@ def run(workspace: store.Workspace, evaluations: int, rounds: int) -> Section:
             head: Section = {"shape": shape.name, "format": variants.label(problem.format)}
             head |= {field: getattr(problem, field) for field in ("rows", "columns", "batch", "m")}
             tried = evaluations if problem.format in (suite.PLAIN, suite.ROTATED, suite.TRELLIS) else 0
-            products.append(head | _or_failure(_product, workspace, problem, tried, rounds, byte_clock, others))
+            products.append(
+                head | _or_failure(_searched_product, workspace, problem, tried, rounds, byte_clock, others)
+            )
             last = products[-1]  # So that a benchmark which is cut short has still said something.
             progress.say(f"{problem}: " + (last.get("failure") or f"{last['seconds'] * 1e6:,.1f} µs"))
     return {
@@ -63,7 +65,7 @@ def _or_failure(measure: Callable[..., Section], *arguments: Any) -> Section:
         return {"failure": rig.brief(error)}
 
 
-def _product(
+def _searched_product(
     workspace: store.Workspace,
     problem: Problem,
     evaluations: int,
@@ -71,10 +73,20 @@ def _product(
     byte_clock: timing.Clock,
     others: Mapping[str, timing.Clock],
 ) -> Section:
-    """Ratios are medians over rounds, of times that were taken side by side."""
     entry = next(iter(compiling.searched(workspace, [problem], evaluations)), None)
+    return time_product(problem, rounds, byte_clock, others, entry and entry["winner"]) | {"search": entry}
+
+
+def time_product(
+    problem: Problem,
+    rounds: int,
+    byte_clock: timing.Clock,
+    others: Mapping[str, timing.Clock],
+    variant: Mapping[str, int] | None = None,
+) -> Section:
+    """Checks one product, then times it in turns with the memory and the `others`. Ratios are medians over rounds."""
     its = rig.Rig(problem)
-    knobs = entry["winner"] if entry else None if its.backend == "xla" else its.default
+    knobs = variant or (None if its.backend == "xla" else its.default)
     compiled = its.compiled(knobs)
     error = compiled.check()
     times = timing.in_turns({"ours": compiled.clock, "byte": byte_clock, **others}, rounds)
@@ -88,7 +100,6 @@ def _product(
         "bandwidth_share": problem.nbytes * timing.ratio(times["byte"], times["ours"]),
         "speedups": {name: timing.ratio(times[name], times["ours"]) for name in others},
         "variant": knobs,
-        "search": entry,
     }
 
 

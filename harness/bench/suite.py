@@ -3,6 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
+
 from harness.models.variants import Problem
 from harness_kernels import WIDTHS, Format
 
@@ -32,6 +34,11 @@ _OTHERS = (
     dataclasses.replace(PLAIN, outliers=50),
     dataclasses.replace(PLAIN, rank=16),
 )
+
+
+def shapes_here() -> tuple[Shape, ...]:
+    """Returns the shapes that suit this machine's device."""
+    return GPU_SHAPES if jax.default_backend() == "gpu" else CPU_SHAPES
 
 
 def cases(shapes: tuple[Shape, ...]) -> list[tuple[Shape, list[Problem]]]:

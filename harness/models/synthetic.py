@@ -1,8 +1,8 @@
-"""Models with true widths and random weights: a checkpoint of one layer, and a whole packed one."""
+"""Models with true widths and random weights: as a checkpoint, or packed."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,20 +33,32 @@ def _deviation(arch: Architecture, name: str, columns: int) -> float:
     return 1 / arch.embedding_scale if name == "embedding" else gains.get(name, 1) / math.sqrt(columns)
 
 
-def write(folder: Path, config: Mapping[str, Any], seed: int) -> None:
-    """`config` is from `one_layer`."""
-    arch, rng = architecture.from_config(config), np.random.default_rng(seed)
-    wanted = tensors.ends(arch) | tensors.block(arch, FAMILIES[arch.family].layouts[0], 0)
-    weight_map: dict[str, str] = {}
-    shard: dict[str, np.ndarray] = {}
-    for number, (name, tensor) in enumerate(wanted.items(), 1):
+def _tensors(arch: Architecture) -> dict[str, tensors.Tensor]:
+    blocks = (tensors.block(arch, FAMILIES[arch.family].layouts[0], layer) for layer in range(arch.layers))
+    return tensors.ends(arch) | {name: tensor for block in blocks for name, tensor in block.items()}
+
+
+def weights(arch: Architecture, seed: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the tensors of a random checkpoint with their names, in bfloat16."""
+    rng = np.random.default_rng(seed)
+    for name, tensor in _tensors(arch).items():
         if tensor.holds[0].endswith("norm"):
             values = np.ones(tensor.shape, np.float32)
         else:
             values = rng.standard_normal(tensor.shape, np.float32)
             values *= _deviation(arch, tensor.holds[0], tensor.shape[-1])
-        shard[name] = values.astype(jnp.bfloat16)
-        if number == len(wanted) or sum(array.nbytes for array in shard.values()) >= _SHARD_BYTES:
+        yield name, values.astype(jnp.bfloat16)
+
+
+def write(folder: Path, config: Mapping[str, Any], seed: int) -> None:
+    """Writes a random checkpoint, holding one shard at a time. It has no tokenizer."""
+    arch = architecture.from_config(config)
+    count = len(_tensors(arch))
+    weight_map: dict[str, str] = {}
+    shard: dict[str, np.ndarray] = {}
+    for number, (name, values) in enumerate(weights(arch, seed), 1):
+        shard[name] = values
+        if number == count or sum(array.nbytes for array in shard.values()) >= _SHARD_BYTES:
             safetensors.numpy.save_file(shard, folder / (file := f"model-{number}.safetensors"))
             weight_map |= dict.fromkeys(shard, file)
             shard.clear()
@@ -58,14 +70,14 @@ def packed(arch: Architecture, formats: artifact.Formats) -> artifact.PackedMode
     """It runs as fast as a real model in these formats, and says nothing."""
 
     def block(layer: int) -> dict[str, np.ndarray]:
-        rng, weights = np.random.default_rng(layer), dict[str, Any]()
+        rng, drawn = np.random.default_rng(layer), dict[str, Any]()
         for name, (_, rows, columns) in arch.matrices.items():
             own = formats.blocks[layer][name]
             stacks = {f: samples.stack(f, rows, columns, own.count(f), int(rng.integers(2**32))) for f in distinct(own)}
-            weights[name] = Mixed(own, stacks)
+            drawn[name] = Mixed(own, stacks)
         for name, shape in arch.vectors.items():
-            weights[name] = ("norm" in name) + rng.standard_normal(shape, np.float32) / 10
-        return artifact.flatten(weights)
+            drawn[name] = ("norm" in name) + rng.standard_normal(shape, np.float32) / 10
+        return artifact.flatten(drawn)
 
     def ends() -> dict[str, np.ndarray]:
         assert formats.tables is not None

@@ -1,0 +1,29 @@
+"""A case is one comparison or timing within a step."""
+
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from harness.errors import FaultError
+
+Figures = dict[str, Any]
+Cases = dict[str, Callable[[], Figures]]  # By name. Each returns its figures, or raises if it fails.
+
+
+class SkippedError(Exception):
+    """A step cannot run, because of a failure that another step reports."""
+
+
+def how_it_ended(status: int) -> str:
+    """Describes the exit status of a child process."""
+    if status < 0:
+        return f"The process was killed by signal {-status} ({signal.strsignal(-status)})."
+    return f"The process ended with status {status}."
+
+
+def at_most(bound: float, **figure: float) -> Figures:
+    """Returns the one named figure with its bound. Raises `FaultError` if it is above the bound or not a number."""
+    ((name, value),) = figure.items()
+    if not value <= bound:
+        raise FaultError(f"The {name.replace('_', ' ')} is {value:.3g}, where at most {bound:g} is allowed.")
+    return {name: float(value), f"{name}_bound": bound}

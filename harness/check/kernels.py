@@ -1,0 +1,177 @@
+"""Compares each kernel of a back end with its plain XLA reference, on random inputs.
+
+The reference runs on the CPU, so a fault of a GPU or its compiler cannot reach both sides of a comparison.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import harness_kernels as kernels
+from harness.check.cases import Cases, Figures, at_most
+from harness.errors import FaultError
+from harness.evaluate import rig
+from harness.models.variants import label
+from harness_kernels import ANY_STATE, WIDTHS, Backend, CacheFormat, Format, samples, trellis
+from harness_kernels.kv import format as kv
+from harness_kernels.kv import samples as kv_samples
+
+_GRID = Format(4, hadamard=512, scaled=True)
+_TRELLIS = dataclasses.replace(_GRID, bits=3, code="trellis", row_hadamard=128)
+_GRID_FORMATS = (
+    *(dataclasses.replace(_GRID, bits=bits) for bits in WIDTHS),
+    Format(4, 32, symmetric=False),
+    Format(4, 128, code="table"),
+    Format(3, 64, sparse=True),
+    Format(4, 128, outliers=50, rank=4),
+)
+_TRELLIS_FORMATS = (*(dataclasses.replace(_TRELLIS, bits=bits) for bits in WIDTHS), Format(3, code="trellis"))
+_ROWS, _COLUMNS = 380, 1020  # Neither fills its last tile, and a trellis runs into a second segment.
+_NO_WINDOW = 2**30
+_CACHE_FORMATS = {
+    "scaled by norms": (CacheFormat(page=16, sinks=4, recent=16, span=64), (True, True)),
+    "KIVI's layout": (CacheFormat(keys="channel", values="token", group=32, recent=32), (False, False)),
+    "keys before RoPE": (CacheFormat(keys="token", values="channel", page=64, sinks=1, span=1), (False, True)),
+}
+
+
+def _normal(seed: int, *shape: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@functools.cache
+def _compiled(kernel: Callable[..., Any], backend: Backend, **static: int) -> Callable[..., Any]:
+    return jax.jit(functools.partial(kernel, backend=backend, **static))
+
+
+def _on_device(kernel: Callable[..., Any], backend: Backend, *arguments: Any, **static: int) -> Any:
+    return jax.device_get(_compiled(kernel, backend, **static)(*arguments))
+
+
+def _reference(kernel: Callable[..., Any], *arguments: Any, **static: int) -> Any:
+    return jax.device_get(_compiled(kernel, "xla", **static)(*jax.device_put(arguments, jax.devices("cpu")[0])))
+
+
+def _worst_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """Returns the largest relative error of a row. A row that should be zero must be."""
+    sizes = np.maximum(np.linalg.norm(expected, axis=-1), 1e-20)
+    return float((np.linalg.norm(found - expected, axis=-1) / sizes).max())
+
+
+def _product(backend: Backend, format: Format, index: Sequence[int], heights: Sequence[int]) -> Figures:
+    """`index` picks from a stack of three matrices. Each of the `heights`, in input rows, takes its own code path."""
+    stack, x = samples.stack(format, _ROWS, _COLUMNS, 3), _normal(0, len(index), max(heights), _COLUMNS)
+    picks = np.array(index, np.int32)
+    expected = _reference(kernels.matmul, x, stack, picks)
+    errors = [
+        _worst_error(_on_device(kernels.matmul, backend, x[:, :m], stack, picks), expected[:, :m]) for m in heights
+    ]
+    return at_most(rig.TOLERANCE[backend], relative_error=np.max(errors))
+
+
+def _products(formats: Sequence[Format], index: Sequence[int], heights: Sequence[int], backend: Backend) -> Cases:
+    return {label(format): functools.partial(_product, backend, format, index, heights) for format in formats}
+
+
+def _rotations(backend: Backend) -> Cases:
+    def compare(rows: int, block: int) -> Figures:
+        x = _normal(0, rows, 4096)
+        found = _on_device(kernels.hadamard, backend, x, block=block)
+        return at_most(1e-5, relative_error=_worst_error(found, _reference(kernels.hadamard, x, block=block)))
+
+    shapes = ((1, 512), (37, 32), (37, 128), (5, 4096))
+    return {f"{rows} x 4096 in blocks of {block}": functools.partial(compare, rows, block) for rows, block in shapes}
+
+
+def _queries_keys_values(tokens: int, head_dim: int) -> list[np.ndarray]:
+    """Returns them for two sequences, with eight query heads and two KV heads."""
+    queries, keys, values = (_normal(seed, 2, tokens, heads, head_dim) for seed, heads in enumerate((8, 2, 2)))
+    return [queries * np.float32(head_dim**-0.5), keys, values]
+
+
+def _attention(backend: Backend) -> Cases:
+    inputs, prompt = _queries_keys_values(301, 128), 300
+
+    def whole(window: int) -> Figures:
+        found = _on_device(kernels.attention, backend, *inputs, window)
+        return at_most(1e-4, relative_error=_worst_error(found, _reference(kernels.attention, *inputs, window)))
+
+    def cached(window: int) -> Figures:
+        """The reference has no cache, so this also checks that the cache holds its keys and values well."""
+        cache, parts = kernels.empty_cache(2, 2, 320, 2, 128), []
+        for start, end in ((0, prompt), (prompt, prompt + 1)):
+            tokens = (x[:, start:end] for x in inputs)
+            mixed, cache = _on_device(kernels.cached_attention, backend, *tokens, window, cache, 1, start)
+            parts.append(mixed)
+        expected = _reference(kernels.attention, *inputs, window)
+        return at_most(1e-2, relative_error=_worst_error(np.concatenate(parts, axis=1), expected))
+
+    return {
+        f"{name}{', in a sliding window' * (window != _NO_WINDOW)}": functools.partial(compare, window)
+        for name, compare in (("whole sequences", whole), ("prefill and decoding with a cache", cached))
+        for window in (_NO_WINDOW, 100)
+    }
+
+
+def _packed_cache(backend: Backend, format: CacheFormat, bases: tuple[bool, bool]) -> Figures:
+    head_dim, prompt = 64, 200
+    rows = np.array([[6 + format.range_rows(side, head_dim) for side in (0, 1)]] * 2)
+    codec, inputs = kv_samples.codec(format, rows, 2, head_dim, bases=bases), _queries_keys_values(prompt + 1, head_dim)
+
+    def both(cache: kernels.PackedCache, start: int, end: int) -> tuple[Any, Any]:
+        arguments = *(x[:, start:end] for x in inputs), _NO_WINDOW, codec, cache, 1, start, end - start
+        return _on_device(kernels.packed_attention, backend, *arguments), _reference(
+            kernels.packed_attention, *arguments
+        )
+
+    # Each side packs its own words in prefill, and may round a few values the other way. In decoding both read the same.
+    (found, cache), (expected, expected_cache) = both(kv.empty(codec, 2, 256), 0, prompt)
+    figures = at_most(2e-2, prefill_error=_worst_error(found.reshape(-1), expected.reshape(-1)))
+    differing = np.count_nonzero(cache.words != expected_cache.words) / np.count_nonzero(expected_cache.words)
+    figures |= at_most(0.05, share_of_differing_words=differing)
+    (found, _), (expected, _) = both(cache, prompt, prompt + 1)
+    return figures | at_most(rig.TOLERANCE[backend], decoding_error=_worst_error(found, expected))
+
+
+def _packed_caches(backend: Backend) -> Cases:
+    return {name: functools.partial(_packed_cache, backend, *case) for name, case in _CACHE_FORMATS.items()}
+
+
+def _encoder(backend: Backend, bits: int) -> Figures:
+    """Several paths can be equally good, so the encoder's must be a valid path with the reference's cost."""
+    lengths, states = np.array([256, 256, 256, 256, 200, 88, 40, 7], np.int32), 1 << trellis.WINDOW_BITS - bits
+    targets = _normal(bits, len(lengths), trellis.SEGMENT) * np.float32(trellis.CONSTANTS[bits].unit)
+    first, last = np.random.default_rng(bits).integers(states, size=(2, len(lengths)), dtype=np.int32)
+    first[[0, 1, 5]] = last[[0, 2, 6]] = ANY_STATE
+    arguments = targets, bits, lengths, first, last
+    found, expected = _on_device(kernels.best_path, backend, *arguments), _reference(kernels.best_path, *arguments)
+    values, excess = np.asarray(trellis.values(), np.float64)[WIDTHS.index(bits)], []
+    for row, length in enumerate(lengths):
+        path, best = found[row, :length], expected[row, :length]
+        entered, left = path % states, path >> bits
+        is_joined = (path >= 0).all() and (left < states).all() and (left[:-1] == entered[1:]).all()
+        if not (is_joined and first[row] in (ANY_STATE, entered[0]) and last[row] in (ANY_STATE, left[-1])):
+            raise FaultError(f"The encoder's windows for {length} targets are not a path between the given states.")
+        cost, least = (((targets[row, :length] - values[windows]) ** 2).sum() for windows in (path, best))
+        excess.append(abs(cost / least - 1))
+    return at_most(1e-3, excess_path_cost=np.max(excess))
+
+
+def _encoders(backend: Backend) -> Cases:
+    return {f"{bits} bits": functools.partial(_encoder, backend, bits) for bits in WIDTHS}
+
+
+STEPS: dict[str, Callable[[Backend], Cases]] = {
+    "grid-products": functools.partial(_products, _GRID_FORMATS, [1], (1, 70)),
+    "trellis-products": functools.partial(_products, _TRELLIS_FORMATS, [1], (1, 70)),
+    # An index of -1 is an expert that no token chose.
+    "expert-products": functools.partial(_products, (Format(4, 128), _GRID, _TRELLIS), [2, -1, 0, 2, 1], (1, 8, 32)),
+    "rotation": _rotations,
+    "attention": _attention,
+    "packed-cache": _packed_caches,
+    "encoder": _encoders,
+}

@@ -1,0 +1,43 @@
+"""The steps of the check, their order and their time limits."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+TIME_LIMIT = 450  # Seconds, for the whole check.
+
+
+class Step(NamedTuple):
+    name: str
+    share: float  # Of the whole check's time limit. A step that takes longer counts as hung.
+    after: str | None = None  # The step whose files it reads. It starts when that one has ended, passed or not.
+    is_timing: bool = False  # It runs alone, after all others, and only for as long as there is time left.
+
+
+# Steps start in this order, so the longest come first.
+STEPS = (
+    Step("backend", 0.2),
+    Step("mixture-run", 0.7),
+    Step("dense-run", 0.7),
+    Step("mixture-generate", 0.2, after="mixture-run"),
+    Step("mixture-serve", 0.25, after="mixture-generate"),
+    Step("dense-generate", 0.2, after="dense-run"),
+    Step("dense-serve", 0.25, after="dense-generate"),
+    Step("grid-products", 0.4),
+    Step("trellis-products", 0.4),
+    Step("expert-products", 0.4),
+    Step("rotation", 0.3),
+    Step("attention", 0.3),
+    Step("packed-cache", 0.4),
+    Step("layers", 0.4),
+    Step("encoder", 0.4),
+    Step("timings", 0.5, is_timing=True),
+)
+
+
+def selected(names: Collection[str]) -> list[Step]:
+    """Returns the named steps and those whose files they read. No names select all steps."""
+    wanted = set(names)
+    for step in reversed(STEPS):
+        if step.name in wanted and step.after:
+            wanted.add(step.after)
+    return [step for step in STEPS if step.name in wanted or not names]

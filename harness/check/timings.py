@@ -1,0 +1,69 @@
+"""Times the main shapes on this device: products, a step of decoding, and the rounding that a run spends most on."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from harness.bench import kernels as bench
+from harness.bench import suite
+from harness.check.cases import Cases, Figures
+from harness.compress.operators import feedback
+from harness.compress.operators.trellis import Paths
+from harness.evaluate import speed, timing
+from harness.models import architecture, synthetic
+from harness.models.artifact import Formats
+from harness.models.decoder import Decoder
+from harness.models.variants import Problem
+from harness_kernels import CHUNK, TILE, trellis
+
+_ROUNDS = 3
+_CONTEXTS = (256, 8192)
+_LAYERS = 4
+_MODEL = {"model_type": "llama", "num_hidden_layers": _LAYERS, "vocab_size": 4096, "max_position_embeddings": 16_384}
+# The widths of Llama-3-8B and of SmolLM2-360M.
+_GPU_WIDTHS = {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8}
+_CPU_WIDTHS = {"hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15, "num_key_value_heads": 5}
+
+_byte_clock = functools.cache(timing.byte_clock)
+
+
+def _median(clock: timing.Clock) -> float:
+    return float(np.median(timing.in_turns({0: clock}, _ROUNDS)[0]))
+
+
+def _product(problem: Problem) -> Figures:
+    return bench.time_product(problem, _ROUNDS, _byte_clock(), {})
+
+
+@functools.cache
+def _decoder() -> Decoder:
+    arch = architecture.from_config(_MODEL | (_GPU_WIDTHS if jax.default_backend() == "gpu" else _CPU_WIDTHS))
+    formats = Formats((dict.fromkeys(arch.matrices, (suite.ROTATED,)),) * arch.layers, suite.ROTATED)
+    return synthetic.packed(arch, formats).decoder()
+
+
+def _decoding(context: int) -> Figures:
+    return {"seconds": _median(speed.context_clock(_decoder(), context)), "hidden_size": _decoder().arch.hidden}
+
+
+def _rounding(shape: suite.Shape) -> Figures:
+    """Times one chunk of columns of trellis GPTQ with feedback along the rows. A matrix repeats that for each chunk."""
+    bits, weight = suite.TRELLIS.bits, np.random.default_rng(0).standard_normal((shape.rows, CHUNK), np.float32)
+    alphabet = Paths(jnp.full(shape.rows, 1 / trellis.CONSTANTS[bits].unit), jnp.int32(bits))
+    couplings = jnp.zeros((CHUNK, CHUNK)), jnp.zeros((shape.rows // TILE, TILE, shape.rows))
+    work = functools.partial(feedback.round_columns, jnp.asarray(weight), jnp.arange(CHUNK), *couplings, 1, alphabet)
+    seconds = _median(lambda: timing.seconds(work))
+    return {"seconds": seconds, "predicted_matrix_seconds": seconds * shape.columns / CHUNK}
+
+
+def cases() -> Cases:
+    shapes, formats = suite.shapes_here(), (suite.ROTATED, suite.TRELLIS)
+    first = shapes[0]
+    problems = [Problem(format, shape.rows, shape.columns, shape.batch) for shape in shapes for format in formats]
+    problems += [Problem(format, first.rows, first.columns, m=suite.ROWS[-1]) for format in formats]
+    found: Cases = {str(problem): functools.partial(_product, problem) for problem in problems}
+    for context in _CONTEXTS:
+        found[f"a token through {_LAYERS} layers at position {context}"] = functools.partial(_decoding, context)
+    return found | {f"rounding {first.rows} x {CHUNK} to a trellis with feedback": functools.partial(_rounding, first)}
