@@ -54,8 +54,8 @@ def get_config():
 """
 _PROMPTS = ("TheQuickBrownFox", "JumpsOverLazyDog")  # Of one length, so that the references compile once.
 _NEW_TOKENS = 32
-_MOST_KL = 0.1
-_MOST_QUANTIZATION_ERROR = 0.3  # These three are in nats.
+_MOST_KL = 0.01
+_MOST_QUANTIZATION_ERROR = 0.15  # These three are in nats.
 _MOST_KERNEL_ERROR = 0.03
 _NEAR_TIE = 0.1
 _MOST_UNLIKELY_TOKENS = 2  # Near a tie between two experts, the kernels may rightly take the other.
@@ -81,7 +81,7 @@ def _check_letters(text: str) -> None:
         raise FaultError(f"The model wrote {text!r}, where it can only write {_NEW_TOKENS} letters and digits.")
 
 
-class _Flow:
+class Flow:
     """The commands for one model. They share `folder`, and write their messages to `log`, which is standard error."""
 
     def __init__(self, model: str, folder: Path, log: Path) -> None:
@@ -191,7 +191,7 @@ def _same_text(served: str, generated: str, predicted: np.ndarray) -> bool:
 
 def cases(model: str, command: str, folder: Path, log: Path) -> Cases:
     jax.config.update("jax_platforms", "cpu")  # For this process only. The commands read the environment.
-    flow = _Flow(model, folder, log)
+    flow = Flow(model, folder, log)
     if command != "run":
         try:
             artifact.find(flow.run_folder)

@@ -118,23 +118,23 @@ def _attention(backend: Backend) -> Cases:
 
 
 def _packed_cache(backend: Backend, format: CacheFormat, bases: tuple[bool, bool]) -> Figures:
-    head_dim, prompt = 64, 200
+    """Feeds a prompt in chunks and then one token. At each call, both sides start from the back end's cache."""
+    head_dim, chunk, capacity = 64, 64, 320
     rows = np.array([[6 + format.range_rows(side, head_dim) for side in (0, 1)]] * 2)
-    codec, inputs = kv_samples.codec(format, rows, 2, head_dim, bases=bases), _queries_keys_values(prompt + 1, head_dim)
-
-    def both(cache: kernels.PackedCache, start: int, end: int) -> tuple[Any, Any]:
-        arguments = *(x[:, start:end] for x in inputs), _NO_WINDOW, codec, cache, 1, start, end - start
-        return _on_device(kernels.packed_attention, backend, *arguments), _reference(
-            kernels.packed_attention, *arguments
-        )
-
-    # Each side packs its own words in prefill, and may round a few values the other way. In decoding both read the same.
-    (found, cache), (expected, expected_cache) = both(kv.empty(codec, 2, 256), 0, prompt)
-    figures = at_most(2e-2, prefill_error=_worst_error(found.reshape(-1), expected.reshape(-1)))
-    differing = np.count_nonzero(cache.words != expected_cache.words) / np.count_nonzero(expected_cache.words)
-    figures |= at_most(0.05, share_of_differing_words=differing)
-    (found, _), (expected, _) = both(cache, prompt, prompt + 1)
-    return figures | at_most(rig.TOLERANCE[backend], decoding_error=_worst_error(found, expected))
+    codec, inputs = kv_samples.codec(format, rows, 2, head_dim, bases=bases), _queries_keys_values(capacity, head_dim)
+    cache, start, errors, differing = kv.empty(codec, 2, capacity), 0, [], 0
+    for count in (chunk, chunk, chunk, 12, 1):
+        padded, others = [x[:, start : start + chunk] for x in inputs], (_NO_WINDOW, codec, cache, 1, start, count)
+        expected, expected_cache = _reference(kernels.packed_attention, *padded, *others)
+        given = [x[:, :1] for x in padded] if count == 1 else padded
+        found, cache = _on_device(kernels.packed_attention, backend, *given, *others)
+        errors.append(_worst_error(found[:, :count].reshape(-1), expected[:, :count].reshape(-1)))
+        differing += np.count_nonzero(cache.words != expected_cache.words)
+        start += count
+    # The two sides may round a few values differently as they pack them. The last two calls complete no page.
+    figures = at_most(rig.TOLERANCE[backend], reading_error=np.max(errors[-2:]))
+    figures |= at_most(0.1, error_while_packing=np.max(errors[:-2]))
+    return figures | at_most(0.05, share_of_differing_words=differing / np.count_nonzero(expected_cache.words))
 
 
 def _packed_caches(backend: Backend) -> Cases:

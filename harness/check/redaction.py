@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,37 +14,45 @@ _FREE_TEXT = ("error", "log", "variables")  # Keys of the result. All its other 
 _SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL|PROXY", re.IGNORECASE)
 _SHORTEST_SECRET = 6
 _ADDRESS_PASSWORD = r"(?<=://)[^\s/@]+(?=@)"
-_REST_OF_PATH = r"""[^\s"'`,;:()<>]"""
-_ABSOLUTE_PATH = rf"(?<![\w./>-])/{_REST_OF_PATH}+"
+_PATH_CHARACTER = r"""[^\s"'`,;:()<>]"""
+_PATH_START = r"(?<![\w./>-])"
+_PATH = "<path>"
+
+Rule = tuple[str, str]  # A pattern, and what replaces it.
+
+
+def _longest_first(texts: Iterable[str]) -> list[str]:
+    return sorted((text for text in texts if text.strip("/")), key=len, reverse=True)
+
+
+def _secret_rules() -> list[Rule]:
+    values = {value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
+    patterns = [re.escape(value) for value in _longest_first(values) if len(value) >= _SHORTEST_SECRET]
+    return [(pattern, "<secret>") for pattern in (*patterns, _ADDRESS_PASSWORD)]
+
+
+def _path_rules(scratch: Path) -> list[Rule]:
+    """Files in `scratch` and in Python's packages keep their relative paths, which a traceback needs."""
+    labels = {str(Path.cwd()): _PATH} | {str(Path(folder).absolute()): "<python>" for folder in sys.path}
+    labels |= {os.path.expanduser("~"): _PATH, str(scratch): "<scratch>"}
+    rules = []
+    for folder in _longest_first(labels):
+        rest = f"{_PATH_CHARACTER}*" if labels[folder] == _PATH else ""
+        rules.append((rf"{_PATH_START}{re.escape(folder)}(?![\w.-]){rest}", labels[folder]))
+    return [*rules, (f"{_PATH_START}/{_PATH_CHARACTER}+", _PATH)]
+
+
+def _name_rules() -> list[Rule]:
+    host = socket.gethostname()
+    names = {host, host.partition(".")[0], Path(os.path.expanduser("~")).name}
+    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
+        names.add(getpass.getuser())
+    return [(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>") for name in _longest_first(names)]
 
 
 class Redactor:
     def __init__(self, scratch: Path) -> None:
-        """Files in `scratch` and in Python's packages keep their relative paths, which a traceback needs."""
-        folders = {str(Path(folder).absolute()): "<python>" for folder in sys.path if folder}
-        folders |= {str(scratch): "<scratch>"}
-        private = {os.path.expanduser("~"), str(Path.cwd())} - folders.keys()
-        names = {socket.gethostname(), socket.gethostname().partition(".")[0], Path(os.path.expanduser("~")).name}
-        with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
-            names.add(getpass.getuser())
-        secrets = {value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
-
-        def longest_first(texts: Any) -> list[str]:
-            return sorted((text for text in texts if text.strip("/")), key=len, reverse=True)
-
-        self._rules = [
-            *((re.escape(secret), "<secret>") for secret in longest_first(secrets) if len(secret) >= _SHORTEST_SECRET),
-            (_ADDRESS_PASSWORD, "<secret>"),
-            *(
-                (
-                    rf"{re.escape(folder)}(?![\w.-])" + f"{_REST_OF_PATH}*" * (folder in private),
-                    folders.get(folder, "<path>"),
-                )
-                for folder in longest_first({*folders, *private})
-            ),
-            (_ABSOLUTE_PATH, "<path>"),
-            *((rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "<name>") for name in longest_first(names)),
-        ]
+        self._rules = [*_secret_rules(), *_path_rules(scratch), *_name_rules()]
 
     def text(self, text: str) -> str:
         for pattern, replacement in self._rules:
