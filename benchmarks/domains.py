@@ -23,8 +23,9 @@ with setting.opened(parser) as s:
     job, spec, limits = s.job, s.plan.spec, s.plan.deployment.limits
     texts = {s.texts.evaluation.name: s.texts.evaluation.windows}
     for path in s.arguments.texts:
-        tokens = tokenizing.tokens(files.pieces([path], rows.Reading()), Tokenizer(job.checkpoint.folder).encode)
-        whole = windows.cut(tokens, spec.evaluation.window, str(path))
+        tokenizer = Tokenizer(job.checkpoint.folder)
+        tokens = tokenizing.tokens(files.pieces([path], rows.Reading()), tokenizer.encode)
+        whole = windows.started(windows.cut(tokens, spec.evaluation.window, str(path)), tokenizer.prompt_start)
         texts[path.name] = whole[windows.spaced(len(whole), spec.evaluation.windows)]
     emphasis, _ = refine.swap(job, s.proxy, s.plan.start, limits, spec.search.swaps)
     packed = {spec.search.start: refine.build(job, s.proxy, s.plan.start, limits, emphasis)}

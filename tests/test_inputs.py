@@ -8,6 +8,7 @@ import json
 import shutil
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow
@@ -21,7 +22,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import cli, spec_file
-from harness.data import data_sets, files, rows, sources, tokenizing
+from harness.data import cursor, data_sets, files, rows, sources, tokenizing
 from harness.data.corpus import Corpus
 from harness.errors import InputError
 from harness.models.tokenizer import Tokenizer
@@ -79,6 +80,13 @@ SAME = {
     "joined.jsonl": "".join("\ufeff" + jsonl([record]) for record in RECORDS),
     "inner returns.jsonl": jsonl({"Text": text.replace("\n", "\r\n")} for text in DOCUMENTS),
     "strings.jsonl": jsonl(DOCUMENTS),
+    "array.json": json.dumps(RECORDS),
+    "indented.json": windows_saved(json.dumps(RECORDS, indent=2)),
+    "array.json.gz": gzip.compress(json.dumps(DOCUMENTS).encode()),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "indented rows.json": jsonl(RECORDS, indent=1),
+    "lists.jsonl": jsonl([[], *([{"role": "user", "content": text}] for text in DOCUMENTS)]),
+    "lists.json": json.dumps([[{"role": "user", "content": text}] for text in DOCUMENTS]),
     "a.json.gz": gzip.compress(jsonl(RECORDS).encode()),
     "a.jsonl.zst": pyarrow.compress(jsonl(RECORDS).encode(), "zstd", asbytes=True),
     "a.csv": table(CELLS),
@@ -86,6 +94,13 @@ SAME = {
     "semicolons.csv": "sep=;\n" + table(CELLS, delimiter=";"),
     "quoted.csv": table(CELLS, quoting=csv.QUOTE_ALL),
     "titled.csv": table([["Notes, 2026", ""], [], ["", ""], ["ID", " Text "], *CELLS[1:], ["", ""], []]),
+    "titled content.csv": "Content\n" + table([["id", "email", "text"], *([1, "a@b.org", t] for t in DOCUMENTS)]),
+    "titled text.csv": "Text,\nas exported on Monday\n\n" + table(CELLS),
+    "titled messages.tsv": "Messages\n" + table(CELLS, delimiter="\t"),
+    "titled and dated.csv": "Text,2026-01-02\n" + table(CELLS),
+    "titled column.csv": "Content\n" + table([["text"], *([text] for text in DOCUMENTS)]),
+    "typed.csv": table([["content", "type"], *([text, "text"] for text in DOCUMENTS)]),
+    "indexed.csv": table([["", "text"], *enumerate(DOCUMENTS)]),
     "padded.csv": table([[*row, "", ""] for row in CELLS]),
     "spaced.csv": "id, text\n" + "".join(f"1, {table([[text]], quoting=csv.QUOTE_ALL)}" for text in DOCUMENTS),
     "joined.csv": table(CELLS[:3]) + table(CELLS[:1] + CELLS[3:]),
@@ -117,7 +132,10 @@ REFUSED = {
     "number.jsonl": ('{"text": "a"}\n{"text": 5}', "line 2: text is 5"),
     "chat.jsonl": ('{"messages": [{"speaker": "a"}]}', 'line 1: .*"role"'),
     "deep.jsonl": ("[" * 100_000, "line 1: it is not JSON"),
-    "array.json": (json.dumps(RECORDS, indent=1), "line 1: it is not JSON.*on one line"),
+    "no comma.json": ('[\n{"text": "a"}\n{"text": "b"}\n]', "line 3: it is not JSON.*comma"),
+    "cut.json": ('[\n{"text": "a"},\n{"text":\n"b', r"line 3: it is not JSON \(Unterminated.*line 4"),
+    "unclosed.json": ('[\n{"text": "a"},\n', "line 3: it is not JSON"),
+    "other.json": ('[\n{"text": "a"},\n{"body": "b"}]', "line 3: there is no column 'text'"),
     "a.csv": ("\nkind,body\ntext,hello\n", "line 2: there is no column 'text'.*'kind', 'body'"),
     "no header.csv": ("one\ntwo\n", "line 1: there is no column"),
     "twice.csv": ("text,Text\na,b\n", "line 1: there are 2 columns"),
@@ -125,7 +143,14 @@ REFUSED = {
     "padded.csv": ("id,text,,\n1,well, then,\n", "line 2: it has 4 cells"),
     "unlabelled.csv": ("text,label\nfine,1\nwell, then,\n", "line 3: it has 3 cells"),
     "wrapped.csv": ('text,"row\nid"\na,1\n', "line 1: a column's name has a line break"),
-    "one line.json": (json.dumps(RECORDS), "line 1: it is a whole JSON array"),
+    "titled.csv": ("Content\nid,email,body\n1,a@b.org,hi\n2,c@d.org,ho\n", "line 2: there is no column.*'body'"),
+    "title alone.csv": ("Content\n1,a@b.org,hi there\n2,c@d.org,ho\n", "line 2: there is no column"),
+    "stray.tsv": ('id\ttext\n1\t"Wait\n\n2\tb\n3\ta 15"\n', "line 2: a quote opens a cell here and closes on line 5"),
+    "stray.csv": ('id,text\n6,"a, b"\n7,"Wait\n8,b\n9,a 15"\n10,c\n', "line 3: a quote opens"),
+    "stray, no ids.tsv": ('text\tby\nok then\tAl\n"Wait for it\tBo\nb\tCy\na 15"\tDi\n', "line 3: a quote opens"),
+    "stray, odd ids.csv": ('id,text,by\nx7,"Wait,Al\nk2,b,Bo Li\nq9,a 15",Cy\n', "line 2: a quote opens"),
+    "stray, two columns.tsv": ('title\ttext\tby\n"Big\ta\tAl\nb\tc 15"\tBo\n', "line 2: a quote opens"),
+    "stray, one line.tsv": ('title\ttext\tby\na\tb\tAl\n"Big\tc 15"\tBo\n', "line 3: a quote opens"),
     "pointer.txt": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "break.csv": ("id,text\n1,a\nb\n", "line 3: it has 1 cells"),
     "open.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: it is not valid CSV"),
@@ -150,6 +175,62 @@ def test_any_text_survives_each_format(tmp_path_factory, documents):
     assert read(folder, "a.parquet", parquet(text=pyarrow.array(documents, "string"))) == expected
 
 
+LIKE_ROWS = ["one\ntwo", "def f():\n\treturn 1", "a\tb\nc\td", "Dear Al\nWell, hello", "Age:\nAl\t30", "x\nf(a,b)"]
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("text", LIKE_ROWS)
+def test_a_quoted_cell_keeps_its_lines_and_delimiters(tmp_path, delimiter, text):
+    assert read(tmp_path, "a.csv", table([["id", "text"], [1, text]], delimiter=delimiter)) == text
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("ids", [[1, 2, 3, 4], ["a", "b", "c", "d"]])
+def test_a_quoted_cell_may_hold_a_table_of_its_own(tmp_path, delimiter, ids):
+    texts = ['a "b"', f"Scores\n3{delimiter}10\n4{delimiter}20", "c", f"Scores\n9{delimiter}10"]
+    content = table([["id", "text"], *zip(ids, texts, strict=True)], delimiter=delimiter)
+    assert read(tmp_path, "a.csv", content) == "\n\n".join(texts)
+
+
+def test_one_column_may_hold_commas_and_tables(tmp_path):
+    lines = ["well, text, and more", "red, green, blue", "one, two, three"]
+    assert read(tmp_path, "a.csv", "text\n" + "\n".join(lines)) == "\n\n".join(lines)
+    assert read(tmp_path, "a.csv", table([["text"], [inner := "See:\nid,text\n1,a\n2,b"]])) == inner
+
+
+def test_version_1_reads_tables_as_its_reports_did(tmp_path):
+    (titled := tmp_path / "a.csv").write_text("Content\nid,text\n1,a\n")
+    (stray := tmp_path / "a.tsv").write_text('id\ttext\n1\t"a\n2\tb"\n')
+    assert "".join(files.pieces([titled, stray], rows.Reading(version=1))) == "id,text\n\n1,a\n\na\n2\tb"
+
+
+@given(st.lists(st.text(max_size=30).filter(str.strip), max_size=6), st.sampled_from([None, 1]), st.integers(1, 9))
+def test_a_json_array_is_read_wherever_its_pieces_end(tmp_path_factory, documents, indent, piece):
+    folder, records = tmp_path_factory.mktemp("array"), [{"n": -1.5e-7, "text": t, "ok": False} for t in documents]
+    with mock.patch.object(cursor, "PIECE", piece):
+        found = read(folder, "a.json", json.dumps(records, indent=indent))
+    assert found == read(folder, "a.jsonl", jsonl(records))
+
+
+def test_a_json_array_is_streamed(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps([{"text": "word " * 200}] * 4000))
+    tracemalloc.start()
+    count = sum(1 for _ in files.documents([path], rows.Reading()))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 4000 and peak < path.stat().st_size / 4
+
+
+def test_alpaca_rows_are_conversations_unless_columns_are_named(tmp_path):
+    records = [
+        {"instruction": "Add", "input": "1, 2", "output": "3"},
+        {"instruction": "Hi", "input": "", "output": "Ho"},
+    ]
+    assert read(tmp_path, "a.json", json.dumps(records, indent=4)) == "Add\n\n1, 2\n3\n\nHi\nHo"
+    assert read(tmp_path, "a.csv", table([records[0], *map(dict.values, records)])) == "Add\n\n1, 2\n3\n\nHi\nHo"
+    assert text_of(tmp_path / "a.json", ("instruction", "output")) == "Add\n3\n\nHi\nHo"
+
+
 def test_named_columns_are_joined_in_their_order(tmp_path):
     content = table([["Answer", "text", "the question"], ["b", "no", "a"], ["", "no", "c"]])
     assert read(tmp_path, "a.csv", content, ("the question", "answer", "absent")) == "a\nb\n\nc"
@@ -170,7 +251,9 @@ def test_a_folder_is_its_text_files_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     assert text_of(tmp_path) == CLEAN
-    assert sources.locate(str(tmp_path), "other").skipped == 3
+    source = sources.locate(str(tmp_path), "other")
+    assert source.skipped == (".hidden.txt", "README.md", "dataset_info.json", "photo.png")
+    assert "'photo.png'" in source.notes(with_names=True)[0] and "photo" not in source.notes(with_names=False)[0]
     (tmp_path / "b").rename(tmp_path / ".elsewhere")
     (tmp_path / "b").symlink_to(".elsewhere")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
@@ -178,6 +261,53 @@ def test_a_folder_is_its_text_files_in_order(tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(InputError, match=r"empty has no \.txt"):
         text_of(tmp_path / "empty")
+
+
+def folder_of(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("text")
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "dev-notes.md test-strategy.md training-plan.md",
+        "dev-notes.txt test-notes.txt training-notes.txt",
+        "evaluation.md testing.md training.md",
+        "dev/setup.md testing/plan.md training/plan.md",
+        "test-results.txt train-timetable.txt",
+        "dev-costs.csv test-cases.csv training-plan.csv",
+        "licence-renewal.md readme-first-steps.txt z.txt",
+    ],
+)
+def test_documents_whose_names_hold_a_split_s_word_are_all_read(tmp_path, names):
+    folder = folder_of(tmp_path, names.split())
+    for role in ("calibration", "evaluation"):
+        source = sources.locate(folder, role)
+        assert list(source.files) == names.split() and not source.notes(with_names=False)
+    assert len(sources.locate(folder, "evaluation", version=1).files) < len(names.split())
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.txt test.txt",
+        "training.txt evaluation.txt",
+        "wiki.train.raw wiki.test.raw wiki.valid.raw",
+        "train_chats.jsonl test_questions.jsonl",
+        "my_training_data.jsonl.gz my_eval_data.jsonl.gz",
+        "data/train-00000-of-00001.parquet data/test-00000-of-00001.parquet",
+        "train/a.md test/b.md",
+    ],
+)
+def test_a_folder_of_splits_gives_each_role_its_own_and_says_so(tmp_path, names):
+    folder = folder_of(tmp_path, names := names.split())
+    for role, name in zip(("calibration", "evaluation"), names, strict=False):
+        source = sources.locate(folder, role)
+        assert list(source.files) == [name]
+        assert f"{len(names) - 1} files of other splits were passed over" in source.notes(with_names=False)[0]
 
 
 def test_a_saved_data_set_gives_one_split(tmp_path):
@@ -193,7 +323,7 @@ def test_sizes_past_the_limits_are_refused(tmp_path, monkeypatch):
         file.truncate(sources.LARGEST + 1)
     with pytest.raises(InputError, match=r"the limit is 8\.0 GiB"):
         sources.locate(str(tmp_path), "other")
-    monkeypatch.setattr(files, "LONGEST_ROW", 30)
+    monkeypatch.setattr(cursor, "LONGEST_ROW", 30)
     with pytest.raises(InputError, match="line 1: it is longer than the limit"):
         read(tmp_path, "a.jsonl", jsonl(RECORDS))
     monkeypatch.setattr(sources, "MOST_FILES", 1)

@@ -75,8 +75,17 @@ def save(args: argparse.Namespace, model: PreTrainedModel, name: str, bits_per_w
     (args.save / "peer.json").write_text(json.dumps({"name": name, "bits_per_weight": bits_per_weight}) + "\n", "utf-8")
 
 
+def prompt_start(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Returns the tokens that the tokenizer puts before every text: BOS for Llama and Mistral, and none for Qwen."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    return probe.input_ids[: probe.special_tokens_mask.index(0)]
+
+
 def windows(tokenizer: PreTrainedTokenizerBase, text: Path, length: int, count: int) -> torch.Tensor:
-    """Returns `count` evenly spaced windows of a text as rows of tokens, or all its windows if it has fewer."""
+    """Returns `count` evenly spaced windows of a text as rows of tokens, or all its windows if it has fewer.
+
+    If the tokenizer puts BOS before a text, each window begins with it too, and loses its last token, as in harness.
+    """
     if not text.is_file():
         sys.exit(f"{text} is not a file.")
     tokens = tokenizer.encode(text.read_text("utf-8"), add_special_tokens=False, verbose=False)
@@ -86,7 +95,9 @@ def windows(tokenizer: PreTrainedTokenizerBase, text: Path, length: int, count: 
     if total < count:
         print(f"{text} has only {total} of the {count} windows asked for.", file=sys.stderr)
         count = total
-    return torch.tensor(tokens[: total * length]).view(total, length)[torch.arange(count) * total // count]
+    start = prompt_start(tokenizer)
+    rows = [tokens[i * total // count * length :][:length] for i in range(count)]
+    return torch.tensor([row if row[:1] == start[:1] else (start + row)[:length] for row in rows])
 
 
 def calibration(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:

@@ -80,7 +80,10 @@ def compress(args: argparse.Namespace, model: PreTrainedModel) -> dict[str, prot
 
         # llama-imatrix tokenizes for itself, and tokens can merge at the seams. Two spare windows keep the count of
         # chunks whole, and above its minimum.
-        text.write_text(tokenizer.decode(torch.cat([*rows, rows[0], rows[0]])), "utf-8")
+        spared = torch.cat([rows, rows[:1], rows[:1]])
+        if starts := len(protocol.prompt_start(tokenizer)):
+            spared[:, 0] = spared[:, 1]  # It puts BOS before the text, and in place of each chunk's first token.
+        text.write_text(tokenizer.decode(spared.flatten()[starts:]), "utf-8")
         options = ["--ctx-size", args.window, "--chunks", len(rows), "--threads", threads, "--no-ppl"]
         call(args.binaries / "llama-imatrix", "--model", exact, "--file", text, "--output", imatrix, *options)
         call(args.binaries / "llama-quantize", "--imatrix", imatrix, exact, quantized, args.type, threads)

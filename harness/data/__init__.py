@@ -1,6 +1,6 @@
 """Text: reading it, generating it, and cutting it into windows."""
 
 # The version of the rules by which texts become windows. A report records it, and is replicated under the same rules.
-# Version 1 gave windows no start token, took boilerplate for overlap, left tool calls out, told a folder's splits by any
-# word in a name, and did not look for stray quotes or for titles that read like a column's name.
+# Version 1 gave windows no start token, took boilerplate for overlap, left tool calls out, told a folder's splits by
+# any word in a name, and did not look for stray quotes or for titles that read like a column's name.
 VERSION = 2

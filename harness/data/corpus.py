@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import importlib.resources
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from harness import progress
-from harness.data import VERSION, files, rows, stretches, tokenizing, windows
+from harness.data import VERSION, boilerplate, files, rows, stretches, tokenizing, transcripts, windows
+from harness.data.conversations import Conversation
 from harness.data.sources import Source, locate
 from harness.errors import InputError
 from harness.models import source as model_files
@@ -21,11 +22,6 @@ from harness.workspace.arrays import Arrays
 
 OTHER_WINDOWS = 4
 _LONGEST = 32 * GIB  # Characters, once unpacked.
-# Some chat templates write today's date, and a run must give the same tomorrow.
-_FIXED_DATE = (
-    "{% macro strftime_now(format) %}{{ format | replace('%Y', '2025') | replace('%m', '01') | replace('%d', '01')"
-    " | replace('%B', 'January') | replace('%b', 'Jan') }}{% endmacro %}"
-)
 _SAMPLE = str(importlib.resources.files(__package__) / "technical.txt")
 
 
@@ -54,6 +50,10 @@ class Corpus:
     context: int = 2  # The length of long windows.
     version: int = VERSION  # Of the rules for reading. Only a replication asks for an older one.
 
+    def __post_init__(self) -> None:
+        names = {*model_files.SUPPORT_FILES, *model_files.support_files(self.model)}
+        self.workspace.watch(self.model / name for name in sorted(names))
+
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.model)
@@ -61,6 +61,11 @@ class Corpus:
     @functools.cached_property
     def sources(self) -> dict[str, Source]:
         return located(self.spec, self.version)
+
+    @property
+    def start(self) -> tuple[int, ...]:
+        """The tokens that every window begins with."""
+        return self.tokenizer.prompt_start if self.version > 1 else ()
 
     def name(self, role: str) -> str:
         return self.sources[role].name if role in self.sources else SELF
@@ -75,44 +80,66 @@ class Corpus:
         """That of a role's tokens."""
         if role not in self.sources:
             return None
-        paths = (self.model / name for name in model_files.SUPPORT_FILES)
+        paths = model_files.support_files(self.model).values()
         tokenizer = [self.workspace.file_digest(path) for path in paths if path.is_file()]
         formats = [files.suffix(path) for path in self.sources[role].files.values()]
-        return store.key("tokens", 2, tokenizer, self.digest(role), formats, self.spec.data.columns)
+        return store.key("tokens", 3, self.version, tokenizer, self.digest(role), formats, self.spec.data.columns)
 
     def _stored(self, role: str, name: str) -> np.ndarray:
         key = self.key(role)
         assert key is not None
         if not self.workspace.has(key):
-            self.workspace.put(key, self._tokenized(self.sources[role]))
+            with self.workspace.unchanged(self.sources[role].files.values()):
+                tokenized = self._tokenized(self.sources[role])
+            self.workspace.put(key, tokenized)
         return self.workspace.get(key, [name])[name]
 
+    def _reading(self, chat: Callable[[Conversation], str] = Conversation.as_text) -> rows.Reading:
+        return rows.Reading(self.spec.data.columns, chat, self.version)
+
     def _tokenized(self, source: Source) -> Arrays:
-        """The first pass finds any bad row, and the `facts`: the length, then which named columns are there."""
-        reading = rows.Reading(self.spec.data.columns)
-        paths, length = list(source.files.values()), 0
+        """Returns a text's `tokens`, with its `facts` and the counts of its `transcripts.NOTES`.
+
+        A first pass finds any bad row, and the facts: the length, then which named columns are there.
+        """
+        reading, paths, length = self._reading(), list(source.files.values()), 0
         for piece in files.pieces(progress.track(paths, f"Reading {source.name}"), reading):
             if (length := length + len(piece)) > _LONGEST:
                 raise InputError(f"{source.where} has over {_LONGEST:,} characters, which is the limit. Give a part.")
         if not length:
             raise InputError(f"{source.where} holds no text. Give one that has some, or 'self' for generated text.")
-        if self.tokenizer.backend.chat_template:
-            reading = dataclasses.replace(reading, chat=self._conversation)
-        tokens = tokenizing.tokens(tokenizing.sample(files.pieces(paths, reading), length), self.tokenizer.encode)
+        transcriber = transcripts.Transcriber(self.tokenizer)
+        pieces = files.pieces(paths, self._reading(transcriber.complete if self.version > 1 else transcriber.verbatim))
+        tokens = tokenizing.tokens(tokenizing.sample(pieces, length), self.tokenizer.encode)
         if tokens.max(initial=0) >= self.vocabulary:
             raise InputError(
                 f"The tokenizer gives tokens for {source.where} that the model lacks. Use the model's own tokenizer."
             )
         windows.cut(tokens, self.spec.evaluation.window, source.where)  # Refuses a text of a few tokens.
-        return {"tokens": tokens, "facts": np.array([length, *reading.met()])}
+        counts = [transcriber.counts[kind] for kind in transcripts.NOTES]
+        return {"tokens": tokens, "facts": np.array([length, *reading.met()]), "counts": np.array(counts)}
 
-    def _conversation(self, messages: rows.Messages) -> str:
-        backend = self.tokenizer.backend
-        try:
-            template = _FIXED_DATE + backend.get_chat_template()
-            return backend.apply_chat_template(messages, chat_template=template, tokenize=False)
-        except Exception as error:  # A template is a program, run in Jinja's sandbox.
-            raise InputError(f"the model's chat template refuses these messages ({error}). Correct the row.") from None
+    def _recurring(self, role: str, written: Mapping[str, np.ndarray]) -> Arrays:
+        """Returns the n-grams that recur in a role's text: the one that the model wrote, or else the named one."""
+        if role in written or role not in self.sources:
+            return boilerplate.recurring(written.get(role, np.empty(0, np.int32)).ravel())
+
+        def find() -> Arrays:
+            paths, length = self.sources[role].files.values(), int(self._stored(role, "facts")[0])
+            preambles = boilerplate.Preambles(transcripts.Transcriber(self.tokenizer).complete)
+            pieces = files.documents(paths, self._reading(preambles))
+            with self.workspace.unchanged(paths):
+                return boilerplate.of_documents(pieces, length, preambles, self.tokenizer.encode)
+
+        return self.workspace.arrays(store.key("recurring", 1, self.key(role)), find)
+
+    def boilerplate(self, roles: Iterable[str], written: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Returns the boilerplate that the calibration text may share with some held-out roles' texts."""
+        if self.version == 1:
+            return windows.NO_BOILERPLATE
+        calibration = self._recurring("calibration", written)
+        found = [boilerplate.between(calibration, self._recurring(role, written)) for role in roles]
+        return np.unique(np.concatenate(found))
 
     def tokens(self, role: str) -> np.ndarray:
         return self._stored(role, "tokens")
@@ -132,11 +159,16 @@ class Corpus:
             found["long"] = stretches.spread(self.tokens("long"), self.spec.long_windows, self.context)
         return found
 
-    def shared(self, calibration: np.ndarray, held_out: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Which calibration windows overlap held-out ones. Two at least must not."""
+    def shared(
+        self, calibration: np.ndarray, held_out: Mapping[str, np.ndarray], written: Mapping[str, np.ndarray]
+    ) -> np.ndarray:
+        """Returns which calibration windows overlap held-out ones. Two at least must not."""
         found = np.zeros(len(calibration), bool)
         for role, part in held_out.items():
-            found |= windows.overlapping(calibration, part)
+            if (suspects := windows.overlapping(calibration, part)).any():
+                found[suspects] |= windows.overlapping(calibration[suspects], part, self.boilerplate([role], written))
+            if self.digest(role) == self.digest("calibration"):  # Even if all of the text is made from templates.
+                found |= windows.identical(calibration, part)
             if (~found).sum() < 2:
                 raise InputError(
                     f"The calibration text ({self.where('calibration')}) is all but the same as the {role} text "
@@ -152,24 +184,34 @@ class Corpus:
         return repetitive
 
     def check(self, can_write: bool) -> None:
-        """Finds what is wrong with the named texts, and says at once if they overlap."""
+        """Finds what is wrong with the named texts, and says at once what is left unread, and if they overlap."""
         met = np.any([self._stored(role, "facts")[1:] for role in self.sources], axis=0)
         if absent := [name for name, is_met in zip(self.spec.data.columns, met, strict=True) if not is_met]:
             raise InputError(f"None of the texts has a column {absent[0]!r}. Correct c.data.columns.")
+        passed_over = (note for source in self.sources.values() for note in source.notes(with_names=True))
+        for note in dict.fromkeys([*passed_over, *self._conversation_notes()]):
+            progress.say(note)
         if "calibration" not in self.sources or self.misleads(pool := self.pool("calibration"), can_write):
             return
-        if count := self.shared(pool, self.held_out({})).sum():
+        if count := self.shared(pool, self.held_out({}), {}).sum():
             progress.say(overlap_note(count))
 
     def notes(self) -> list[str]:
-        """On what was left unread."""
-        notes = []
+        """Returns the report's notes on what was left unread. They name none of a folder's files."""
+        notes = self._conversation_notes()
         for role, source in self.sources.items():
-            if source.skipped:
-                notes.append(f"{source.skipped} files of {source.name} were passed over, as notices or not text.")
+            notes += source.notes(with_names=False)
             if (length := self._stored(role, "facts")[0]) > tokenizing.WHOLE:
                 notes.append(f"{source.name} has {length:,} characters, so evenly spaced parts of it were read.")
         return list(dict.fromkeys(notes))
+
+    def _conversation_notes(self) -> list[str]:
+        return [
+            note.format(count=count, name=source.name)
+            for role, source in self.sources.items()
+            for note, count in zip(transcripts.NOTES.values(), self._stored(role, "counts"), strict=True)
+            if count
+        ]
 
 
 def overlap_note(count: int) -> str:

@@ -1,5 +1,6 @@
 """Data sets on the Hugging Face hub, named as `hf://datasets/owner/name[@revision][/path]`."""
 
+import collections
 import fnmatch
 import functools
 import hashlib
@@ -7,12 +8,12 @@ import itertools
 import json
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import huggingface_hub
 
-from harness.data import files, pinned
+from harness.data import VERSION, files, pinned
 from harness.errors import InputError
 from harness.models import hub
 from harness.quantities import MIB, format_size
@@ -22,39 +23,47 @@ from harness.workspace import files as stored
 _ADDRESS = re.compile(rf"{HUB_TEXT}(?P<name>{HUB_ID})(@(?P<revision>refs/\w+/\w+|[^/]+))?(/(?P<path>.*?))?/*", re.ASCII)
 _ENOUGH = 32 * MIB  # Files are downloaded in order until they have this much.
 # The words that the `datasets` library takes for a split, in a file's name or a folder's.
-_SPLITS = {
-    split: re.compile(rf"(^|[-._ 0-9/])({words})[-._ 0-9/]")
-    for split, words in (
-        ("train", "train|training"),
-        ("validation", "validation|valid|dev|val"),
-        ("test", "test|testing|eval|evaluation"),
-    )
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
 }
+_SPLITS = {split: re.compile(rf"(^|[-._ 0-9/])({words})[-._ 0-9/]") for split, words in _SPLIT_WORDS.items()}
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_WORDS.values())})(?![a-z])")
+_SHARD = re.compile(r"[0-9a-f]{16}|\d+(-of-\d+)?|[-._ ]")
 _METADATA = ("config.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
 _NOTICE = re.compile(r"readme|licen[cs]e\b|changelog|requirements\.txt", re.IGNORECASE)
+# A name such as licence-renewal.md only begins like a notice's. LICENSE-MIT.txt and readme_zh.md are notices.
+_ARTICLE = re.compile(r"([Rr]eadme|[Ll]icen[cs]e|[Cc]hangelog)[-_ ]?[^.]{4}")
 _NUMBERING = re.compile(r"[0-9a-f]{16}|\d+")
 _NAMES_SHOWN = 8
 
 Listing = tuple[str, dict[str, int]]  # A commit, and the sizes of files.
 
 
-def text_files(names: Iterable[str]) -> list[str]:
+def text_files(names: Iterable[str], version: int = VERSION) -> list[str]:
     """Those that hold a folder's or a data set's text, in order. Its notices count only if there is nothing else."""
     known = sorted(name for name in names if files.is_known(Path(name)) and Path(name).name not in _METADATA)
-    return [name for name in known if not _NOTICE.match(Path(name).name)] or known
+    return [name for name in known if not _is_notice(Path(name).name, version)] or known
 
 
-def fetch(address: str, role: str, largest: int) -> tuple[str, dict[str, Path]]:
+def _is_notice(name: str, version: int) -> bool:
+    return bool(_NOTICE.match(name)) and not (version > 1 and _ARTICLE.match(name))
+
+
+def fetch(address: str, role: str, largest: int, version: int) -> tuple[str, dict[str, Path]]:
     """The address with its commit, and the first files of the split that suits the role."""
     if not (parts := _ADDRESS.fullmatch(address)):
         raise InputError(f"{address!r} is not a data set's address, such as '{HUB_TEXT}owner/name@revision/folder'.")
     name, path = parts["name"], parts["path"] or ""
     commit, sizes = _listing(name, parts["revision"], path)
-    usable = [file for file in text_files(sizes) if file == path or not _NOTICE.match(Path(file).name)]
+    usable = [file for file in text_files(sizes, version) if file == path or not _is_notice(Path(file).name, version)]
     usable = [file for file in usable if files.has_rows(Path(file))] or usable  # Beside tables, prose describes them.
     if not usable:
         raise InputError(f"{address} has no .txt, .jsonl, .csv or .parquet file. Look up its files on the hub.")
-    split, chosen = for_role(usable, role)
+    named_as_splits = list(filter(split_of, usable))
+    is_split = version == 1 or files.has_rows(Path(usable[0])) or are_splits(named_as_splits)
+    split, chosen = for_role(usable, role) if is_split else (None, usable)
     if "*" not in path and (split or sum(map(sizes.__getitem__, chosen)) > _ENOUGH):
         _check_one_subset(address.removesuffix("/").removesuffix(path).rstrip("/"), chosen)
     before = itertools.accumulate(map(sizes.__getitem__, chosen), initial=0)
@@ -73,6 +82,39 @@ def split_of(name: str) -> str | None:
     return next((split for split, words in _SPLITS.items() if words.search(name)), None)
 
 
+def are_splits(names: Collection[str]) -> bool:
+    """Whether files are a data set's splits, and not documents with such words in their names, like test-plan.md."""
+    if not all(map(split_of, names)):
+        return False
+    has_train = any("train" in _SPLIT_WORD.findall(name) for name in names)  # Documents say "training".
+    splits_by_rest = collections.defaultdict(set)
+    for name in names:
+        splits_by_rest[_without_split(name)].add(split_of(name))
+
+    def is_split(name: str) -> bool:
+        path = Path(name)
+        is_bare = not _without_split(path.name) and bool(split_of(path.name))
+        is_in_split_folder = any(map(_SPLIT_WORD.fullmatch, path.parent.parts))
+        has_twin = len(splits_by_rest[_without_split(name)]) > 1  # As wiki.train.raw has in wiki.test.raw.
+        if files.has_rows(path):
+            return is_bare or has_train or has_twin or is_in_split_folder
+        if files.suffix(path) in files.MARKUP:
+            return has_train and is_in_split_folder
+        return is_bare or (has_train and (has_twin or is_in_split_folder))
+
+    return all(map(is_split, names))
+
+
+def _without_split(name: str) -> str:
+    """Returns a file's name without its split's word, its shard's number and its suffixes."""
+    return _SHARD.sub("", _SPLIT_WORD.sub("", name[: name.lower().rindex(files.suffix(Path(name)))]))
+
+
+def first_names(names: Sequence[str]) -> str:
+    """Lists the first few of some names, for a message."""
+    return ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+
+
 def for_role(names: Collection[str], role: str) -> tuple[str | None, list[str]]:
     """Calibration takes the training split and the other roles the test split, or else the nearest that there is."""
     splits = {name: split_of(name) for name in names}
@@ -85,7 +127,7 @@ def _check_one_subset(repository: str, names: Iterable[str]) -> None:
     """A subset's files lie in one folder, and differ only in their numbers."""
     parts = map(posixpath.split, names)
     if len(subsets := sorted({posixpath.join(folder, _NUMBERING.sub("*", name)) for folder, name in parts})) > 1:
-        shown = ", ".join(subsets[:_NAMES_SHOWN]) + ", ..." * (len(subsets) > _NAMES_SHOWN)
+        shown = first_names(subsets)
         raise InputError(f"{repository} has several parts: {shown}. Name one, as in {repository}/{subsets[0]}")
 
 

@@ -16,6 +16,7 @@ from harness.workspace import store
 
 LARGEST = 8 * GIB
 MOST_FILES = 100_000
+_LITTER = ("__MACOSX", "__pycache__", "~$", "._", ".DS_Store", ".git")  # How the names begin.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,26 @@ class Source:
     name: str  # For reports: without the user's folders, and with a data set's commit.
     where: str  # For messages.
     files: dict[str, Path]  # By their names within the source, in the order in which they are read.
-    skipped: int = 0  # A folder's notices, and its files of other kinds.
+    skipped: tuple[str, ...] = ()  # A folder's notices, hidden files and files of other kinds.
+    split: str | None = None  # The one that was taken, if the folder is a data set.
+    other_splits: tuple[str, ...] = ()  # Their files.
+
+    def notes(self, *, with_names: bool) -> list[str]:
+        """Says which of a folder's files were not read."""
+
+        def listed(names: tuple[str, ...]) -> str:
+            return f": {data_sets.first_names(list(map(ascii, names)))}" if with_names else ""
+
+        notes = []
+        if skipped := self.skipped:
+            reasons = "as notices, hidden or not text"
+            notes.append(f"{len(skipped)} files of {self.name} were passed over, {reasons}{listed(skipped)}.")
+        if others := self.other_splits:
+            notes.append(
+                f"{self.name} is laid out as a data set, so its {self.split} split was read, and {len(others)} files "
+                f"of other splits were passed over{listed(others)}."
+            )
+        return notes
 
     def digest(self, workspace: store.Workspace) -> str:
         """The SHA-256 of the file; for several, that of their `sha256sum` listing."""
@@ -44,10 +64,10 @@ def locate(name: str, role: str, version: int = VERSION) -> Source:
     if name in pinned.TEXTS:
         return Source(name, name, {name: pinned.fetch(name)})
     if name.startswith(HUB_TEXT):
-        address, found = data_sets.fetch(name, role, LARGEST)
+        address, found = data_sets.fetch(name, role, LARGEST, version)
         return Source(address, name, found)
     if (path := Path(name)).is_dir():
-        source = _folder(path, role)
+        source = _folder(path, role, version)
     elif path.is_file():
         files.check(path)
         source = Source(public_name(name), name, {path.name: path})
@@ -65,21 +85,32 @@ def locate(name: str, role: str, version: int = VERSION) -> Source:
     return source
 
 
-def _folder(folder: Path, role: str) -> Source:
+def _folder(folder: Path, role: str, version: int) -> Source:
     found = list(itertools.islice(_walk(folder), MOST_FILES + 1))
     if len(found) > MOST_FILES:
         raise InputError(f"{folder} has more than {MOST_FILES:,} files, which is the limit. Name a part of it.")
     named = {path.relative_to(folder).as_posix(): path for path in found}
-    if not (texts := data_sets.text_files(named)):
+    visible = (name for name, path in named.items() if not path.name.startswith("."))
+    if not (texts := data_sets.text_files(visible, version)):
         raise InputError(f"{folder} has no .txt, .md, .jsonl, .csv or .parquet file. Name another folder, or a file.")
-    skipped = len(found) - len(texts)
-    if all(map(data_sets.split_of, texts)):  # It is a data set, saved.
-        texts = data_sets.for_role(texts, role)[1]
-    return Source(public_name(str(folder.absolute())), str(folder), {name: named[name] for name in texts}, skipped)
+    split, chosen = None, texts
+    if data_sets.are_splits(texts) if version > 1 else all(map(data_sets.split_of, texts)):
+        split, chosen = data_sets.for_role(texts, role)
+    return Source(
+        name=public_name(str(folder.absolute())),
+        where=str(folder),
+        files={name: named[name] for name in chosen},
+        skipped=tuple(sorted(named.keys() - texts)),
+        split=split,
+        other_splits=tuple(sorted(set(texts) - set(chosen))),
+    )
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Hidden files are left out, and so are the folders that harness writes, which change as it runs."""
+    """Yields a folder's files, and its hidden folders unopened.
+
+    What tools leave behind is ignored, and so are the folders that harness writes, which change as it runs.
+    """
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be listed ({error.strerror}). Change its permissions.")
@@ -87,8 +118,13 @@ def _walk(folder: Path) -> Iterator[Path]:
     seen = set[Path]()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         real = Path(parent).resolve()
-        if real in seen or store.is_workspace(real) or any(name.startswith(".harness-") for name in names):
+        if real in seen or _is_written_by_harness(real):
             folders[:] = names[:] = []
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX", "__pycache__")))
-        yield from (Path(parent, name) for name in names if not name.startswith((".", "~$")))
+        hidden = [name for name in folders if name.startswith(".") and not _is_written_by_harness(Path(parent, name))]
+        folders[:] = sorted(name for name in folders if not name.startswith((".", *_LITTER)))
+        yield from (Path(parent, name) for name in (*names, *hidden) if not name.startswith(_LITTER))
+
+
+def _is_written_by_harness(folder: Path) -> bool:
+    return os.access(folder, os.X_OK) and (store.is_workspace(folder) or any(folder.glob(".harness-*")))

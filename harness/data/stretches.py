@@ -26,16 +26,20 @@ def spread(tokens: np.ndarray, count: int, length: int) -> np.ndarray:
     return slots[np.array(chosen, int)]
 
 
-def shared(candidates: np.ndarray, held_out: list[np.ndarray]) -> np.ndarray:
+def shared(
+    candidates: np.ndarray, held_out: list[np.ndarray], boilerplate: np.ndarray = windows.NO_BOILERPLATE
+) -> np.ndarray:
     """Which of the windows overlap any of some sets of windows."""
     found = np.zeros(len(candidates), bool)
     for part in held_out:
         if len(part) and len(candidates):
-            found |= windows.overlapping(candidates, part)
+            found |= windows.overlapping(candidates, part, boilerplate)
     return found
 
 
-def unseen(tokens: np.ndarray, count: int, length: int, shortest: int, held_out: list[np.ndarray]) -> np.ndarray | None:
+def unseen(
+    tokens: np.ndarray, count: int, length: int, shortest: int, held_out: list[np.ndarray], boilerplate: np.ndarray
+) -> np.ndarray | None:
     """Disjoint stretches that overlap nothing held out. The length is halved until there are enough, or it is None."""
     length = min(length, len(tokens) // count)
     while length >= shortest:
@@ -43,7 +47,7 @@ def unseen(tokens: np.ndarray, count: int, length: int, shortest: int, held_out:
         wanted = (2 * np.arange(count) + 1) * len(pool) // (2 * count)
         order = np.r_[wanted, np.setdiff1d(np.arange(len(pool)), wanted)]
         parts = (pool[order[start : start + 4 * count]] for start in range(0, len(order), 4 * count))
-        clean = itertools.chain.from_iterable(part[~shared(part, held_out)] for part in parts)
+        clean = itertools.chain.from_iterable(part[~shared(part, held_out, boilerplate)] for part in parts)
         if len(found := list(itertools.islice(clean, count))) == count:
             return np.stack(found)
         length //= 2
@@ -53,10 +57,3 @@ def unseen(tokens: np.ndarray, count: int, length: int, shortest: int, held_out:
 def joined(short: np.ndarray, count: int, length: int) -> np.ndarray:
     length = min(length, short.size // count)
     return short.ravel()[: count * length].reshape(count, length)
-
-
-def with_own(long: np.ndarray, generated: np.ndarray) -> np.ndarray:
-    """The last window opens with the model's own text, up to half of it, so that no one domain is all that it knows."""
-    own, mixed = generated.ravel()[: long.shape[1] // 2], long.copy()
-    mixed[-1, : len(own)] = own
-    return mixed

@@ -69,7 +69,9 @@ def requests(item: Item, tokenizer: Tokenizer, arch: Architecture) -> tuple[Requ
     made = []
     for choice in item.choices:
         ending = tokenizer.encode_document(f"{item.context} {choice}")[len(context) :]
-        tokens = ((context or [tokenizer.start_token]) + ending)[-arch.rope.max_position_embeddings - 1 :]
+        tokens = (context or [tokenizer.start_token]) + ending
+        if (excess := len(tokens) - arch.rope.max_position_embeddings - 1) > 0:
+            del tokens[len(tokenizer.prompt_start) : len(tokenizer.prompt_start) + excess]
         if max(tokens) >= arch.vocabulary:
             raise InputError("The tokenizer gives tokens for a task that the model lacks. Use the model's own one.")
         made.append(Request(tuple(tokens), min(len(ending), len(tokens) - 1)))

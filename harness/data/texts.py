@@ -21,18 +21,39 @@ _WRITTEN = "written"  # Before a role, in a stored choice of windows: what the m
 
 @dataclasses.dataclass(frozen=True)
 class Text:
+    """One role's windows. Those that a model is given begin with `start`, as its prompts do."""
+
     name: str  # Its source's, or "self".
     sha256: str | None  # Of the source.
-    windows: np.ndarray  # [count, length] tokens
-    generated: np.ndarray  # Further windows, which the model wrote.
+    passages: np.ndarray  # [count, length] tokens, as they stand in the source.
+    own_passages: np.ndarray  # Further ones, which the model wrote.
+    start: tuple[int, ...]
+
+    @property
+    def windows(self) -> np.ndarray:
+        return windows.started(self.passages, self.start)
+
+    @property
+    def generated(self) -> np.ndarray:
+        return windows.started(self.own_passages, self.start)
+
+    @property
+    def all_passages(self) -> np.ndarray:
+        return np.concatenate([self.passages, self.own_passages])
 
     @property
     def mixed(self) -> np.ndarray:
-        return np.concatenate([self.windows, self.generated])
+        """The source's windows, and then the model's own."""
+        return windows.started(self.all_passages, self.start)
 
     def opening_with(self, other: "Text") -> np.ndarray:
-        """Returns the windows, of which the last opens with what the model wrote for `other`."""
-        return stretches.with_own(self.windows, other.generated)
+        """Returns the windows, with up to half of the last replaced by what the model wrote for `other`.
+
+        That way no one domain is all that a long calibration knows.
+        """
+        own, mixed = other.own_passages.ravel()[: self.passages.shape[1] // 2], self.passages.copy()
+        mixed[-1, : len(own)] = own
+        return windows.started(mixed, self.start)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,7 +97,7 @@ class Library:
         }
         roles = ("calibration", "evaluation", "other")
         given = [self.model, list(map(corpus.key, roles)), counts, spec.evaluation.window, spec.seed, self.recorded]
-        key = store.key("texts", 5, *given, *self._long_identity if spec.long_windows else ())
+        key = store.key("texts", 6, corpus.version, *given, *self._long_identity if spec.long_windows else ())
         chosen = corpus.workspace.arrays(key, lambda: self._choose(counts))
 
         notes = [
@@ -98,7 +119,10 @@ class Library:
             mixed_in = self._mixed_in(chosen, written["calibration"])
         if spec.data.mixed_in and not self.can_write:
             notes.append("The model is too large to write text here, so none was added to the calibration text.")
-        texts = {role: Text(*its, chosen[role], mixed_in.get(role, chosen[role][:0])) for role, its in origins.items()}
+        texts = {
+            role: Text(*origin, chosen[role], mixed_in.get(role, chosen[role][:0]), corpus.start)
+            for role, origin in origins.items()
+        }
         return Texts(**texts, notes=tuple(notes), written=written)
 
     @property
@@ -108,16 +132,17 @@ class Library:
 
     def long(self, texts: Texts) -> LongTexts:
         corpus, spec, context, digest = self.corpus, self.corpus.spec, self.corpus.context, self.corpus.digest("long")
-        short = [text.mixed for text in (texts.calibration, texts.search, texts.evaluation, texts.other)]
-        given = [self.model, self._long_identity, corpus.key("calibration"), short, spec.seed, self.recorded]
-        chosen = corpus.workspace.arrays(store.key("long texts", 4, *given), lambda: self._choose_long(texts))
+        short = [text.all_passages for text in (texts.calibration, texts.search, texts.evaluation, texts.other)]
+        sources = [corpus.key(role) for role in ("calibration", "evaluation", "other")]
+        given = [corpus.version, self.model, self._long_identity, sources, short, spec.seed, self.recorded]
+        chosen = corpus.workspace.arrays(store.key("long texts", 5, *given), lambda: self._choose_long(texts))
 
         origins = dict.fromkeys(_LONG_WINDOWS, (texts.calibration.name, texts.calibration.sha256))
         origins["evaluation"] = corpus.name("long"), digest
         wanted, found, notes = _LONG_WINDOWS | {"evaluation": spec.long_windows}, {}, []
         for role, count in wanted.items():
             its = chosen.get(role, np.empty((0, context), np.int32))
-            found[role] = Text(*origins[role], its, its[:0])
+            found[role] = Text(*origins[role], its, its[:0], corpus.start)
             if count and (digest is None if role == "evaluation" else chosen["joined"][0]):
                 notes.append(f"The long {role} text is short windows joined, so little in it depends on distant text.")
             if its.size < count * context:
@@ -134,23 +159,27 @@ class Library:
             written[f"{_WRITTEN}.evaluation"] = own = self._written("evaluation", spec.evaluation.windows)
             tokens = own.ravel()
         else:
-            tokens = texts.evaluation.windows.ravel()
+            tokens = texts.evaluation.passages.ravel()
         evaluation = stretches.spread(tokens, spec.long_windows, context)
-        held_out, found = [evaluation, texts.evaluation.windows, texts.other.windows], None
+        held_out, found = [evaluation, texts.evaluation.passages, texts.other.passages], None
+        own_texts = {role: its for role, its in texts.written.items() if getattr(texts, role).sha256 is None}
+        boilerplate = corpus.boilerplate(("long", "evaluation", "other"), own_texts)
         if texts.calibration.sha256:
-            found = stretches.unseen(corpus.tokens("calibration"), count, context, min(2 * short, context), held_out)
+            shortest = min(2 * short, context)
+            found = stretches.unseen(corpus.tokens("calibration"), count, context, shortest, held_out, boilerplate)
         if found is not None:
             chosen = dict(zip(_LONG_WINDOWS, np.split(found, [_LONG_WINDOWS["calibration"]]), strict=True))
         else:
             chosen = {}
             for role, its_count in _LONG_WINDOWS.items():
-                parts = getattr(texts, role).mixed
-                if not len(parts := parts[~stretches.shared(parts, [evaluation])]):
+                parts = getattr(texts, role).all_passages
+                if not len(parts := parts[~stretches.shared(parts, [evaluation], boilerplate)]):
                     raise InputError(
                         f"The {role} text ({corpus.where('calibration')}) is all but the same as the long evaluation "
                         f"text ({corpus.where('long')}), which must be unseen. Name another text in c.data.long."
                     )
                 chosen[role] = stretches.joined(parts, its_count, context)
+        tokens = tokens[~np.isin(tokens, corpus.start)]  # A retrieval context has its own start, and only that one.
         haystack = stretches.middle(tokens, min(_HAYSTACK_TOKENS, len(tokens) * 7 // 8))
         chosen |= {"haystack": haystack, "joined": np.array([found is None])} | written
         return chosen | ({"evaluation": evaluation} if len(evaluation) else {})
@@ -159,8 +188,9 @@ class Library:
         """The model's own text, shared between calibration and search in proportion."""
         data, length = self.corpus.spec.data, chosen["calibration"].shape[1]  # A short text has short windows.
         written = written[:, : written.shape[1] // length * length].reshape(-1, length)
-        for role in ("evaluation", "other"):
-            written = written[~windows.overlapping(written, chosen[role])] if len(written) else written
+        roles = ("evaluation", "other")
+        boilerplate = self.corpus.boilerplate(roles, {"calibration": written})
+        written = written[~stretches.shared(written, [chosen[role] for role in roles], boilerplate)]
         search = round(len(written) * data.search_windows / (data.calibration_windows + data.search_windows))
         return {"search": written[:search], "calibration": written[search:]}
 
@@ -180,7 +210,7 @@ class Library:
         own = [role for role in wanted if role not in corpus.sources or (role == "calibration" and replaced)]
         written = {role: self._written(role, wanted[role]) for role in own}
         pool = written["calibration"] if pool is None or replaced else pool
-        shared = corpus.shared(pool, held_out := corpus.held_out(written))
+        shared = corpus.shared(pool, held_out := corpus.held_out(written), written)
         calibration, search = windows.split(np.flatnonzero(~shared), counts["calibration"], counts["search"])
         return (
             {role: held_out[role] for role in ("evaluation", "other")}

@@ -1,12 +1,17 @@
-"""Cuts tokens into windows, and picks evenly spaced ones."""
+"""Cuts tokens into windows, picks evenly spaced ones, and finds those that overlap."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from harness.errors import InputError
 
 SHORTEST_WINDOW = 4
+BOILERPLATE_RUN = 12  # Boilerplate is given as the hashes of runs of so many tokens.
+NO_BOILERPLATE = np.empty(0, np.uint64)
+_OVERLAP_RUN = 32
+_OWN_SHARE = 3 / 8  # Of a shared run, at least so much must not be boilerplate.
 _FEWEST_PAIRS = 32
 _BATCH_TOKENS = 2**16
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -20,6 +25,15 @@ def cut(tokens: np.ndarray, window: int, name: str) -> np.ndarray:
             f"{name} has only {len(tokens)} tokens. Give at least {2 * SHORTEST_WINDOW}, and better thousands."
         )
     return tokens[: len(tokens) // length * length].reshape(-1, length)
+
+
+def started(windows: np.ndarray, start: Sequence[int]) -> np.ndarray:
+    """Puts `start` before each window that does not begin with it, and drops as many tokens from the window's end."""
+    if not start:
+        return windows
+    prefix = np.tile(np.array(start, windows.dtype), (len(windows), 1))
+    shifted = np.concatenate([prefix, windows], axis=1)[:, : windows.shape[1]]
+    return np.where(windows[:, :1] == start[0], windows, shifted)
 
 
 def spaced(total: int, count: int) -> np.ndarray:
@@ -44,8 +58,8 @@ def _batches(windows: np.ndarray) -> Iterator[np.ndarray]:
     return (windows[start : start + count] for start in range(0, len(windows), count))
 
 
-def _hashes(windows: np.ndarray, run: int) -> np.ndarray:
-    """64 bits for each run of tokens, [count, length - run + 1]."""
+def run_hashes(windows: np.ndarray, run: int) -> np.ndarray:
+    """Returns a 64-bit hash of each run of tokens, [count, length - run + 1]."""
     tokens, places = windows.astype(np.uint64), windows.shape[1] - run + 1
     hashes = np.zeros((len(windows), places), np.uint64)
     for offset in range(run):
@@ -58,23 +72,44 @@ def is_repetitive(windows: np.ndarray) -> bool:
     """Whether the text has so few distinct pairs of tokens that its statistics would mislead."""
     pairs = np.empty(0, np.uint64)
     for batch in _batches(windows):
-        if len(pairs := np.union1d(pairs, _hashes(batch, 2))) >= min(_FEWEST_PAIRS, windows.size / 4):
+        if len(pairs := np.union1d(pairs, run_hashes(batch, 2))) >= min(_FEWEST_PAIRS, windows.size / 4):
             return False
     return True
 
 
-def overlapping(windows: np.ndarray, held_out: np.ndarray, run: int = 32) -> np.ndarray:
-    """Which windows share a run of tokens with held-out ones. Runs of under eight distinct tokens are only filler."""
-    run = min(run, windows.shape[1], held_out.shape[1])
+def overlapping(windows: np.ndarray, held_out: np.ndarray, boilerplate: np.ndarray = NO_BOILERPLATE) -> np.ndarray:
+    """Returns which windows equal a held-out one, or share a run of 32 tokens with one.
 
-    def telling(batch: np.ndarray) -> np.ndarray:
-        runs = np.sort(np.lib.stride_tricks.sliding_window_view(batch, run, axis=1))
-        return _hashes(batch, run)[np.count_nonzero(np.diff(runs), axis=-1) + 1 >= min(8, run)]
+    A run does not count if it is mostly boilerplate, or has under eight distinct tokens, which makes it filler.
+    """
+    run = min(_OVERLAP_RUN, windows.shape[1], held_out.shape[1])
+    seen, whole = [], []
+    for batch in _batches(held_out):
+        runs = np.sort(sliding_window_view(batch, run, axis=1))
+        is_varied = np.count_nonzero(np.diff(runs), axis=-1) + 1 >= min(8, run)
+        is_own = sliding_window_view(~_in_boilerplate(batch, boilerplate), run, axis=1).mean(-1) >= _OWN_SHARE
+        seen.append(run_hashes(batch, run)[is_varied & is_own])
+        whole.append(batch[is_own.any(1)])
+    hashes = np.unique(np.concatenate(seen))
+    shares_a_run = np.concatenate([_among(run_hashes(batch, run), hashes).any(1) for batch in _batches(windows)])
+    return shares_a_run | identical(windows, np.concatenate(whole))
 
-    def meets(batch: np.ndarray) -> np.ndarray:
-        hashes = _hashes(batch, run)
-        return np.count_nonzero(seen.searchsorted(hashes, "right") - seen.searchsorted(hashes, "left"), axis=1) > 0
 
-    seen = np.unique(np.concatenate([telling(batch) for batch in _batches(held_out)]))
-    whole = {window.tobytes() for window in held_out}
-    return np.concatenate([meets(batch) for batch in _batches(windows)]) | [w.tobytes() in whole for w in windows]
+def identical(windows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Returns which windows equal one of the others."""
+    known = {window.tobytes() for window in others}
+    return np.array([window.tobytes() in known for window in windows], bool)
+
+
+def _among(hashes: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """`np.isin`, without sorting the second array again."""
+    return ordered.searchsorted(hashes, "right") > ordered.searchsorted(hashes, "left")
+
+
+def _in_boilerplate(windows: np.ndarray, boilerplate: np.ndarray) -> np.ndarray:
+    """Returns which tokens lie in a run of boilerplate, [count, length]."""
+    if windows.shape[1] < BOILERPLATE_RUN:
+        return np.zeros(windows.shape, bool)
+    starts = _among(run_hashes(windows, BOILERPLATE_RUN), boilerplate)
+    padded = np.pad(starts, ((0, 0), (BOILERPLATE_RUN - 1, BOILERPLATE_RUN - 1)))
+    return sliding_window_view(padded, BOILERPLATE_RUN, axis=1).any(-1)
