@@ -5,7 +5,7 @@ Every stage looks in the workspace first, so running it again is also how a run 
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,16 +27,16 @@ from harness.evolve.finals import Finals
 from harness.evolve.search import Search
 from harness.evolve.trials import Trials
 from harness.measurement import measure
-from harness.models import source
+from harness.models import seal, source
 from harness.models.checkpoint import Checkpoint
 from harness.plan.cost import Effort
 from harness.plan.memory import Limits
 from harness.planning import Plan, plan
-from harness.report import Section, folder, privacy, record, sections, summary
+from harness.report import SAMPLES, Section, folder, privacy, private_text, record, samples, sections, summary
 from harness.report.record import Record
 from harness.report.search import section as search_section
 from harness.spec import SELF, Spec
-from harness.workspace import files, store
+from harness.workspace import store
 from harness.workspace.arrays import DamagedError
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
     planned = preflight.with_texts_at_hand(planned)
     preflight.check_inputs(planned, out, workspace_root)
     with store.open_workspace(workspace_root) as workspace, contextlib.ExitStack() as held:
-        held.enter_context(workspace.running(out))
+        held.enter_context(running(spec, workspace, out))
         mending(lambda: preflight.check_texts(planned, workspace))
         held.enter_context(folder.claimed(out))
         preflight.check_disk(planned, out, workspace)
@@ -81,12 +81,31 @@ def run(spec: Spec, out: Path, workspace_root: Path) -> Section:
         if rehearsal:
             progress.say(summary.of_rehearsal(rehearsal["rehearsal"], planned.section))
             preflight.check_disk(planned, out, workspace)
-        checkpoint = Checkpoint(source.fetch(spec.model.source, spec.model.revision), spec.hardware.count)
+        checkpoint = opened(planned, source.fetch(spec.model.source, spec.model.revision))
         checkpoint.check_values(workspace)
         report = mending(lambda: stages(planned, workspace, checkpoint, out)) | rehearsal
-        folder.write(out, report := privacy.scrubbed(report, spec, (out, workspace_root)))
+        report, private = private_text.withheld(privacy.scrubbed(report, spec, (out, workspace_root)))
+        report["record"]["screened"] = True
+        folder.write(out, report, beside={SAMPLES: samples.as_text(private)} if private else {})
         workspace.trim(spec.budget.cache)
     return report
+
+
+@contextlib.contextmanager
+def running(spec: Spec, workspace: store.Workspace, out: Path) -> Iterator[None]:
+    """Marks the block as a run into `out`, which stops if an input file changes meanwhile."""
+    with workspace.running(out):
+        if spec.search.knowledge:
+            workspace.watch([Path(spec.search.knowledge).expanduser()])
+        yield
+
+
+def opened(planned: Plan, model: Path) -> Checkpoint:
+    """Opens the checkpoint in the folder `model`, and raises if its config has changed since the plan read it."""
+    checkpoint = Checkpoint(model, planned.spec.hardware.count)
+    if not planned.spec.model.config:
+        checkpoint.check_config(planned.config)
+    return checkpoint
 
 
 def _stop(planned: Plan, out: Path, rehearsal: Section) -> Section:
@@ -114,14 +133,15 @@ def mending(work: Callable[[], T]) -> T:
 def prepare(
     planned: Plan, workspace: store.Workspace, checkpoint: Checkpoint, earlier: Record | None = None
 ) -> tuple[Texts, LongTexts | None, Job]:
-    """The texts, and the part of them that compression may see. An `earlier` run's own text is not sampled again."""
+    """The texts, and the part of them that compression may see. An `earlier` run's samples are used, if at hand."""
     spec, model = planned.spec, store.key("model", 1, checkpoint.digests(workspace))
+    corpus = preflight.corpus(planned, workspace, checkpoint.folder)
     library = Library(
-        corpus=preflight.corpus(planned, workspace, checkpoint.folder),
+        corpus=dataclasses.replace(corpus, version=earlier.text_version) if earlier else corpus,
         model=model,
         load_writer=lambda: data_free.eight_bit_decoder(checkpoint, "Loading the model to write text"),
         can_write=(earlier or planned.cost).can_write_text,
-        recorded={role: written.tokens() for role, written in earlier.written.items()} if earlier else None,
+        recorded=earlier.samples() if earlier else None,
     )
     texts, long, seen = library.texts(), None, None
     if planned.profiles_cache or spec.long_windows or spec.retrieval_contexts:
@@ -163,7 +183,7 @@ def assessed(
     size: Section = {
         "original_bytes": checkpoint.nbytes,
         "artifact_sha256": artifact_sha256,
-        "artifact_bytes": files.folder_size(path),
+        "artifact_bytes": seal.size(path),
         "bits_per_weight": checkpoint.arch.bits_per_weight(winner.design.stored_bytes),
     }
     measured = measure(planned.spec, winner, baselines, path, size, texts, long, planned.deployment.context)
@@ -197,8 +217,9 @@ def stages(
     measured = assessed(planned, found.winner, found.baselines, found.artifact_sha256, texts, long, out)
     chosen = {name: one.design for name, one in ({"winner": found.winner} | found.baselines).items()}
     written, can_write = texts.written | (long.written if long else {}), (earlier or planned.cost).can_write_text
+    version = earlier.text_version if earlier else record.TEXT_VERSION
     kept = record.of_run(
-        spec, planned.deployment, can_write, effort, written, found.emphasis, found.winner, found.baselines
+        spec, planned.deployment, can_write, version, effort, written, found.emphasis, found.winner, found.baselines
     )
     return measured | {
         "method": sections.method(found.winner.design, found.swaps) | caches.method,

@@ -1,12 +1,15 @@
 """The published reports, and made-up parts for them."""
 
+import copy
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
 
 from harness.data import retrieval
-from harness.report import long_context
+from harness.report import comparisons, long_context, own_claims, sections
+from harness.spec import Claim
 
 FOLDER = Path(__file__).parents[1] / "reports"
 PUBLISHED = {
@@ -18,6 +21,39 @@ PUBLISHED = {
 
 def published(name):
     return json.loads(PUBLISHED[name].read_text())
+
+
+def edited(report, path, change):
+    """A copy with another value, or a function of the old one, at a dotted path."""
+    *parents, last = (int(key) if key.isdecimal() else key for key in path.split("."))
+    report = copy.deepcopy(report)
+    owner = functools.reduce(lambda part, key: part[key], parents, report)
+    owner[last] = change(owner[last]) if callable(change) else change
+    return report
+
+
+def rederived(report, *claims):
+    """A copy whose figures follow from its scores again, as a careful forger's would. `claims` replace its own."""
+
+    def scores(model):
+        return model["windows"], model["other"]["windows"]
+
+    winner = sections.quality(*scores(report["quality"]))
+    report = report | {"quality": winner | comparisons.with_original(winner)}
+    for group in ("baselines", "peers"):
+        report[group] = [
+            one | sections.baseline(one["name"], one["bits_per_weight"], *scores(one), winner) for one in report[group]
+        ]
+    report["speed"] = report["speed"] | comparisons.of_speed(report["speed"])
+    if claims:
+        report["spec"] = report["spec"] | {"claims": list(claims)}
+        report["claims"] = [own_claims.judged(Claim(**claim), report) for claim in claims]
+    return json.loads(json.dumps(report))
+
+
+def scaled(report, path, factor, *claims):
+    """A copy with a list of scores multiplied, and all that follows from it."""
+    return rederived(edited(report, path, lambda scores: [score * factor for score in scores]), *claims)
 
 
 def with_long_contexts(report, name):

@@ -187,7 +187,8 @@ def test_a_run_with_tasks_and_a_peer_and_then_without_their_data(spec_path, llam
     data, peer = made_up.pin(monkeypatch, tmp_path / "data"), shutil.copytree(llama, tmp_path / "copy")
     (peer / "peer.json").write_text(json.dumps({"name": "<b>twin", "bits_per_weight": 4.2}))
     flags = ("tasks=arc_easy,piqa,lambada", "task_items=4", "baselines=rtn")
-    spec = spec_file.load(Path(spec_path), [f"--config.evaluation.{flag}" for flag in flags])
+    claimed = "--config.claims=MoE-Salient-AQ,Q-Enhance,Deployment"
+    spec = spec_file.load(Path(spec_path), [claimed, *(f"--config.evaluation.{flag}" for flag in flags)])
     spec = spec.model_copy(update={"evaluation": spec.evaluation.model_copy(update={"peers": (str(peer),)})})
     report = pipeline.run(spec, tmp_path / "run", tmp_path / "workspace")
 

@@ -4,15 +4,21 @@ import os
 import re
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
+import stand_in_hub
 
+import reports
 from harness import cli
 from harness.replicate import result
-from harness.report import page, reading
+from harness.report import page, private_text, reading
+from harness.study import comparing
+from harness.study import page as study_page
 
 ROOT = Path(__file__).parents[1]
+SMALL = {"name": "Small", "metric": "size", "at_most": 0.9}
 MARKUP = "=<img src=x onerror=alert(1)>}\\input{"
 
 
@@ -20,11 +26,25 @@ MARKUP = "=<img src=x onerror=alert(1)>}\\input{"
 def quick_pages(monkeypatch):
     """Plots take seconds to draw, so a line stands in for each page. The study's test publishes real ones."""
     monkeypatch.setattr(page, "render", lambda report: f"<title>{report['size']['bits_per_weight']}</title>")
+    monkeypatch.setattr(study_page, "render", lambda report: "")
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path):
+    with stand_in_hub.serving(tmp_path / "hf") as running:
+        yield running
 
 
 def saved(folder, kl=0.02, model="a/model", bits=4.0):
-    report = json.loads((ROOT / "reports" / "quickstart" / "report.json").read_text())
-    report["quality"]["kl"], report["spec"]["model"]["source"], report["size"]["bits_per_weight"] = kl, model, bits
+    """A report that agrees with itself, with these figures."""
+    report = reports.published("protocol_w_3.3")
+    report = reports.rederived(reports.edited(report, "quality.windows.kl", lambda kls: [kl] * len(kls)), SMALL)
+    report["plan"]["bits_per_weight"] *= bits / report["size"]["bits_per_weight"]
+    report["spec"]["model"]["source"], report["size"]["bits_per_weight"] = model, bits
+    return stored(folder, report)
+
+
+def stored(folder, report):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "report.json").write_text(json.dumps(report))
     (folder / "index.html").write_text("a stranger's page")
@@ -58,9 +78,9 @@ def test_publishing_again_adds_and_keeps_every_link(tmp_path):
     assert publish(site, run / "report.json") == 0 and contents(site) == first
 
     old = reading.digest(reading.read(run))[:16]
-    assert publish(site, saved(run, kl=0.1), saved(tmp_path / "other", kl=0.3)) == 0
+    assert publish(site, saved(run, kl=0.125), saved(tmp_path / "other", kl=0.25)) == 0
     assert all(contents(site)[path] == text for path, text in first.items() if path.parts[0] == "reports")
-    assert [(row["Run"], row["KL"]) for row in board(site)] == [("run", "0.1"), ("other", "0.3"), ("run", "0.5")]
+    assert [(row["Run"], row["KL"]) for row in board(site)] == [("run", "0.125"), ("other", "0.25"), ("run", "0.5")]
     html = (site / "index.html").read_text()
     assert "<title>Ours</title>" in html and all((site / link).is_file() for link in re.findall('href="([^"]+)"', html))
     citation = (site / "reports" / old / "citation.bib").read_text()
@@ -103,7 +123,8 @@ def test_the_leaderboard_sorts_in_chromium(tmp_path):
 
 
 def test_what_cannot_be_published_changes_nothing(tmp_path, capsys):
-    site, run, broken = tmp_path / "site", saved(tmp_path / "run"), saved(tmp_path / "broken", kl="low")
+    site, run, broken = tmp_path / "site", saved(tmp_path / "run"), saved(tmp_path / "broken")
+    stored(broken, reports.edited(reading.read(broken), "quality.windows", None))
     assert publish(site, run) == 0
     before, new = contents(site), saved(tmp_path / "new", kl=0.4)
     for given, message in [
@@ -118,6 +139,139 @@ def test_what_cannot_be_published_changes_nothing(tmp_path, capsys):
     assert publish(site, new) == 2 and "(title: " in capsys.readouterr().err
     (site / "site.json").write_text('{"format_version": 2}')
     assert publish(site, new) == 2 and "format version 2" in capsys.readouterr().err
+
+
+def test_the_users_files_in_a_site_are_kept(tmp_path):
+    site = tmp_path / "site"
+    assert publish(site, saved(tmp_path / "run")) == 0
+    mine = [
+        site / name for name in ("tables/my_results.csv", "reports/drafts/notes.md", "replications/todo/a.md", "CNAME")
+    ]
+    for path in (*mine, site / "index.html"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    assert publish(site, saved(tmp_path / "other", kl=0.5)) == 0 and len(board(site)) == 2
+    assert {path.read_text() for path in (*mine, site / "earlier" / "index.html")} == {"mine"}
+
+
+def as_study(folder, report):
+    runs = [{"name": "a", "arm": None, "about": None, "settings": {}, "report_sha256": reading.digest(report)}]
+    study = {"format_version": 1, "kind": "study", "status": "measured", "name": "it", "declared": [], "runs": runs}
+    stored(folder / "runs" / "a", report)
+    return stored(folder, study | comparing.figures(runs, [], {"a": report}))
+
+
+def halved(figure):
+    return figure / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "change"),
+    [
+        ("granite_moe", "claims.0.verdict", "not reproduced"),
+        ("granite_moe", "claims.0.scope", "as published"),
+        ("granite_moe", "tasks.models.1.mean", 0.99),
+        ("granite_moe", "size.bits_per_weight", halved),
+        ("granite_moe", "size.artifact_bytes", 1000),
+        ("q_enhance", "long_context.models.1.ratio", halved),
+        ("q_enhance", "cache.decoding.ratio", 50.0),
+        ("protocol_w_3.3", "quality.kl", halved),
+        ("protocol_w_3.3", "baselines.0.kl_ratio", halved),
+        ("protocol_w_3.3", "speed.decode_tokens_per_second", 1e4),
+        ("protocol_w_3.3", "data.evaluation.name", "pride-and-prejudice"),
+        ("qwen235b_dualA100", "claims.0.verdict", "reproduced"),
+        ("qwen235b_dualA100", "plan.device", "rtx-3090"),
+        ("granite_deployment", "claims.2.verdict", "reproduced"),
+        ("granite_deployment", "quality.kl_interval.1", halved),
+        ("granite_deployment", "tasks.pairs.0.points", 0.0),
+    ],
+)
+def test_a_report_that_contradicts_itself_is_refused_alone_and_in_a_study(tmp_path, capsys, name, path, change):
+    report = reports.edited(reports.published(name), path, change)
+    for given in (stored(tmp_path / "run", report), as_study(tmp_path / "study", report)):
+        assert publish(tmp_path / "site", given) == 2 and not (tmp_path / "site").exists()
+        assert "contradicts its own" in capsys.readouterr().err
+
+
+def test_a_study_that_contradicts_its_runs_is_refused(tmp_path, capsys):
+    study = as_study(tmp_path / "study", reports.published("granite_moe"))
+    stored(study, reports.edited(reading.read(study), "claims.0.verdict", "inconclusive"))
+    assert publish(tmp_path / "site", study) == 2 and "claims[MoE-Salient-AQ].verdict" in capsys.readouterr().err
+
+
+def test_the_leaderboard_takes_no_figure_from_an_unchecked_key(tmp_path):
+    report = reports.published("protocol_w_3.3")
+    assert publish(site := tmp_path / "site", stored(tmp_path / "run", reports.edited(report, "size.kl", 0.0))) == 0
+    assert float(board(site)[0]["KL"]) == report["quality"]["kl"]
+
+
+def test_every_shipped_report_is_published(tmp_path):
+    assert publish(site := tmp_path / "site", *reports.FOLDER.iterdir()) == 0
+    assert len(board(site)) == len(reports.PUBLISHED)
+
+
+def with_embedded_samples(revision):
+    """As the first release wrote the report of any model. Also returns one window of its samples."""
+    report = reports.edited(reports.published("protocol_w_3.3"), "model.revision", revision)
+    report["record"].pop("screened", None)
+    return report, report["record"]["written"]["calibration"]["windows"][0].encode()
+
+
+def holders(site, secret):
+    found = {path.name for path, content in contents(site).items() if secret in content}
+    for bundle in map(zipfile.ZipFile, site.rglob("*.zip")):
+        found |= {f"zip: {Path(name).name}" for name in bundle.namelist() if secret in bundle.read(name)}
+    return found
+
+
+@pytest.mark.parametrize("access", ["public", "gated", "private", "offline", "local"])
+def test_samples_are_published_only_if_the_hub_says_that_the_model_is_public(tmp_path, hub, access):
+    report, secret = with_embedded_samples(None if access == "local" else "0" * 40)
+    hub.add(report["spec"]["model"]["source"], {"config.json": "{}"}, access=access)
+    if access == "offline":
+        hub.go_offline()
+    assert publish(site := tmp_path / "site", stored(tmp_path / "run", report)) == 0
+    assert holders(site, secret) == ({"report.json"} if access == "public" else set())
+
+
+def test_a_copy_without_its_samples_keeps_its_address_and_its_replications(tmp_path):
+    report, secret = with_embedded_samples(None)
+    study, site = as_study(tmp_path / "study", report), tmp_path / "site"
+    assert publish(site, study, replicated(study / "runs" / "a", tmp_path / "of_original", True)) == 0
+    assert holders(site, secret) == set()
+    copy = site / "reports" / reading.digest(reading.read(study))[:16]
+    assert reading.read(copy)["runs"][0]["report_sha256"] == reading.digest(reading.read(copy / "runs" / "a"))
+    assert publish(site, copy, replicated(copy / "runs" / "a", tmp_path / "of_copy", True)) == 0
+    assert [row["Replicated"] for row in board(site)] == ["2 of 2"] and list(copy.parent.iterdir()) == [copy]
+
+    assert publish(site, study, "--samples") == 0
+    assert holders(site, secret) == {"samples.json", "zip: samples.json"}
+    assert publish(tmp_path / "second", copy) == 0 and holders(tmp_path / "second", secret) == set()
+    assert publish(tmp_path / "third", copy / "runs" / "a", "--samples") == 0
+    assert holders(tmp_path / "third", secret) == {"samples.json"}
+
+
+def test_samples_that_are_on_a_site_already_are_named(tmp_path, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(private_text, "withheld", lambda report: (report, {}))
+        assert publish(site := tmp_path / "site", stored(tmp_path / "run", with_embedded_samples(None)[0])) == 0
+    capsys.readouterr()
+    assert publish(site, saved(tmp_path / "other")) == 0
+    assert capsys.readouterr().err.count("holds text that a local model wrote") == 1
+
+
+@pytest.mark.parametrize(("llm", "is_published"), [("open/llm", True), ("closed/llm", False), ("folder", False)])
+def test_what_a_private_llm_wrote_is_not_published(tmp_path, hub, llm, is_published):
+    hub.add("open/llm", {"config.json": "{}"})
+    hub.add("closed/llm", {"config.json": "{}"}, access="gated")
+    report = reports.edited(with_embedded_samples(None)[0], "spec.llm.model", llm)
+    exchanges = [
+        {"model": "m", "request": "Choose.", "reply": '{"reason": "a", "formula": "Jane Doe"}'},
+        {"model": "m", "request": "'Jane Doe' is unknown.", "reply": '{"reason": "Jane Doe", "formula": "weight"}'},
+    ]
+    report["search"]["candidates"][0] |= {"exchanges": exchanges, "reason": "Jane Doe"}
+    assert publish(site := tmp_path / "site", stored(tmp_path / "run", report)) == 0
+    assert bool(holders(site, b"Jane Doe")) == is_published
 
 
 def test_the_workflows_script_keeps_a_report_that_has_left_the_repository(tmp_path):

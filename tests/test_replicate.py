@@ -1,8 +1,7 @@
 """`harness replicate`, from a copy of a report alone."""
 
 import base64
-import copy
-import functools
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +10,7 @@ import made_up
 import numpy as np
 import pytest
 import stand_in
+import stand_in_hub
 import tiny
 
 from harness import cli, replicate
@@ -19,9 +19,10 @@ from harness.errors import InputError
 from harness.plan import local
 from harness.plan.devices import Device
 from harness.replicate import agreement, rebuild
-from harness.report import comparisons, long_context, reading, sections
+from harness.report import long_context, private_text, reading
 from harness.report.record import Written
 from harness.study import comparing
+from reports import edited, rederived, scaled
 
 SPECS = Path(__file__).parents[1] / "specs"
 SEARCHED = {
@@ -32,7 +33,9 @@ SEARCHED = {
     "data.evaluation": "wikitext2-test",
     "evaluation.baselines": "rtn",
     "evaluation.tasks": "piqa,lambada",
+    "claims": "MoE-Salient-AQ",
 }
+SMALL = {"metric": "size", "at_most": 1}
 LONG = {
     "objectives": "long_context",
     "workload.context": 512,
@@ -105,14 +108,6 @@ def differing(checks):
     return [name for name, check in checks.items() if check["agrees"] is False]
 
 
-def edited(report, path, change):
-    *parents, last = (int(key) if key.isdecimal() else key for key in path.split("."))
-    report = copy.deepcopy(report)
-    owner = functools.reduce(lambda part, key: part[key], parents, report)
-    owner[last] = change(owner[last]) if callable(change) else change
-    return report
-
-
 def compared(theirs, ours):
     return {check.name: check.model_dump() for check in agreement.of_measurements(theirs, ours, replayed=False)}
 
@@ -121,10 +116,10 @@ def nudged(value):
     return value * 1.001 + 1e-4
 
 
-def test_a_smaller_machine_rebuilds_the_same_bytes_and_samples_nothing(report, attempt, monkeypatch, tmp_path):
+def test_a_smaller_machine_rebuilds_the_same_bytes_and_samples_nothing(report, attempt, home, monkeypatch, tmp_path):
     monkeypatch.delattr(generated, "write")
     monkeypatch.setattr(local, "device", lambda: Device("local", 2**20, 10**6, is_gpu=False))
-    status, checks = attempt(report)
+    status, checks = attempt(report, f"--samples={home / 'run' / 'samples.json'}")
     assert (status, differing(checks)) == (0, [])
     assert checks["size.artifact_sha256"]["found"] == report["size"]["artifact_sha256"]
     assert checks["transformers: quality.kl"]["found"] == pytest.approx(report["quality"]["kl"], rel=0.02)
@@ -139,8 +134,25 @@ def test_a_smaller_machine_rebuilds_the_same_bytes_and_samples_nothing(report, a
     assert (tmp_path / "out" / "index.html").read_text() == replicate.render(made)
 
 
-def test_a_search_replays_without_its_llm(report, attempt):
-    assert report["search"]["llm"]["requests"]
+def test_samples_are_found_beside_the_report_or_written_again(report, attempt, home, tmp_path, capsys, monkeypatch):
+    assert attempt(report)[0] == 0
+    assert attempt(edited(report, "record.written.calibration.sha256", "0" * 64))[0] == 2
+    assert "--samples" in capsys.readouterr().err
+
+    monkeypatch.delattr(rebuild, "rebuilt")
+    theirs = json.loads((home / "run" / "samples.json").read_text())
+    beside = tmp_path / "samples.json"
+    beside.write_text(json.dumps(edited(theirs, "written.calibration.windows", lambda windows: windows[::-1])))
+    assert differing(attempt(report)[1]) == ["record.written.calibration.sha256"]
+    beside.write_text(json.dumps(edited(theirs, "written.calibration.sha256", "0" * 64)))
+    assert attempt(report, f"--samples={beside}")[0] == 2
+    assert "does not hold the samples" in capsys.readouterr().err
+
+
+def test_a_search_replays_without_its_llm_or_the_prose_of_a_private_one(report, attempt):
+    assert report["search"]["llm"]["requests"] and "because" in json.dumps(report)
+    report, _ = private_text.withheld(edited(report, "spec.llm.base_url", None))
+    assert "because" not in json.dumps(report)
     status, checks = attempt(report, "--replay")
     assert status == 0
     alike = checks["search.candidates (those with the same recipe)"]
@@ -191,7 +203,7 @@ def test_retrieval_is_checked_question_by_question(report, attempt, nothing_rebu
         ("spec.budget.bits_per_weight", 3.3, "plan.bits_per_weight"),
         ("record.baselines.rtn.recipe.fold", True, "record.baselines.rtn.recipe.fold"),
         ("data.evaluation.tokens_sha256", "0" * 64, "data.evaluation.tokens_sha256"),
-        ("record.written.calibration.windows", lambda windows: windows[::-1], "record.written.calibration.sha256"),
+        ("spec.evaluation.peers", ["hidden"], "peers (their number)"),
     ],
 )
 def test_an_altered_figure_is_named_before_the_heavy_work(
@@ -204,33 +216,105 @@ def test_an_altered_figure_is_named_before_the_heavy_work(
 
 
 def forged(report, factor):
-    """With a lower KL, and all that follows from it."""
-    report = edited(report, "quality.windows.kl", lambda kls: [kl * factor for kl in kls])
-    winner = sections.quality(report["quality"]["windows"], report["quality"]["other"]["windows"])
-    rivals = [
-        sections.baseline(one["name"], one["bits_per_weight"], one["windows"], one["other"]["windows"], winner)
-        for one in report["baselines"]
-    ]
-    return report | {"quality": winner | comparisons.with_original(winner), "baselines": rivals}
+    return scaled(report, "quality.windows.kl", factor)
 
 
-def test_a_forgery_that_agrees_with_itself_is_caught_by_measuring(report, attempt):
-    status, checks = attempt(forged(report, 0.95))
+@pytest.mark.parametrize("artifact_sha256", [None, "0" * 64])
+def test_a_forgery_that_agrees_with_itself_is_caught_by_measuring(report, attempt, artifact_sha256):
+    theirs = edited(forged(report, 0.95), "size.artifact_sha256", lambda its: artifact_sha256 or its)
+    status, checks = attempt(theirs)
     assert (status, differing(checks)) == (1, ["quality.kl"])
     assert checks["quality.kl"]["found"] == pytest.approx(report["quality"]["kl"])
 
 
-def test_other_bytes_may_differ_a_little_but_no_report_widens_that(report):
-    def checked(theirs):
-        return compared(edited(theirs, "size.artifact_sha256", "0" * 64), report)
+def test_nothing_in_a_report_widens_a_tolerance(report):
+    def tolerances(checks):
+        return {name: check["tolerance"] for name, check in checks.items() if "[" not in name.rpartition(".")[2]}
 
-    assert differing(checked(forged(report, 0.95))) == []
-    far = checked(edited(forged(report, 3), "quality.kl_interval", [0, 100]))
-    assert "quality.kl" in differing(far)
-    assert far["quality.kl"]["tolerance"] == checked(report)["quality.kl"]["tolerance"]
-    assert differing(checked(edited(report, "profile.sensitivity.down.1", lambda value: 9 * value))) == [
+    other_bytes = edited(report, "size.artifact_sha256", "0" * 64)
+    assert tolerances(compared(other_bytes, report)) == tolerances(compared(report, report))
+    assert differing(compared(forged(other_bytes, 0.99), report)) == []
+    far = compared(edited(forged(other_bytes, 3), "quality.kl_interval", [0, 100]), report)
+    assert far["quality.kl"]["tolerance"] == pytest.approx(0.02 * report["quality"]["kl"] + 2e-4)
+    for path, named in [
+        ("quality.other.windows.kl", "quality.other.kl (for the same weights)"),
+        ("baselines.0.windows.kl", "baselines[rtn].kl (for the same weights)"),
+    ]:
+        assert differing(compared(scaled(other_bytes, path, 1.1), report)) == [named]
+    assert differing(compared(edited(report, "profile.sensitivity.down.1", lambda value: 9 * value), report)) == [
         "profile.sensitivity.down[1]"
     ]
+    assert differing(compared(report | {"cache": {"bytes": 1}}, report)) == ["cache"]
+
+
+def with_absent_peer(report):
+    peer = report["baselines"][0] | {"name": "far away", "sha256": {"model.safetensors": "0" * 64}}
+    return edited(report | {"peers": [peer]}, "spec.evaluation.peers", ["far_away"])
+
+
+def test_an_absent_peer_excuses_only_the_claims_against_it(report):
+    report = rederived(edited(report, "baselines.0.windows.kl", [kl * 2 for kl in report["quality"]["windows"]["kl"]]))
+    claims = [{"name": name, "metric": "kl", "against": name, "at_most": 0.497} for name in ("rtn", "far away")]
+    found, theirs = rederived(report, *claims), scaled(with_absent_peer(report), "quality.windows.kl", 0.99, *claims)
+    assert [one["verdict"] for one in (found["claims"][0], *theirs["claims"])] == [
+        "not reproduced",
+        *["reproduced"] * 2,
+    ]
+    checks = compared(theirs, found)
+    assert differing(checks) == ["claims[rtn].verdict"]
+    assert "not at hand" in checks["claims[far away].verdict"]["found"]
+
+
+def leaderboard(tmp_path, *published):
+    assert cli.main(["publish", *map(str, published), "--site", str(tmp_path / "site")]) == 0
+    with (tmp_path / "site" / "tables" / "leaderboard.csv").open(newline="") as file:
+        return list(csv.DictReader(file)), (tmp_path / "site" / "index.html").read_text()
+
+
+@pytest.mark.parametrize("is_claimed", [True, False])
+def test_a_contradicted_speed_shows_in_the_terminal_and_on_the_site(report, attempt, tmp_path, capsys, is_claimed):
+    claim = {"name": "Fast", "metric": "speed", "at_least": 5000} if is_claimed else {"name": "Small", **SMALL}
+    assert attempt(scaled(report, "speed.rounds.packed", 1e6, claim))[0] == 0
+    named = "Contradicted: claims[Fast].verdict" if is_claimed else "Contradicted: speed.float32_ratio"
+    assert named in (said := capsys.readouterr().out) and "only in part" in said
+    (row,), html = leaderboard(tmp_path, tmp_path / "published.json", tmp_path / "out")
+    assert row["Replicated"] == "0 of 1; 1 contradicted in part" and named in html
+
+
+def test_a_public_texts_name_is_tied_to_its_hash(report, attempt, nothing_rebuilt):
+    for role in ("calibration", "search"):
+        report = edited(report, f"data.{role}.name", "wikitext2-valid")
+    assert "data.calibration.name (as in the spec)" in differing(attempt(report)[1])
+    status, checks = attempt(edited(report, "spec.data.calibration", "wikitext2-valid"))
+    assert status == 1 and "data.calibration.sha256 (that of wikitext2-valid)" in differing(checks)
+
+
+def test_a_hub_name_is_tied_to_its_hashes_or_shown_as_not_checked(report, attempt, llama, tmp_path, capsys, spec_path):
+    def named(name, revision=None):
+        return edited(edited(report, "spec.model.source", name), "model.revision", revision)
+
+    def with_text(address):
+        theirs = edited(
+            edited(report, "spec.data.calibration", address), "record.data_sets", {"data.calibration": address}
+        )
+        return edited(edited(theirs, "data.calibration.name", address), "data.search.name", address)
+
+    with stand_in_hub.serving(tmp_path / "hf") as hub:
+        commit = hub.add("true/name", llama)
+        hub.add("famous/model", {"config.json": (llama / "config.json").read_text(), "model.safetensors": "others"})
+        hub.add("famous/text", {"train.txt": "Other words."}, kind="dataset")
+        for revision in (None, commit):
+            status, checks = attempt(named("famous/model", revision))
+            assert (status, differing(checks)) == (1, ["spec.model.source"])
+        status, checks = attempt(with_text("hf://datasets/famous/text"))
+        assert (status, differing(checks)) == (1, ["data.calibration.name"])
+        assert attempt(named("true/name", commit))[1]["spec.model.source"]["agrees"]
+        assert leaderboard(tmp_path, tmp_path / "published.json", tmp_path / "out")[0][0]["Names"] == "checked"
+        hub.go_offline()
+        assert attempt(named("famous/model"))[0] == 0
+    assert "Not checked: spec.model.source, famous/model" in capsys.readouterr().out
+    rows, _ = leaderboard(tmp_path, tmp_path / "published.json", tmp_path / "out")
+    assert {row["Model"]: row["Names"] for row in rows} == {"true/name": "checked", "famous/model": "model not checked"}
 
 
 def test_altered_weights_and_texts_are_named(report, attempt, places, home, tmp_path, nothing_rebuilt, monkeypatch):
@@ -265,7 +349,7 @@ def test_altered_weights_and_texts_are_named(report, attempt, places, home, tmp_
         ("record.winner.options.0", "4 4", "not a valid report"),
         ("record.winner.options", lambda layers: [layer.replace(" ", ":x ") for layer in layers], "recipe lacks"),
         ("record.winner.recipe.prior", "__import__('os').getcwd()", "record.winner.recipe.prior"),
-        ("record.written.calibration.windows.0", "?", "not a valid report"),
+        ("record.written.calibration.windows", ["?"], "not a valid report"),
         ("record.written", {}, "tokens of calibration text"),
         ("record.tolerance", None, "record.tolerance"),
     ],
@@ -300,6 +384,9 @@ def test_a_planned_report_is_planned_again(attempt, tmp_path):
     assert replicate.read(tmp_path / "out")["mode"] == "plan"
     status, checks = attempt(edited(planned, "plan.decode_tokens_per_second", nudged), overrides={})
     assert (status, differing(checks)) == (1, ["plan.decode_tokens_per_second"])
+    assert checks["spec.model.source"]["agrees"] is None
+    status, checks = attempt(edited(planned, "spec.hardware.device", "rtx-3090"), overrides={})
+    assert status == 1 and "record.device.memory" in differing(checks)
 
 
 def test_a_study_is_replicated_run_by_run(report, attempt, tmp_path):
@@ -327,13 +414,31 @@ def test_a_replication_is_read_as_strangers_data(report, attempt, nothing_rebuil
     tiny.edit_json(tmp_path / "out" / "replication.json", agrees=True)
     with pytest.raises(InputError, match="does not follow from its checks"):
         replicate.read(tmp_path / "out")
+    check = {"name": "quality.kl", "reported": 1.0, "found": 2.0, "tolerance": 0.1, "agrees": True}
+    tiny.edit_json(tmp_path / "out" / "replication.json", checks=[check])
+    with pytest.raises(InputError, match="does not follow from its figures"):
+        replicate.read(tmp_path / "out")
 
 
-def test_the_record_holds_only_text_that_the_model_wrote(report):
+def test_a_replication_keeps_the_users_files(report, attempt, nothing_rebuilt, tmp_path):
+    wrong = edited(report, "quality.kl", nudged)
+    attempt(wrong)
+    for name in ("index.html", "notes.txt"):
+        (tmp_path / "out" / name).write_text("mine")
+    attempt(wrong)
+    assert [(tmp_path / "out" / name).read_text() for name in ("earlier/index.html", "notes.txt")] == ["mine"] * 2
+
+
+def test_a_local_models_samples_lie_beside_its_report(report, home):
     (role, written), *others = report["record"]["written"].items()
-    assert (role, others) == ("calibration", [])
+    assert (role, written["windows"], others) == ("calibration", None, [])
+    windows = json.loads((home / "run" / "samples.json").read_text())["written"][role]["windows"]
     generated_tokens = sum(text["generated_tokens"] for text in report["data"].values())
-    assert sum(len(base64.b64decode(window)) for window in written["windows"]) == 2 * generated_tokens
+    assert sum(len(base64.b64decode(window)) for window in windows) == 2 * generated_tokens
+    holders = [
+        path.name for path in (home / "run").rglob("*") if path.is_file() and windows[0].encode() in path.read_bytes()
+    ]
+    assert holders == ["samples.json"]
     wide = np.array([[0, 151_935], [65_536, 7]], np.int32)
     np.testing.assert_array_equal(Written.model_validate(Written.of(wide).section()).tokens(), wide)
 

@@ -14,6 +14,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--replay", action="store_true", help="repeat the whole search, with the LLM's recorded replies"
     )
+    parser.add_argument(
+        "--samples",
+        type=commands.path,
+        metavar="PATH",
+        help="a private model's samples.json, or its run's or study's folder; default: the file beside the report",
+    )
     commands.take_overrides(parser)
     parser.epilog = "Overrides say where local inputs lie now, and change nothing else: --config.model.source=FOLDER"
 
@@ -25,9 +31,8 @@ def main(arguments: argparse.Namespace) -> None:
     named = arguments.report.absolute()
     name = named.resolve().name if named.is_dir() else named.parent.name if named.name == REPORT else named.stem
     out = arguments.out or Path("replications") / (name or "report")
-    made = flow.replicate(
-        arguments.report, out, flow.Options(arguments.workspace, arguments.overrides, arguments.replay)
-    )
+    options = flow.Options(arguments.workspace, arguments.overrides, arguments.replay, arguments.samples)
+    made = flow.replicate(arguments.report, out, options)
     print(f"\n{page.summary(made)}\n\nThe replication's page is {out / folder.PAGE}", flush=True)
     if not made["agrees"]:
         names = [check["name"] for check in made["checks"] if check["agrees"] is False]

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import pydantic
 
@@ -22,12 +22,32 @@ class Verdict(_Stored):
     scope: str
 
 
-class Row(_Stored):
+class Versions(NamedTuple):
+    """A report as it was given, and the copy on the site, which lacks any text of a private model."""
+
+    given: Section
+    copy: Section
+
+    def digests(self) -> Section:
+        given, copy = map(reading.digest, self)
+        return {"sha256": given, "copy_sha256": None if copy == given else copy}
+
+
+class _Identified(_Stored):
+    sha256: str = pydantic.Field(pattern="^[0-9a-f]{64}$")  # Of the report as it was given.
+    copy_sha256: str | None = None  # Of the site's copy, if that differs.
+
+    @property
+    def digests(self) -> list[str]:
+        """A replication of either version counts for this report."""
+        return [self.sha256, *filter(None, [self.copy_sha256])]
+
+
+class Row(_Identified):
     """A run."""
 
     name: str
     path: str  # Of its folder, from the entry's.
-    sha256: str
     status: Literal["measured", "planned"]
     model: str
     hardware: str
@@ -44,13 +64,17 @@ class Row(_Stored):
     device: str | None = None  # That it was timed on.
 
     @classmethod
-    def of(cls, name: str, path: str, report: Section) -> Self:
+    def of(cls, name: str, path: str, versions: Versions) -> Self:
+        report = versions.copy
         plan, model = report["plan"], report["spec"]["model"]["source"]
-        values = report["size"] | {"name": name, "path": path, "sha256": reading.digest(report), "model": model}
+        values = {"name": name, "path": path, "model": model, **versions.digests()}
+        values |= {key: report["size"][key] for key in ("bits_per_weight", "artifact_bytes")}
         values |= {"status": report["status"], "hardware": f"{len(plan['device_bytes'])} x {plan['device']}"}
         if report["status"] == "measured":
             text, speed = report["data"]["evaluation"], report["speed"]
-            values = report["quality"] | values
+            values |= {
+                key: report["quality"][key] for key in ("kl", "kl_interval", "perplexity", "perplexity_interval")
+            }
             values["text"] = f"{text['name']}, {text['windows']} x {text['window']} ({text['tokens_sha256'][:6]})"
             values |= {"tokens_per_second": speed["decode_tokens_per_second"], "device": speed.get("device_name")}
             for one in report.get("tasks", {"models": []})["models"]:
@@ -59,11 +83,10 @@ class Row(_Stored):
         return cls.model_validate(values)
 
 
-class Entry(_Stored):
+class Entry(_Identified):
     """It is written once, when the report is first published."""
 
     format_version: int
-    sha256: str = pydantic.Field(pattern="^[0-9a-f]{64}$")
     name: str
     title: str
     authors: tuple[str, ...]
@@ -84,23 +107,24 @@ class Entry(_Stored):
             "date": self.published.isoformat(),
             "howpublished": "A report by harness",
             "url": address,
-            "note": f"SHA-256 of the report: {self.sha256}",
+            "note": f"SHA-256 of the report: {self.copy_sha256 or self.sha256}",
         }
         lines = "".join(f"  {key} = {{{value}}},\n" for key, value in fields.items() if value)
         return f"@misc{{harness-{self.id},\n{lines}}}\n"
 
 
-def entry(version: int, name: str, report: Section, runs: Mapping[str, Section], authors: Sequence[str]) -> Entry:
-    """`runs` are a study's."""
+def entry(version: int, name: str, versions: Versions, runs: Mapping[str, Versions], authors: Sequence[str]) -> Entry:
+    """Returns the entry of a run's report, or of a study's with its `runs`."""
+    report = versions.copy
     if reading.is_study(report):
         name, rows = report["name"], [Row.of(run, f"{RUNS}/{run}/", its) for run, its in runs.items()]
         title = f"{name}: a study of {len(rows)} runs"
     else:
-        rows = [Row.of(name, "", report)]
+        rows = [Row.of(name, "", versions)]
         title = f"{name}: {rows[0].model} at {rows[0].bits_per_weight:.2f} bits per weight"
     return Entry(
         format_version=version,
-        sha256=reading.digest(report),
+        **versions.digests(),
         name=name,
         title=title + ", planned" * (report["status"] == "planned"),
         authors=tuple(authors),

@@ -11,17 +11,21 @@ from typing import Annotated, NamedTuple
 
 import pydantic
 
+from harness import replicate
 from harness.publish.entries import Entry, Row
 from harness.quantities import MIB
 from harness.report import Section, page, tables
 from harness.report.folder import PAGE
 from harness.report.tables import Cell, Number, Table
 from harness.spec import Url
-from harness.workspace import files
+from harness.workspace import outputs
 
 REPORTS = "reports"
 REPLICATIONS = "replications"
-_COLUMNS = ("Run", "Model", "Text", "Basis", "Bits", "MiB", "KL", "Perplexity", "Accuracy", "Tokens/s", "Replicated")
+_COLUMNS = (
+    *("Run", "Model", "Text", "Names", "Basis", "Bits", "MiB"),
+    *("KL", "Perplexity", "Accuracy", "Tokens/s", "Replicated"),
+)
 
 
 def _of_folder(address: str) -> str:
@@ -40,35 +44,62 @@ class Replication(NamedTuple):
     document: Section
 
 
+def _names(row: Row, replications: Sequence[Replication]) -> str:
+    """Says which of a row's names no replication has tied to the report's hashes."""
+    checked = {name for one in replications for name in replicate.caveats.checked_names(one.document)}
+    named = {"model": replicate.names.MODEL} | ({"text": replicate.names.EVALUATION_TEXT} if row.text else {})
+    unchecked = [what for what, check in named.items() if check not in checked]
+    return f"{' and '.join(unchecked)} not checked" if unchecked else "checked"
+
+
+def _replicated(replications: Sequence[Replication]) -> str | None:
+    """Counts the replications that agree and contradict nothing."""
+    agreeing = [one.document for one in replications if one.document["agrees"]]
+    partly = sum(bool(replicate.caveats.contradictions(document)) for document in agreeing)
+    count = f"{len(agreeing) - partly} of {len(replications)}" if replications else None
+    return f"{count}; {partly} contradicted in part" if partly else count
+
+
 def _cells(row: Row, replications: Sequence[Replication]) -> list[Cell]:
     def number(value: float | None, interval: Sequence[float] | None, form: str) -> Number | None:
         return None if value is None else Number(value, interval, form)
 
-    agreeing = sum(one.document["agrees"] for one in replications)
     return [
-        *(row.name, row.model, row.text, "measured" if row.status == "measured" else "predicted"),
+        *(
+            row.name,
+            row.model,
+            row.text,
+            _names(row, replications),
+            "measured" if row.status == "measured" else "predicted",
+        ),
         Number(row.bits_per_weight, form=".2f"),
         Number(row.artifact_bytes / MIB, form=",.0f"),
         number(row.kl, row.kl_interval, ".4f"),
         number(row.perplexity, row.perplexity_interval, ".2f"),
         number(row.accuracy, row.accuracy_interval, ".1%"),
         number(row.tokens_per_second, None, ",.0f"),
-        f"{agreeing} of {len(replications)}" if replications else None,
+        _replicated(replications),
     ]
 
 
 def write(site: Path, settings: Settings, entries: Sequence[Entry], replications: Sequence[Replication]) -> None:
-    of_report = collections.defaultdict(list)
+    """Writes the index, the leaderboard's tables and the citations."""
+    of_digest = collections.defaultdict(list)
     for one in replications:
-        of_report[one.document["report_sha256"]].append(one)
+        of_digest[one.document["report_sha256"]].append(one)
+
+    def replications_of(report: Entry | Row) -> list[Replication]:
+        return [one for digest in report.digests for one in of_digest[digest]]
+
     entries = sorted(entries, key=lambda entry: (-entry.published.toordinal(), entry.name))
     runs = {row.sha256: (f"{REPORTS}/{entry.id}/{row.path}", row) for entry in entries for row in entry.rows}
     ranked = sorted(runs.values(), key=lambda run: (run[1].kl is None, run[1].model, run[1].text, run[1].kl))
     caption = (
         "Every published run, with 95% intervals. KL and perplexity can be compared only for one model on one text, "
-        "accuracy only on the same items, and speed only on one machine."
+        "accuracy only on the same items, and speed only on one machine. Names are as each report gives them, "
+        "and count as checked once a replication has tied them to its hashes."
     )
-    board = Table("leaderboard", caption, _COLUMNS, [_cells(row, of_report[row.sha256]) for _, row in ranked], None)
+    board = Table("leaderboard", caption, _COLUMNS, [_cells(row, replications_of(row)) for _, row in ranked], None)
     citations = {entry.id: entry.citation(settings.url and f"{settings.url}{REPORTS}/{entry.id}/") for entry in entries}
 
     here = importlib.resources.files(__package__)
@@ -79,13 +110,12 @@ def write(site: Path, settings: Settings, entries: Sequence[Entry], replications
         entries=entries,
         board=board,
         ranked=ranked,
-        replications=of_report,
+        replications_of=replications_of,
+        replicate=replicate,
         citations=citations,
         script=script,
         script_sha256=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    for name, citation in citations.items():
-        files.write_text(site / REPORTS / name / "citation.bib", citation)
     tables.write(site, [board])
-    files.write_text(site / PAGE, html)
+    outputs.write(site, {f"{REPORTS}/{name}/citation.bib": text for name, text in citations.items()} | {PAGE: html})
     (site / ".nojekyll").touch()  # GitHub Pages then serves the files as they are.

@@ -13,31 +13,41 @@ from harness.publish import admission, index
 from harness.publish.entries import ID_LENGTH, Entry
 from harness.publish.index import REPLICATIONS, REPORTS, Replication, Settings
 from harness.replicate.result import problem
-from harness.report import reading
+from harness.report import REPORT, private_text, reading
 from harness.report.folder import PAGE
-from harness.workspace import files
+from harness.workspace import files, outputs
 
 FORMAT_VERSION = 1
 _SETTINGS = "site.json"
 _ENTRY = "entry.json"
+_ID = "[0-9a-f]" * ID_LENGTH  # As a glob. Other folders are the user's.
 
 Stored = TypeVar("Stored", Settings, Entry)
 
 
 def publish(
-    paths: Sequence[Path], site: Path, *, title: str | None, url: str | None, authors: Sequence[str]
+    paths: Sequence[Path],
+    site: Path,
+    *,
+    title: str | None,
+    url: str | None,
+    authors: Sequence[str],
+    with_samples: bool = False,
 ) -> list[Path]:
     """Returns the page of each of `paths`. Nothing is written unless all of them can be published."""
     _check(site)
     _settings(site, title, url)
-    known = {entry.sha256: entry for entry in _entries(site)}
-    new, pages = dict[Path, admission.Folder](), dict[Path, Path]()
+    known = {digest: entry for entry in _entries(site) for digest in entry.digests}
+    new, entries, pages = dict[Path, admission.Folder](), dict[Path, Entry](), dict[Path, Path]()
     for path in progress.track([path for path in paths if not admission.is_replication(path)], "Making pages"):
         digest = reading.digest(found := reading.read(path))
-        pages[path] = site / REPORTS / digest[:ID_LENGTH]
-        if digest not in known:
-            known[digest], new[pages[path]] = admission.report(path, found, FORMAT_VERSION, authors)
-    published = {*known, *(row.sha256 for entry in known.values() for row in entry.rows)}
+        if digest not in known or with_samples:
+            entry, folder = admission.report(path, found, FORMAT_VERSION, authors, with_samples)
+            entry = known.setdefault(digest, entry)
+            known |= dict.fromkeys(entry.digests, entry)
+            new[site / REPORTS / entry.id], entries[site / REPORTS / entry.id] = folder, entry
+        pages[path] = site / REPORTS / known[digest].id
+    published = {*known, *(digest for entry in known.values() for row in entry.rows for digest in row.digests)}
     for path in filter(admission.is_replication, paths):
         folder = admission.replication(path)
         if folder.document["report_sha256"] not in published:
@@ -50,13 +60,30 @@ def publish(
         settings = _settings(site, title, url)
         files.write_text(site / _SETTINGS, settings.model_dump_json(indent=1) + "\n")
         for place, folder in new.items():
-            if not place.exists():
-                with files.building(place) as building:
-                    folder.write(building)
-                    if entry := known.get(reading.digest(folder.document)):
-                        (building / _ENTRY).write_text(entry.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            if place.exists():
+                if with_samples:
+                    folder.write_inputs(place)
+                continue
+            with outputs.staging(place.parent) as building:
+                folder.write(building)
+                if place in entries:
+                    outputs.write(building, {_ENTRY: entries[place].model_dump_json(indent=1) + "\n"})
+                building.rename(place)
         index.write(site, settings, _entries(site), _replications(site))
+    _warn_of_samples(site)
     return [pages[path] / PAGE for path in paths]
+
+
+def _warn_of_samples(site: Path) -> None:
+    """Names the reports in which an earlier version of harness published a local model's samples."""
+    for entry in _entries(site):
+        place = site / REPORTS / entry.id
+        paths = (place / row.path / REPORT for row in entry.rows if row.status == "measured")
+        if any(private_text.holds_local_samples(reading.read(path)) for path in filter(Path.is_file, paths)):
+            progress.say(
+                f"Warning: {place} holds text that a local model wrote, which may quote its training data. To withdraw "
+                "that text, delete the folder and publish the report again. Its address stays the same."
+            )
 
 
 def _check(site: Path) -> None:
@@ -86,10 +113,10 @@ def _settings(site: Path, title: str | None, url: str | None) -> Settings:
 
 
 def _entries(site: Path) -> list[Entry]:
-    return [_read(Entry, folder / _ENTRY) for folder in sorted(site.glob(f"{REPORTS}/[!.]*/"))]
+    return [_read(Entry, folder / _ENTRY) for folder in sorted(site.glob(f"{REPORTS}/{_ID}/"))]
 
 
 def _replications(site: Path) -> list[Replication]:
-    paths = sorted(site.glob(f"{REPLICATIONS}/[!.]*/**/{replicate.REPLICATION}"))
+    paths = sorted(site.glob(f"{REPLICATIONS}/{_ID}/**/{replicate.REPLICATION}"))
     found = (Replication(path.parent.relative_to(site).as_posix(), replicate.read(path)) for path in paths)
     return list({reading.digest(one.document): one for one in found}.values())  # One may also be inside its study's.

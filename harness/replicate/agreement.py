@@ -5,47 +5,52 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from harness.evaluate.quality import Scores
-from harness.replicate import tolerances
+from harness.replicate import tolerances, verdicts
 from harness.replicate.pairs import Pair
 from harness.replicate.result import Check
 from harness.report import Section
 
-_OPPOSITES = {"reproduced", "not reproduced"}
-
 
 def of_data(report: Section, data: Section) -> Iterator[Check]:
-    """A file may have another name by now."""
+    """Compares the texts' hashes and sizes. A file may have another name by now, so `names` checks those."""
     theirs, ours = ({role: its | {"name": None} for role, its in side.items()} for side in (report["data"], data))
     whole = Pair(theirs, ours, "inputs", "data")
     for role in ours | theirs:
         yield from whole[role].same()
 
 
-def of_measurements(report: Section, found: Section, replayed: bool) -> Iterator[Check]:
-    whole, share = Pair.of(report, found, "measured"), tolerances.REPLAYED_SIZE * replayed
-    size, same_bytes = whole["size"], report["size"]["artifact_sha256"] == found["size"]["artifact_sha256"]
-    yield from _quality(whole["quality"], found["data"], same_bytes and "cache" not in found)
+def of_measurements(report: Section, found: Section, replayed: bool, seal_bytes: int = 0) -> Iterator[Check]:
+    """Compares every measured section. `seal_bytes` is the size of the replica's seal, which older artifacts lack."""
+    whole, share, data = Pair.of(report, found, "measured"), tolerances.REPLAYED_SIZE * replayed, found["data"]
+    size, packs_cache = whole["size"], "cache" in found
+    yield from _quality(whole["quality"], data, is_narrow=not (replayed or packs_cache))
+    same_bytes = size["artifact_sha256"].reported == size["artifact_sha256"].found
+    if not packs_cache and (same_bytes or _has_same_weights(whole["quality"])):
+        yield from _of_same_weights(whole["quality"])
     yield size["bits_per_weight"].within(share + 1e-9)
-    yield size["artifact_bytes"].within(share + tolerances.ARTIFACT_BYTES)
+    yield size["artifact_bytes"].within(share + tolerances.ARTIFACT_BYTES, seal_bytes)
     yield from size["original_bytes"].same()
     yield size["artifact_sha256"].shown()
-    for rival in (*whole["baselines"].members(), *whole["peers"].members()):
-        yield rival["bits_per_weight"].within(share + 1e-9)
-        yield from _quality(rival, found["data"], same_bytes=False)
-    optional = {"tasks": _tasks, "long_context": lambda long: _long_context(long, share), "retrieval": _retrieval}
+    for group in ("baselines", "peers"):
+        for rival in whole[group].members():
+            yield rival["bits_per_weight"].within(share + 1e-9)
+            yield from _quality(rival, data, is_narrow=False)
+            if group == "peers" or _has_same_weights(rival):
+                yield from _of_same_weights(rival)
+    optional = {
+        "tasks": _tasks,
+        "long_context": lambda long: _long_context(long, share),
+        "retrieval": _retrieval,
+        "experts": lambda experts: _experts(experts, data["evaluation"]),
+        "cache": lambda cache: _cache(cache, share),
+    }
     for key, compare in optional.items():
         if (key in report) != (key in found):
             yield Pair(key in report, key in found, "measured", key).judged(False, 0.0)
         elif key in found:
             yield from compare(whole[key])
-    if "experts" in found:
-        yield from _experts(whole["experts"], found["data"]["evaluation"])
-    if "cache" in found:
-        sizes = ("bytes", "planned_bytes", "unpacked_bytes", "context", "batch")
-        yield from (whole["cache"][key].within(share) for key in sizes)
-        yield whole["cache"]["decoding"]["ratio"].shown()
-    yield from _claims(whole["claims"], len(found["peers"]) == len(report["peers"]))
-    yield from (whole["speed"][key].shown() for key in ("decode_tokens_per_second", "float32_ratio", "backend"))
+    yield from verdicts.of_claims(whole)
+    yield from verdicts.of_speed(whole)
     yield whole["speed"]["bytes_per_token"].within(share)
     yield from whole["model"]["family"].same()
     yield _predicted([whole["profile"]["embedding_kl"]])
@@ -53,22 +58,37 @@ def of_measurements(report: Section, found: Section, replayed: bool) -> Iterator
     yield from _search(whole) if replayed else _predictions(whole)
 
 
-def _quality(model: Pair, data: Section, same_bytes: bool) -> Iterator[Check]:
-    """The very same weights are held to the narrow tolerance that only their scoring needs.
-
-    A packed cache is rounded anew in every scoring, so a model with one does not count as the same.
-    """
+def _quality(model: Pair, data: Section, is_narrow: bool) -> Iterator[Check]:
+    """Compares a model's scores on both texts. If `is_narrow`, its mean KL on the first has the narrow tolerance."""
     for its, text in ((model, data["evaluation"]), (model["other"], data["other"])):
         kl, windows = its["kl"].found, its["windows"]
         by_window = np.maximum(windows["kl"].found, kl)  # A window that was lucky here need not have been there.
-        narrow = tolerances.SAME_WEIGHTS * abs(kl) + tolerances.KL_FLOOR
-        yield its["kl"].near(narrow if same_bytes else tolerances.kl(kl, text["tokens"]))
-        loss = tolerances.ORIGINAL_LOSS + narrow if same_bytes else tolerances.loss(kl, text["tokens"])
-        yield its["perplexity"].within(np.expm1(loss))
+        yield its["kl"].near(
+            tolerances.narrow_kl(kl) if is_narrow and its is model else tolerances.kl(kl, text["tokens"])
+        )
+        yield its["perplexity"].within(np.expm1(tolerances.loss(kl, text["tokens"])))
         yield its["original_perplexity"].within(tolerances.ORIGINAL_LOSS)
         yield windows["kl"].near(tolerances.kl(by_window, text["window"]))
         yield windows["loss"].near(tolerances.loss(by_window, text["window"]))
         yield windows["original_loss"].near(tolerances.ORIGINAL_LOSS)
+
+
+def _has_same_weights(model: Pair) -> bool:
+    """Whether the scores show that the rebuilt weights are the report's: on one text, every window has the same KL."""
+    return any(its["windows"]["kl"].within(tolerances.SAME_SCORES).agrees for its in (model, model["other"]))
+
+
+def _of_same_weights(model: Pair) -> Iterator[Check]:
+    """Holds a model's other means to the narrow tolerance too. These checks are extra, and replace none."""
+    for its in (model, model["other"]):
+        narrow = tolerances.narrow_kl(its["kl"].found)
+        for check in (its["kl"].near(narrow), its["perplexity"].within(np.expm1(tolerances.ORIGINAL_LOSS + narrow))):
+            if not check.agrees and check.name != "quality.kl":
+                yield check.model_copy(update={"name": f"{check.name} (for the same weights)"})
+
+
+def _cache(cache: Pair, share: float) -> Iterator[Check]:
+    return (cache[key].within(share) for key in ("bytes", "planned_bytes", "unpacked_bytes", "context", "batch"))
 
 
 def _experts(experts: Pair, text: Section) -> Iterator[Check]:
@@ -139,18 +159,6 @@ def _retrieval(retrieval: Pair) -> Iterator[Check]:
         yield model["log_probability"].near(tolerances.likelihood(squares, count))
 
 
-def _claims(claims: Pair, has_all_rivals: bool) -> Iterator[Check]:
-    """Near its bound, a verdict can turn inconclusive by chance. Only the opposite one disagrees."""
-    for claim in claims.members():
-        verdict = claim["verdict"]
-        if claim["comparison"]["metric"].reported == "speed":
-            yield verdict.shown()
-        elif verdict.reported == verdict.found:
-            yield verdict.judged(True, 0.0)
-        else:
-            yield verdict.judged(False if has_all_rivals and {verdict.reported, verdict.found} == _OPPOSITES else None)
-
-
 def _predicted(tables: Iterable[Pair]) -> Check:
     """The check of the entry that is nearest to its tolerance."""
 
@@ -166,7 +174,8 @@ def _predicted(tables: Iterable[Pair]) -> Check:
 def _predictions(whole: Pair) -> Iterator[Check]:
     """Those that belong to the report's own winner."""
     method, profile = whole["method"], whole["profile"]
-    for key in ("bits", "bytes", "recipe", "steps", "layer_bits") if "cache" in method.found else ():
+    has_cache = method["cache"].found or method["cache"].reported
+    for key in ("bits", "bytes", "recipe", "steps", "layer_bits") if has_cache else ():
         yield from method["cache"][key].same()
     yield _predicted([method["predicted_kl"]])
     options = [option for matrix in profile["options"].parts() for option in matrix.parts()]

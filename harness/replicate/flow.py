@@ -8,11 +8,22 @@ from harness import pipeline, preflight, progress
 from harness.data.texts import Texts
 from harness.errors import InputError
 from harness.evaluate.judge import Judge
-from harness.models import artifact, source
-from harness.models.checkpoint import Checkpoint
+from harness.models import artifact, seal, source
 from harness.plan import local
 from harness.planning import Plan
-from harness.replicate import agreement, arithmetic, independent, inputs, page, rebuild, result, runs
+from harness.replicate import (
+    agreement,
+    arithmetic,
+    caveats,
+    consistency,
+    independent,
+    inputs,
+    names,
+    page,
+    rebuild,
+    result,
+    runs,
+)
 from harness.replicate.pairs import Pair
 from harness.replicate.published import Published
 from harness.replicate.result import REPLICATION, Check, Mode
@@ -20,7 +31,7 @@ from harness.report import REPORT, Section, as_json, folder, reading, sections
 from harness.report.reading import examining, printable
 from harness.spec import Spec
 from harness.study import RUNS
-from harness.workspace import files, store
+from harness.workspace import outputs, store
 
 _MARKER = ".harness-replication"
 
@@ -30,20 +41,20 @@ class Options:
     workspace: Path
     overrides: Sequence[str] = ()
     replay: bool = False
+    samples: Path | None = None  # A `samples.json`, or the folder of the run or the study.
 
 
 def replicate(path: Path, out: Path, options: Options) -> Section:
     """Writes the replication into `out`, and returns it."""
     report = reading.read(path)
-    published = Published(path / REPORT if path.is_dir() else path, report)
+    published = Published(path / REPORT if path.is_dir() else path, report, options.samples)
     preflight.check_folders(out, options.workspace)
     folder.check_marked(out, _MARKER, "replication")
     if (out / REPLICATION).exists():
         reading.document(out, REPLICATION, result.FORMAT_VERSION)  # Refuses a newer one.
     made = _of_study(published, out, options) if reading.is_study(report) else _of_run(published, out, options)
     _claim(out)
-    files.write_text(out / folder.PAGE, page.render(made))
-    files.write_text(out / REPLICATION, as_json(made))
+    outputs.write(out, {folder.PAGE: page.render(made), REPLICATION: as_json(made)})
     return made
 
 
@@ -51,8 +62,10 @@ def _claim(out: Path) -> None:
     """An earlier verdict must not stand beside another replica's artifact."""
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
+    outputs.remove(out, [REPLICATION, folder.PAGE])
     for name in (REPLICATION, folder.PAGE):
-        (out / name).unlink(missing_ok=True)
+        if (out / name).exists():
+            outputs.set_aside(out, name)
 
 
 def _of_run(published: Published, out: Path, options: Options) -> Section:
@@ -62,7 +75,8 @@ def _of_run(published: Published, out: Path, options: Options) -> Section:
     mode: Mode = "plan" if published.is_planned else "replay" if options.replay else "rebuild"
     if published.is_planned:
         with examining(published.path):
-            checks += arithmetic.of_planned(published, rebuild.planned(spec, published.planning))
+            made = rebuild.planned(spec, published.planning)
+            checks += [*arithmetic.of_planned(published, made), names.of_model(published, made.spec)]
         notes.append("The report measured nothing, so its predictions were made again, for its device at its rates.")
     else:
         with examining(published.path):
@@ -71,7 +85,10 @@ def _of_run(published: Published, out: Path, options: Options) -> Section:
                     "This search learnt from earlier ones in its workspace, which the report does not hold, so it "
                     "cannot be replayed. Leave out --replay, to rebuild its winner."
                 )
-        with store.open_workspace(_own_workspace(published, options)) as workspace:
+        with (
+            store.open_workspace(_own_workspace(published, options)) as workspace,
+            pipeline.running(spec, workspace, out),
+        ):
             for found in _stages(published, spec, workspace, out, options.replay, notes):
                 checks += found
                 if any(check.agrees is False for check in found):
@@ -112,18 +129,22 @@ def _stages(
     preflight.check_disk(made, out, workspace)
     fetched = source.fetch(model.source, model.revision)
     yield [] if is_here else inputs.of_model(published, fetched, workspace)
+    yield [names.of_model(published, spec)]
 
     local.start_jax()
-    checkpoint = Checkpoint(fetched, spec.hardware.count)
+    checkpoint = pipeline.opened(made, fetched)
     texts, long, job = pipeline.mending(lambda: pipeline.prepare(made, workspace, checkpoint, kept))
+    inputs.check_sampled(published, texts.written | (long.written if long else {}))
     with examining(published.path):
         checks = list(agreement.of_data(report, sections.data(texts, long)))
     yield checks
+    yield list(names.of_texts(published, spec, workspace))
 
     progress.say(f"The inputs are the report's, and it agrees with itself. {'Replaying' if replay else 'Rebuilding'}.")
     work = rebuild.replayed if replay else rebuild.rebuilt
     found = pipeline.mending(lambda: work(published, made, workspace, checkpoint, out))
-    checks = list(agreement.of_measurements(report, found, replay))
+    seal_bytes = (out / folder.ARTIFACT / seal.SEAL).stat().st_size
+    checks = list(agreement.of_measurements(report, found, replay, seal_bytes))
     try:
         independent.check(checkpoint.arch)
         checks += _in_transformers(report, found, job.judge, texts, out / folder.ARTIFACT)
@@ -144,24 +165,26 @@ def own_figures(published: Published, spec: Spec) -> tuple[Plan, list[Check]]:
 
 def _in_transformers(report: Section, found: Section, judge: Judge, texts: Texts, path: Path) -> Iterator[Check]:
     workspace, windows, digest = judge.workspace, texts.evaluation.windows, found["size"]["artifact_sha256"]
-    ours, shipped = found["quality"]["windows"], artifact.load(path)
+    ours, shipped = found["quality"]["windows"], artifact.load(path, as_shipped=True)
     if packs_cache := shipped.codec is not None:
         shipped.codec = None
         ours = judge.score(store.key("weights alone", 1, digest), shipped, windows, "Scoring without the packed cache")
     theirs = workspace.fact(
         store.key("transformers", 1, judge.model, digest, windows),
-        lambda: independent.scores(judge.checkpoint.folder, path, windows, workspace.root / "dequantized"),
+        lambda: independent.scores(judge.checkpoint.folder, path, windows, workspace.root),
     )
     return agreement.of_transformers(report, ours, theirs, windows.size, packs_cache)
 
 
 def _of_study(published: Published, out: Path, options: Options) -> Section:
     study, checks, found = published.report, list[Check](), runs.read(published.report, published.path.parent)
+    if options.samples and not (options.samples / RUNS).is_dir():
+        raise InputError(f"Each run of a study has its own samples. In --samples, name the folder that holds {RUNS}/.")
     for name, run in found.items():
         checks += Pair(run.named_sha256, run.sha256, "inputs", f"runs[{name}].report_sha256").same()
     if all(check.agrees for check in checks):
         with examining(published.path):
-            checks += arithmetic.of_study(study, {name: run.report for name, run in found.items()})
+            checks += consistency.of_study(study, {name: run.report for name, run in found.items()})
         for run in found.values():  # So that the last run's missing input shows before the first is rebuilt.
             Published(run.path, run.report).spec_here(options.overrides, replay=False)
     for stale in out.glob(f"{RUNS}/*/{_MARKER}"):
@@ -170,6 +193,9 @@ def _of_study(published: Published, out: Path, options: Options) -> Section:
     for number, (name, run) in enumerate(() if notes else found.items(), 1):
         progress.say(f"\nRun {number} of {len(found)}: {name}")
         _claim(out)
-        made = replicate(run.path, out / RUNS / name, options)
+        samples = options.samples and options.samples / RUNS / name
+        made = replicate(run.path, out / RUNS / name, dataclasses.replace(options, samples=samples))
         checks.append(Pair("agrees", page.verdict(made), "runs", f"runs[{name}]").judged(made["agrees"]))
+        for check in (*caveats.contradictions(made), *caveats.unconfirmed(made)):
+            checks.append(Check.model_validate(check | {"name": f"runs[{name}].{check['name']}"}))
     return result.made(study, printable(study.get("name")), "replay" if options.replay else "rebuild", checks, notes)

@@ -1,7 +1,6 @@
 """Scores the original and the rebuilt weights in transformers, whose code shares nothing with harness's."""
 
 import importlib.util
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from harness.export import hf
 from harness.models import source
 from harness.models.architecture import Architecture
 from harness.quantities import format_size
+from harness.workspace import outputs
 
 _BYTES_PER_PARAMETER = 10  # Two models in float32, and room to load the second.
 
@@ -60,16 +60,15 @@ def _window(models: Sequence[Any], window: np.ndarray) -> list[float]:
 
 
 def scores(original: Path, artifact: Path, windows: np.ndarray, scratch: Path) -> Scores:
-    """The artifact is dequantized into `scratch`, which is then removed. No packed cache takes part."""
-    shutil.rmtree(scratch, ignore_errors=True)
+    """The artifact is dequantized into a temporary folder under `scratch`. No packed cache takes part."""
     try:
-        hf.export(artifact, scratch, "float32")
-        models = _load(original), _load(scratch)
-        means = [_window(models, windows[i]) for i in progress.track(range(len(windows)), "Scoring in transformers")]
+        with outputs.staging(scratch) as folder:
+            hf.export(artifact, folder / "dequantized", "float32")
+            models = _load(original), _load(folder / "dequantized")
+            numbers = progress.track(range(len(windows)), "Scoring in transformers")
+            means = [_window(models, windows[i]) for i in numbers]
     except (ImportError, InputError, MemoryError, RuntimeError, ValueError) as error:
         progress.say(f"Scoring in transformers failed: {error}")  # A note is published, and this may name folders.
         raise UnableError(f"that failed with {type(error).__name__}") from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     kl, loss, original_loss = np.transpose(means).tolist()
     return Scores(kl=kl, loss=loss, original_loss=original_loss)

@@ -1,18 +1,21 @@
 """Checks that the inputs here are the report's, by their hashes."""
 
+from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from harness.data import pinned, sources, tasks
 from harness.errors import InputError
 from harness.evaluate import peers
-from harness.models import source
+from harness.models import seal, source
 from harness.replicate.pairs import Pair
 from harness.replicate.published import Published
 from harness.replicate.result import Check
-from harness.report import REPORT, folder, record
+from harness.report import REPORT, SAMPLES, folder, record
 from harness.report.reading import examining
 from harness.spec import Spec
-from harness.workspace import files, store
+from harness.workspace import store
 
 
 def _hashed(name: str, reported: object, found: object) -> list[Check]:
@@ -26,7 +29,7 @@ def of_artifact(published: Published) -> list[Check]:
         return []
     with examining(published.path):
         reported = published.report["size"]["artifact_sha256"]
-    return _hashed("size.artifact_sha256 (the artifact beside the report)", reported, files.folder_digest(path))
+    return _hashed("size.artifact_sha256 (the artifact beside the report)", reported, seal.digest(path))
 
 
 def of_written(published: Published) -> list[Check]:
@@ -34,8 +37,19 @@ def of_written(published: Published) -> list[Check]:
         return [
             check
             for role, its in published.record.written.items()
+            if its.windows
             for check in _hashed(f"record.written.{role}.sha256", its.sha256, store.array_digest(its.tokens()))
         ]
+
+
+def check_sampled(published: Published, written: Mapping[str, np.ndarray]) -> None:
+    """Raises unless the text that the model wrote here, in place of samples that are not at hand, is the report's."""
+    found = {role: store.array_digest(tokens) for role, tokens in written.items()}
+    if published.record.samples() is None and found != {r: its.sha256 for r, its in published.record.written.items()}:
+        raise InputError(
+            f"The report leaves out its model's samples, and the model wrote other text on this machine. Ask for the "
+            f"run's {SAMPLES}, and put it beside the report or name it in --samples."
+        )
 
 
 def of_files(published: Published, spec: Spec, workspace: store.Workspace) -> list[Check]:
@@ -43,7 +57,7 @@ def of_files(published: Published, spec: Spec, workspace: store.Workspace) -> li
     checks, kept = [], published.record
     for key, name in record.named_files(spec).items():
         try:
-            found = record.locate(key, name).digest(workspace)
+            found = record.locate(key, name, kept.text_version).digest(workspace)
         except pinned.AlteredError as error:
             found = error.sha256
         checks += _hashed(f"{key} ({sources.public_name(name)})", kept.inputs.get(key), found)

@@ -2,6 +2,7 @@
 
 import json
 
+from harness.replicate import caveats
 from harness.replicate.result import Stage, Value
 from harness.report import Section, page
 from harness.report.reading import printable
@@ -15,7 +16,8 @@ _STAGES: dict[Stage, str] = {
     "plan": "Planned again",
 }
 _WORK = {"rebuild": "rebuilding its models", "replay": "replaying its search", "plan": "planning again"}
-_HEADLINES = ("quality.kl", "quality.perplexity", "size.bits_per_weight", "transformers: quality.kl")
+_SPEED = "speed.decode_tokens_per_second"
+_HEADLINES = ("quality.kl", "quality.perplexity", "size.bits_per_weight", "transformers: quality.kl", _SPEED)
 _MOST_LISTED = 12
 
 
@@ -38,11 +40,37 @@ def _differing(replication: Section) -> list[Section]:
 
 def verdict(replication: Section) -> str:
     count = len(_differing(replication))
-    return "agrees" if replication["agrees"] else f"differs in {count} check{'s' * (count != 1)}"
+    if not replication["agrees"]:
+        return f"differs in {count} check{'s' * (count != 1)}"
+    return "agrees only in part" if caveats.contradictions(replication) else "agrees"
+
+
+def caveat_lines(replication: Section) -> list[str]:
+    """Returns a sentence for each thing that the replication contradicted or could not check, without failing."""
+
+    def lines(form: str, checks: list[Section]) -> list[str]:
+        return [form.format(printable(check["name"]), *_figures(check)) for check in checks]
+
+    contradicted = lines("Contradicted: {}: reported {}, found {}.", caveats.contradictions(replication))
+    unconfirmed = caveats.unconfirmed(replication)
+    unchecked = lines("Not checked: {}, {}: {}.", [check for check in unconfirmed if check["stage"] == "inputs"])
+    others = [check for check in unconfirmed if check["stage"] != "inputs"]
+    return contradicted + lines("Not confirmed: {}: reported {}, found {}.", others) + unchecked
+
+
+def found_speed(replication: Section) -> str | None:
+    """Returns the tokens per second that the replica decoded, as text, if it was timed."""
+    timed = (check["found"] for check in replication["checks"] if check["name"] == _SPEED)
+    return next((f"{speed:,.0f}" for speed in timed if isinstance(speed, int | float)), None)
 
 
 def _sentence(replication: Section) -> str:
     judged = sum(check["agrees"] is not None for check in replication["checks"])
+    if replication["agrees"] and (count := len(caveats.contradictions(replication))):
+        return (
+            f"The report replicates only in part: after {_WORK[replication['mode']]}, {judged} checks agree, but this "
+            f"machine contradicts {count} of its figures or verdicts."
+        )
     if replication["agrees"]:
         return f"The report replicates: after {_WORK[replication['mode']]}, all {judged} checks agree."
     return f"The report does not replicate: it differs in {len(_differing(replication))} of {judged} checks."
@@ -58,7 +86,9 @@ def summary(replication: Section) -> str:
     listed = _differing(replication) or [check for check in replication["checks"] if check["name"] in _HEADLINES]
     more = [f"  and {len(listed) - _MOST_LISTED} more"] * (len(listed) > _MOST_LISTED)
     notes = map(printable, replication["notes"])
-    return "\n".join([_sentence(replication), *map(line, listed[:_MOST_LISTED]), *more, *notes])
+    return "\n".join(
+        [_sentence(replication), *map(line, listed[:_MOST_LISTED]), *more, *caveat_lines(replication), *notes]
+    )
 
 
 def render(replication: Section) -> str:
@@ -68,6 +98,7 @@ def render(replication: Section) -> str:
     return template.render(
         replication,
         sentence=_sentence(replication),
+        caveats=caveat_lines(replication),
         groups={"What differs": _differing(replication)} | groups,
         figures=_figures,
         environment_text=json.dumps(replication["environment"], indent=2, ensure_ascii=False),

@@ -97,6 +97,7 @@ class Pair:
         """A check for each of the first few values that differ at any depth, or else one for the whole."""
         leaves = list(self._leaves())
         if differing := [leaf for leaf in leaves if not leaf._equals(rounding)]:
+            differing.sort(key=lambda leaf: leaf.reported is None)  # A wrong value matters more than a missing one.
             return [leaf.judged(False, 0.0) for leaf in differing[:_MOST_NAMED]]
         if not isinstance(self.found, dict | list):
             return [self.judged(True, 0.0)]

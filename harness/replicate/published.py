@@ -16,15 +16,14 @@ import pydantic
 from harness import spec_file
 from harness.data import pinned
 from harness.errors import InputError
-from harness.models import source
+from harness.models import access, source
 from harness.replicate.result import problem
-from harness.report import Section, record
+from harness.report import Section, record, samples
 from harness.report.reading import examining, printable
 from harness.report.record import Digest, Planning, Record
-from harness.spec import HUB_ID, HUB_TEXT, NO_LLM, SELF, Spec
+from harness.spec import HUB_TEXT, NO_LLM, SELF, Spec
 
 SOURCE, PEERS = "model.source", "evaluation.peers"
-_HUB_ID = re.compile(HUB_ID, re.ASCII)
 _REVISION = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,3}", re.ASCII)
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
@@ -39,6 +38,7 @@ class _Checkpoint(pydantic.BaseModel):
 class Published:
     path: Path
     report: Section
+    samples: Path | None = None  # Where the user says that a private model's samples lie.
 
     def _part(self, key: str, kind: type[Model]) -> Model:
         with examining(self.path):
@@ -67,10 +67,12 @@ class Published:
             )
         return self._part("record", Planning if self.is_planned else Record)
 
-    @property
+    @functools.cached_property
     def record(self) -> Record:
+        """A measured report's, with the tokens of its samples if they are at hand."""
         assert isinstance(self.planning, Record)
-        return self.planning
+        written = samples.completed(self.planning.written, self.path, self.samples)
+        return self.planning.model_copy(update={"written": written})
 
     @functools.cached_property
     def checkpoint(self) -> _Checkpoint:
@@ -118,7 +120,7 @@ class Published:
         revision = theirs.revision if self.is_planned else self.checkpoint.revision
         if given and (given != theirs.source or source.is_local(given)):
             return {"source": given}
-        on_hub = _HUB_ID.fullmatch(theirs.source) and (self.is_planned or revision)
+        on_hub = access.is_hub_id(theirs.source) and (self.is_planned or revision)
         if not on_hub or source.is_local(theirs.source) or (revision and not _REVISION.fullmatch(revision)):
             raise _needs(SOURCE, theirs.source, "FOLDER")
         return {"source": theirs.source, "revision": revision, "config": theirs.config if self.is_planned else None}

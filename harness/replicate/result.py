@@ -12,6 +12,7 @@ from harness.report.reading import printable
 
 REPLICATION = "replication.json"
 FORMAT_VERSION = 1
+_ROUNDING = 1e-4  # The most that an exact check lets pass.
 
 Mode = Literal["rebuild", "replay", "plan"]
 Stage = Literal["inputs", "arithmetic", "plan", "measured", "transformers", "runs"]
@@ -27,6 +28,13 @@ class Check(pydantic.BaseModel):
     tolerance: float | None  # The largest difference that agrees.
     agrees: bool | None  # None if it is only shown.
     stage: Stage = "measured"
+
+    def contradicts_itself(self) -> bool:
+        """Whether it says that two figures agree, though they are further apart than its tolerance."""
+        reported, found = self.reported, self.found
+        if not (self.agrees and isinstance(reported, int | float) and isinstance(found, int | float)):
+            return False
+        return abs(reported - found) > (self.tolerance or 0) + _ROUNDING * (abs(found) + 1)
 
 
 class _Replication(pydantic.BaseModel):
@@ -45,6 +53,8 @@ class _Replication(pydantic.BaseModel):
     def _follows_from_checks(self) -> "_Replication":
         if self.agrees != _agree(self.checks):
             raise ValueError("its verdict does not follow from its checks")
+        if wrong := next(filter(Check.contradicts_itself, self.checks), None):
+            raise ValueError(f"its check of {wrong.name} does not follow from its figures")
         return self
 
 

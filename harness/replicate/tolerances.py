@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 SAME_WEIGHTS = 0.02  # The share by which one model's KL may differ, between kernels or from transformers.
+SAME_SCORES = 1e-3  # As a share. Windows whose KLs all agree this well were scored on the same weights.
 KL_FLOOR = 2e-4  # Nats. A back end's own rounding shows beside a model that is nearly exact.
 TASK_KL_FLOOR = 2e-3  # On tasks the original runs in its stored type, whose rounding depends on the processor.
 ORIGINAL_LOSS = 2e-3  # Nats a token.
@@ -17,6 +18,7 @@ REPLAYED_SIZE = 0.03  # As a share. A replay solves for the widths again.
 PREDICTION = 0.25  # As a share, for the profile and all that is predicted from it.
 SLIGHT = 0.1  # Beside that, of a table's median: an entry far below it is mostly noise.
 ROUTING = 0.02  # Of the share of routes that agree, beside the luck of the sample.
+SPEED_FACTOR = 4.0  # A speed is contradicted if it is more than this many times the replica's fastest round.
 
 _KL_SHARE, _KL_LUCK = 0.04, 5.0
 _LOSS_LUCK = 8.0
@@ -27,6 +29,11 @@ _LEAST_FLIPS = 0.01
 def kl(found: ArrayLike, tokens: float) -> np.ndarray:
     """For a mean KL over so many tokens."""
     return np.abs(found) * (_KL_SHARE + _KL_LUCK / np.sqrt(tokens)) + KL_FLOOR
+
+
+def narrow_kl(found: float) -> float:
+    """For a mean KL that only the scoring, or a few flipped codes, may have moved."""
+    return SAME_WEIGHTS * abs(found) + KL_FLOOR
 
 
 def loss(its_kl: ArrayLike, tokens: float) -> np.ndarray:

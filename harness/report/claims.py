@@ -1,9 +1,9 @@
 """A report's claims, and the verdicts on those of arXiv 2606.25532. docs/tasks.md gives the rules."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from harness.compress.recipe import Recipe
-from harness.models.architecture import Architecture
 from harness.report import Section, own_claims
 from harness.spec import PAPER_CLAIMS, Claim
 
@@ -20,6 +20,16 @@ _SIZE_TOLERANCE = 0.1
 _READINGS = ("points", "relative")  # The paper's abstract does not say which its percentages are.
 
 
+class ModelShape(Protocol):
+    """What the paper's claims need to know of a model. An `Architecture` has it, and so does a report."""
+
+    @property
+    def experts(self) -> int: ...
+
+    @property
+    def parameters(self) -> int: ...
+
+
 def untested(declared: Sequence[str | Claim]) -> list[Section]:
     blank = {"measured": None, "scope": "as published", "verdict": "not tested"}
     return [
@@ -33,14 +43,14 @@ def is_manual(baseline: str, recipe: Recipe) -> bool:
     return recipe.allocation != "profile" and baseline != "rtn"
 
 
-def scope(arch: Architecture, device_kinds: Sequence[str]) -> str:
+def scope(arch: ModelShape, device_kinds: Sequence[str]) -> str:
     """`device_kinds` are those of the devices that really ran the packed model."""
     is_the_model = arch.experts and round(arch.parameters / 1e9) == 235
     on_the_cards = len(device_kinds) == 2 and all("A100" in kind for kind in device_kinds)
     return "as published" if is_the_model and on_the_cards else "stand-in"
 
 
-def section(declared: Sequence[str | Claim], arch: Architecture, report: Section, its_scope: str) -> list[Section]:
+def section(declared: Sequence[str | Claim], arch: ModelShape, report: Section, its_scope: str) -> list[Section]:
     """The claims of a measured run, in the spec's order. `report` needs its `size` and the measured sections."""
     found = judged(arch, report["size"], report.get("tasks"), its_scope, report.get("long_context"))
     papers = {claim["name"]: claim for claim in found}
@@ -48,7 +58,7 @@ def section(declared: Sequence[str | Claim], arch: Architecture, report: Section
 
 
 def judged(
-    arch: Architecture, size: Section, tasks: Section | None, its_scope: str, long: Section | None = None
+    arch: ModelShape, size: Section, tasks: Section | None, its_scope: str, long: Section | None = None
 ) -> list[Section]:
     """The paper's claims. One that the run does not test says why."""
     findings = {
@@ -59,7 +69,7 @@ def judged(
     return [claim | {"scope": its_scope} | findings[claim["name"]] for claim in untested(PAPER_CLAIMS)]
 
 
-def _salient(arch: Architecture, bits: float, tasks: Section | None) -> Section:
+def _salient(arch: ModelShape, bits: float, tasks: Section | None) -> Section:
     if not arch.experts or bits >= MOST_BITS:
         return {"reason": f"It needs a mixture of experts under {MOST_BITS:g} bits per weight."}
     if not tasks:
@@ -72,7 +82,7 @@ def _salient(arch: Architecture, bits: float, tasks: Section | None) -> Section:
     return _tested(tasks, best["name"], _GAIN, setting) | {"manual_designs": names}
 
 
-def _enhance(arch: Architecture, long: Section | None) -> Section:
+def _enhance(arch: ModelShape, long: Section | None) -> Section:
     if arch.experts:
         return {"reason": "It needs a dense model."}
     if not long:

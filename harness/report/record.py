@@ -12,9 +12,11 @@ import numpy as np
 import pydantic
 from pydantic import Field
 
+from harness import installation
 from harness.compress.cache.recipe import CacheRecipe
 from harness.compress.compressed import Compressed
 from harness.compress.recipe import Recipe
+from harness.data import VERSION as TEXT_VERSION
 from harness.data import pinned, sources, tasks
 from harness.errors import InputError
 from harness.plan import local
@@ -26,7 +28,7 @@ from harness.report import Section
 from harness.spec import HUB_TEXT, SELF, Spec
 from harness.workspace import store
 
-_LIBRARIES = ("harness", "jax", "jaxlib", "numpy", "scipy", "optax", "transformers", "tokenizers")
+_LIBRARIES = ("jax", "jaxlib", "numpy", "scipy", "optax", "transformers", "tokenizers")
 _PRUNED = "-"
 KNOWLEDGE = "search.knowledge"
 
@@ -35,7 +37,8 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 def environment() -> Section:
     """It does not start JAX, which a planned run has no use for."""
-    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    versions = {"harness": installation.version(), **libraries, "python": platform.python_version()}
     machine = {"system": platform.system(), "processor": platform.machine(), "device": local.device_name()}
     return versions | machine | {"cores": local.cores(), "threads": local.threads(), "memory_bytes": local.cpu().memory}
 
@@ -48,10 +51,10 @@ class _Part(pydantic.BaseModel):
 
 
 class Written(_Part):
-    """Text that the model wrote from nothing but its start token."""
+    """A sample: text that the model wrote from its start token alone. A private model's report has only the hash."""
 
     dtype: Literal["<u2", "<u4"]
-    windows: Annotated[list[str], Field(min_length=1)]  # Each is the base64 of its token ids.
+    windows: Annotated[list[str], Field(min_length=1)] | None  # Each is the base64 of its token ids.
     sha256: Digest
 
     @classmethod
@@ -62,7 +65,7 @@ class Written(_Part):
 
     def tokens(self) -> np.ndarray:
         """[windows, length]. It raises ValueError if they cannot be decoded."""
-        windows = [np.frombuffer(base64.b64decode(window, validate=True), self.dtype) for window in self.windows]
+        windows = [np.frombuffer(base64.b64decode(window, validate=True), self.dtype) for window in self.windows or ()]
         return np.stack(windows).astype(np.int32)
 
 
@@ -111,6 +114,8 @@ class Planning(_Part):
 
 class Record(Planning):
     can_write_text: bool
+    text_version: Annotated[int, Field(ge=1, le=TEXT_VERSION)] = 1  # Of the rules by which texts become windows.
+    screened: bool = False  # Whether the run itself withheld all text of models that are not public.
     effort: Effort
     limits: Limits
     cache_bytes: int | None  # If the allocator split the memory.
@@ -122,6 +127,12 @@ class Record(Planning):
     winner: Blueprint
     baselines: dict[str, Blueprint]
 
+    def samples(self) -> dict[str, np.ndarray] | None:
+        """Returns the tokens of the model's own text by role, or None if some are not at hand."""
+        if not all(sample.windows for sample in self.written.values()):
+            return None
+        return {role: sample.tokens() for role, sample in self.written.items()}
+
 
 def named_files(spec: Spec) -> dict[str, str]:
     """The texts and the knowledge that a spec names, by its key: each a path, a name or an address."""
@@ -130,9 +141,9 @@ def named_files(spec: Spec) -> dict[str, str]:
     return named | ({KNOWLEDGE: spec.search.knowledge} if spec.search.knowledge else {})
 
 
-def locate(key: str, name: str) -> sources.Source:
+def locate(key: str, name: str, text_version: int = TEXT_VERSION) -> sources.Source:
     if key != KNOWLEDGE:
-        return sources.locate(name, key.removeprefix("data."))
+        return sources.locate(name, key.removeprefix("data."), text_version)
     if not (path := Path(os.path.expanduser(name))).is_file():
         raise InputError(f"There is no file at {path}. Correct c.{key}.")
     return sources.Source(path.name, name, {path.name: path})
@@ -142,6 +153,7 @@ def of_run(
     spec: Spec,
     deployment: Deployment,
     can_write_text: bool,
+    text_version: int,
     effort: Effort,
     written: Mapping[str, np.ndarray],
     emphasis: np.ndarray | float,
@@ -149,12 +161,13 @@ def of_run(
     baselines: Mapping[str, Compressed],
 ) -> Record:
     files = named_files(spec)
-    found = {key: locate(key, name) for key, name in files.items()}
+    found = {key: locate(key, name, text_version) for key, name in files.items()}
     used = [*files.values(), *tasks.pins(spec.evaluation.tasks)]
     return Record(
         device=deployment.device,
         rates=deployment.rates,
         can_write_text=can_write_text,
+        text_version=text_version,
         effort=effort,
         limits=deployment.limits,
         cache_bytes=deployment.cache_choice,

@@ -12,7 +12,7 @@ from harness.report import REPORT, Section, as_json, folder, privacy, reading, r
 from harness.spec import PAPER_CLAIMS, Spec
 from harness.study import RUNS, child, comparing, forecast, page
 from harness.sweeps import Run, Study
-from harness.workspace import files, store
+from harness.workspace import outputs, store
 
 _MARKER = ".harness-study"
 
@@ -131,7 +131,9 @@ def _report(study: Study, plan: Section, reports: Mapping[str, Section]) -> Sect
 
 
 def _write(out: Path, report: Section) -> None:
+    """Writes the study's files. An earlier report moves to `earlier/`, unless this one has all of its runs."""
     html = page.render(report)
-    files.write_text(out / REPORT, as_json(report))
-    files.write_text(out / folder.PAGE, html)
+    if (out / REPORT).is_file() and any(run not in report["runs"] for run in reading.read(out).get("runs", ())):
+        folder.keep_report(out)
+    outputs.write(out, {REPORT: as_json(report), folder.PAGE: html})
     tables.write(out, page.tabulated(report))

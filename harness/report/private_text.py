@@ -1,0 +1,60 @@
+"""Takes out of a report all text written by a model that is not known to be public.
+
+A fine-tuned model can repeat its training data word for word, in its samples or in a reply as the search's LLM.
+"""
+
+import contextlib
+import json
+
+from harness.models import access
+from harness.report import Section, samples
+from harness.report.samples import Samples
+
+WITHHELD = "(withheld)"
+
+
+def withheld(report: Section) -> tuple[Section, Samples]:
+    """Returns a run's report without such text, and the samples that were taken out of it.
+
+    The hub is asked about a model only if the report holds text of it, and the run has not asked already.
+    """
+    is_screened = report.get("record", {}).get("screened", False)
+
+    def is_public(name: str) -> bool:
+        return access.is_hub_id(name) if is_screened else access.is_public(name)
+
+    taken = {role: sample for role, sample in samples.in_report(report).items() if sample.windows}
+    if taken and report["model"]["revision"] and is_public(report["spec"]["model"]["source"]):
+        taken = {}
+    if taken:
+        hashes = {role: sample.section() | {"windows": None} for role, sample in taken.items()}
+        report = report | {"record": report["record"] | {"written": report["record"]["written"] | hashes}}
+
+    llm, candidates = report["spec"]["llm"], report["search"].get("candidates", [])
+    ran_in_process = not (llm["base_url"] or llm.get("replay")) and any(one.get("exchanges") for one in candidates)
+    if ran_in_process and not is_public(llm["model"]):
+        report = report | {"search": report["search"] | {"candidates": list(map(_without_prose, candidates))}}
+    return report, taken
+
+
+def holds_local_samples(report: Section) -> bool:
+    """Whether a measured report of a local model has the tokens of its samples."""
+    written = report.get("record", {}).get("written", {})
+    return not report.get("model", {}).get("revision") and any(sample.get("windows") for sample in written.values())
+
+
+def _without_prose(candidate: Section) -> Section:
+    """Withholds what the LLM wrote for a candidate, except the edits or formula that became its recipe.
+
+    A replay needs no more than those. A request after the first asks for a repair, and may quote the reply.
+    """
+    if not (exchanges := candidate.get("exchanges")):
+        return candidate
+    kept = []
+    for turn, exchange in enumerate(exchanges):
+        reply = exchange.get("reply") and WITHHELD
+        if reply and turn == len(exchanges) - 1 and candidate.get("recipe"):
+            with contextlib.suppress(ValueError):
+                reply = json.dumps(json.loads(exchange["reply"]) | {"reason": WITHHELD})
+        kept.append(exchange | ({"reply": reply} if reply else {}) | ({"request": WITHHELD} if turn else {}))
+    return candidate | {"exchanges": kept, "reason": candidate["reason"] and WITHHELD}

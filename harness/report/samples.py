@@ -1,0 +1,54 @@
+"""`samples.json`: the text that a private model wrote, which is kept beside its report and not in it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import pydantic
+
+from harness.errors import InputError
+from harness.report import SAMPLES, Section, as_json, folder, reading
+from harness.report.record import Written
+
+FORMAT_VERSION = 1
+
+Samples = Mapping[str, Written]  # By the text's role.
+_SAMPLES = pydantic.TypeAdapter(dict[str, Written])
+
+
+def in_report(report: Section) -> dict[str, Written]:
+    """Returns the samples that a report's record names, with or without their tokens."""
+    return _SAMPLES.validate_python(report.get("record", {}).get("written", {}))
+
+
+def as_text(samples: Samples) -> str:
+    """Returns the content of a `samples.json`."""
+    written = {role: sample.section() for role, sample in samples.items()}
+    return as_json({"format_version": FORMAT_VERSION, "written": written})
+
+
+def completed(samples: Samples, report_path: Path, named: Path | None = None) -> Samples:
+    """Returns the samples with their tokens, from the `named` file or folder or else from a file beside the report.
+
+    If nothing is named and no file beside the report has them, they are returned as they are.
+    """
+    if all(sample.windows for sample in samples.values()):
+        return samples
+    beside = (folder.samples_of(report_path), report_path.with_name(SAMPLES))
+    for path in [named] if named else filter(Path.is_file, beside):
+        found = _read(path)
+        if all(
+            role in found and found[role].windows and found[role].sha256 == its.sha256 for role, its in samples.items()
+        ):
+            return {role: found[role] for role in samples}
+    if named:
+        raise InputError(f"{named} does not hold the samples of {report_path}. Name the {SAMPLES} of the same run.")
+    return samples
+
+
+def _read(path: Path) -> Samples:
+    """Reads a `samples.json`, or an older report that has its samples in its record."""
+    document = reading.document(path, SAMPLES, FORMAT_VERSION)
+    try:
+        return _SAMPLES.validate_python(document["written"]) if "written" in document else in_report(document)
+    except (pydantic.ValidationError, AttributeError):
+        raise InputError(f"{path} is not a valid {SAMPLES}. Use the file that harness wrote, or remove it.") from None
