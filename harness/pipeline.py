@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 import harness_kernels as kernels
-from harness import caching, preflight, progress, shipping
+from harness import caching, data, preflight, progress, shipping
 from harness.compress import data_free, profile, refine
 from harness.compress.cache import profile as cache_profile
 from harness.compress.compressed import Compressed
@@ -207,6 +207,7 @@ def stages(
 ) -> Section:
     """All that follows the plan. With an `earlier` run's record, its text and its effort are this one's."""
     spec = planned.spec
+    inputs = record.Inputs.of(spec, workspace, earlier.text_version if earlier else data.VERSION)
     texts, long, job = prepare(planned, workspace, checkpoint, earlier)
     proxy, caches = profiled(planned, job)
     planned = caches.planned
@@ -217,9 +218,8 @@ def stages(
     measured = assessed(planned, found.winner, found.baselines, found.artifact_sha256, texts, long, out)
     chosen = {name: one.design for name, one in ({"winner": found.winner} | found.baselines).items()}
     written, can_write = texts.written | (long.written if long else {}), (earlier or planned.cost).can_write_text
-    version = earlier.text_version if earlier else record.TEXT_VERSION
     kept = record.of_run(
-        spec, planned.deployment, can_write, version, effort, written, found.emphasis, found.winner, found.baselines
+        spec, planned.deployment, can_write, inputs, effort, written, found.emphasis, found.winner, found.baselines
     )
     return measured | {
         "method": sections.method(found.winner.design, found.swaps) | caches.method,

@@ -283,10 +283,10 @@ def test_a_contradicted_speed_shows_in_the_terminal_and_on_the_site(report, atte
 
 def test_a_public_texts_name_is_tied_to_its_hash(report, attempt, nothing_rebuilt):
     for role in ("calibration", "search"):
-        report = edited(report, f"data.{role}.name", "wikitext2-valid")
+        report = edited(report, f"data.{role}.name", "pride-and-prejudice")
     assert "data.calibration.name (as in the spec)" in differing(attempt(report)[1])
-    status, checks = attempt(edited(report, "spec.data.calibration", "wikitext2-valid"))
-    assert status == 1 and "data.calibration.sha256 (that of wikitext2-valid)" in differing(checks)
+    status, checks = attempt(edited(report, "spec.data.calibration", "pride-and-prejudice"))
+    assert status == 1 and "data.calibration.sha256 (that of pride-and-prejudice)" in differing(checks)
 
 
 def test_a_hub_name_is_tied_to_its_hashes_or_shown_as_not_checked(report, attempt, llama, tmp_path, capsys, spec_path):

@@ -6,7 +6,7 @@ import os
 import platform
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -149,30 +149,43 @@ def locate(key: str, name: str, text_version: int = TEXT_VERSION) -> sources.Sou
     return sources.Source(path.name, name, {path.name: path})
 
 
+class Inputs(NamedTuple):
+    """The record's account of the files that a spec names."""
+
+    text_version: int
+    digests: dict[str, str]
+    data_sets: dict[str, str]
+
+    @classmethod
+    def of(cls, spec: Spec, workspace: store.Workspace, text_version: int) -> Self:
+        """Lists and hashes the files. Call it as the texts are read: a folder may gain or lose files later."""
+        found = {key: locate(key, name, text_version) for key, name in named_files(spec).items()}
+        data_sets = {key: its.name for key, its in found.items() if its.name.startswith(HUB_TEXT)}
+        return cls(text_version, {key: its.digest(workspace) for key, its in found.items()}, data_sets)
+
+
 def of_run(
     spec: Spec,
     deployment: Deployment,
     can_write_text: bool,
-    text_version: int,
+    inputs: Inputs,
     effort: Effort,
     written: Mapping[str, np.ndarray],
     emphasis: np.ndarray | float,
     winner: Compressed,
     baselines: Mapping[str, Compressed],
 ) -> Record:
-    files = named_files(spec)
-    found = {key: locate(key, name, text_version) for key, name in files.items()}
-    used = [*files.values(), *tasks.pins(spec.evaluation.tasks)]
+    used = [*named_files(spec).values(), *tasks.pins(spec.evaluation.tasks)]
     return Record(
         device=deployment.device,
         rates=deployment.rates,
         can_write_text=can_write_text,
-        text_version=text_version,
+        text_version=inputs.text_version,
         effort=effort,
         limits=deployment.limits,
         cache_bytes=deployment.cache_choice,
-        inputs={key: its.digest(winner.job.workspace) for key, its in found.items()},
-        data_sets={key: its.name for key, its in found.items() if its.name.startswith(HUB_TEXT)},
+        inputs=inputs.digests,
+        data_sets=inputs.data_sets,
         public={name: pinned.CATALOGUE[name] for name in used if name in pinned.CATALOGUE},
         written={role: Written.of(tokens) for role, tokens in written.items()},
         emphasis=np.asarray(emphasis).tolist(),
