@@ -27,9 +27,9 @@ def test_the_suggested_commands_work(spec_path, tmp_path, monkeypatch, capsys):
     assert cli.main(export[1:]) == 0
 
     shutil.copytree("-it's $mine", base := Path("base"))
-    monkeypatch.setattr(next_steps, "_can_chat", lambda _: False)
-    generate = commands_in(next_steps.text(next_steps.after_run(base, "harness")))[0]
-    assert (generate[1], cli.main([*generate[1:], "--max-tokens=2"])) == ("generate", 0)
+    (base / "artifact" / "chat_template.jinja").unlink()
+    _, command, _, *flags = commands_in(next_steps.text(next_steps.after_run(base, "harness")))[0]
+    assert (command, cli.main([command, first[2], *flags, "--max-tokens=2"])) == ("generate", 0)
 
 
 @pytest.mark.parametrize(("target", "format"), [("vllm", "compressed-tensors"), ("llama.cpp", "gguf")])

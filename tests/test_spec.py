@@ -114,3 +114,8 @@ def test_the_manual_lists_every_key_and_the_shipped_specs_load():
     manual = (root / "docs" / "spec.md").read_text()
     assert [key for key in spec_file._keys(spec.defaults()) if f"`{key}`" not in manual] == []
     assert all(spec_file.load_any(path) for path in (root / "specs").glob("*.py"))
+
+
+def test_keys_that_describe_a_device_change_no_stored_key_until_they_are_set():
+    assert spec.Hardware().model_dump() == {"device": "local", "count": 1, "memory": None, "bandwidth": None}
+    assert spec.Hardware(kind="mac").model_dump()["kind"] == "mac"

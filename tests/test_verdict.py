@@ -173,3 +173,10 @@ def test_a_planned_run_says_what_to_type_to_get_it_done(harness, plan):
     words = shlex.split(text.splitlines()[-1])
     assert words[:5] == ["harness", "run", "spec.py", "--out", "my run"]
     assert plan("8b", *(word.removeprefix("--config.") for word in words[5:]))["fits"]
+
+
+def test_a_plan_that_left_room_for_its_run_replicates_on_a_larger_machine(harness, tmp_path, monkeypatch):
+    assert harness("run", "deep", "hardware.device=rtx-4090")[0] == 0
+    assert json.loads((tmp_path / "runs/spec/report.json").read_text())["record"]["device"]["hosts_run"]
+    monkeypatch.setattr(planning, "here", lambda: with_cards("h200", 1))
+    assert cli.main(["replicate", "runs/spec", "--out", "again", f"--config.model.source={tmp_path}"]) == 0
