@@ -260,14 +260,17 @@ def test_samples_that_are_on_a_site_already_are_named(tmp_path, capsys, monkeypa
     assert capsys.readouterr().err.count("holds text that a local model wrote") == 1
 
 
-@pytest.mark.parametrize(("llm", "is_published"), [("open/llm", True), ("closed/llm", False), ("folder", False)])
+@pytest.mark.parametrize(
+    ("llm", "is_published"), [("open/llm", True), ("closed/llm", False), ("llm", False), ("open/later", False)]
+)
 def test_what_a_private_llm_wrote_is_not_published(tmp_path, hub, llm, is_published):
-    hub.add("open/llm", {"config.json": "{}"})
+    for name in ("open/llm", "open/later"):
+        hub.add(name, {"config.json": "{}"})
     hub.add("closed/llm", {"config.json": "{}"}, access="gated")
     report = reports.edited(with_embedded_samples(None)[0], "spec.llm.model", llm)
     exchanges = [
-        {"model": "m", "request": "Choose.", "reply": '{"reason": "a", "formula": "Jane Doe"}'},
-        {"model": "m", "request": "'Jane Doe' is unknown.", "reply": '{"reason": "Jane Doe", "formula": "weight"}'},
+        {"model": "llm", "request": "Choose.", "reply": '{"reason": "a", "formula": "Jane Doe"}'},
+        {"model": "llm", "request": "'Jane Doe' is unknown.", "reply": '{"reason": "Jane Doe", "formula": "weight"}'},
     ]
     report["search"]["candidates"][0] |= {"exchanges": exchanges, "reason": "Jane Doe"}
     assert publish(site := tmp_path / "site", stored(tmp_path / "run", report)) == 0

@@ -9,7 +9,6 @@ from harness.data.texts import Texts
 from harness.errors import InputError
 from harness.evaluate.judge import Judge
 from harness.models import artifact, seal, source
-from harness.plan import local
 from harness.planning import Plan
 from harness.replicate import (
     agreement,
@@ -131,7 +130,7 @@ def _stages(
     yield [] if is_here else inputs.of_model(published, fetched, workspace)
     yield [names.of_model(published, spec)]
 
-    local.start_jax()
+    preflight.start_devices(made)
     checkpoint = pipeline.opened(made, fetched)
     texts, long, job = pipeline.mending(lambda: pipeline.prepare(made, workspace, checkpoint, kept))
     inputs.check_sampled(published, texts.written | (long.written if long else {}))

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from harness import progress
 from harness.errors import InputError
@@ -14,6 +13,7 @@ from harness.evaluate.quality import LOGIT_ROWS, Scores
 from harness.export import hf
 from harness.models import source
 from harness.models.architecture import Architecture
+from harness.plan import local
 from harness.quantities import format_size
 from harness.workspace import outputs
 
@@ -27,7 +27,7 @@ class UnableError(Exception):
 def check(arch: Architecture) -> None:
     if not importlib.util.find_spec("torch"):
         raise UnableError("torch is not installed")
-    if (needed := _BYTES_PER_PARAMETER * arch.parameters) > psutil.virtual_memory().available:
+    if (needed := _BYTES_PER_PARAMETER * arch.parameters) > local.free_memory():
         raise UnableError(f"it needs {format_size(needed)} of free memory")
 
 

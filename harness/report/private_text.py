@@ -5,6 +5,7 @@ A fine-tuned model can repeat its training data word for word, in its samples or
 
 import contextlib
 import json
+from pathlib import Path
 
 from harness.models import access
 from harness.report import Section, samples
@@ -31,9 +32,12 @@ def withheld(report: Section) -> tuple[Section, Samples]:
         report = report | {"record": report["record"] | {"written": report["record"]["written"] | hashes}}
 
     llm, candidates = report["spec"]["llm"], report["search"].get("candidates", [])
-    ran_in_process = not (llm["base_url"] or llm.get("replay")) and any(one.get("exchanges") for one in candidates)
-    if ran_in_process and not is_public(llm["model"]):
-        report = report | {"search": report["search"] | {"candidates": list(map(_without_prose, candidates))}}
+    writers = {exchange["model"] for one in candidates for exchange in one.get("exchanges", ())}
+    if writers and not llm.get("replay"):  # A replay's replies were in a report already.
+        # A resumed search may hold the replies of an earlier LLM, of which nothing is known.
+        shown = {Path(llm["model"]).name} if llm["base_url"] or is_public(llm["model"]) else set()
+        candidates = [_without_prose(one, shown) for one in candidates]
+        report = report | {"search": report["search"] | {"candidates": candidates}}
     return report, taken
 
 
@@ -43,12 +47,13 @@ def holds_local_samples(report: Section) -> bool:
     return not report.get("model", {}).get("revision") and any(sample.get("windows") for sample in written.values())
 
 
-def _without_prose(candidate: Section) -> Section:
-    """Withholds what the LLM wrote for a candidate, except the edits or formula that became its recipe.
+def _without_prose(candidate: Section, shown: set[str]) -> Section:
+    """Withholds what an LLM not in `shown` wrote for a candidate, except the edits or formula of its recipe.
 
     A replay needs no more than those. A request after the first asks for a repair, and may quote the reply.
     """
-    if not (exchanges := candidate.get("exchanges")):
+    exchanges = candidate.get("exchanges", ())
+    if all(exchange["model"] in shown for exchange in exchanges):
         return candidate
     kept = []
     for turn, exchange in enumerate(exchanges):
