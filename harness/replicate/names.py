@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from harness.data import corpus, pinned
 from harness.errors import InputError
 from harness.models import access, source
-from harness.plan import devices, memory
+from harness.plan import devices
+from harness.plan import hardware as planned_hardware
 from harness.replicate.pairs import Pair
 from harness.replicate.published import Published
 from harness.replicate.result import Check
@@ -59,7 +60,7 @@ def device_against_catalogue(report: Section) -> Iterator[Check]:
     name = known.name if (known := devices.find(hardware.device)) else hardware.device
     yield from Pair(report["plan"]["device"], name, "arithmetic", "plan.device (as in the spec)").same()
     if known and "record" in report:
-        device, recorded = memory.device_of(hardware), report["record"]["device"]
+        device, recorded = planned_hardware.device(hardware), report["record"]["device"]
         for key in ("memory", "bandwidth"):
             yield from Pair(recorded[key], getattr(device, key), "arithmetic", f"record.device.{key}").same()
 
