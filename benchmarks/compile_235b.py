@@ -70,7 +70,7 @@ def measure(name: str, overrides: list[str], widths: list[int]) -> dict[str, Any
     decoder = binding.abstract_decoder(arch, formats, sizes.table_format(deployment.table_bits), devices)
 
     def placed(like: jax.ShapeDtypeStruct, spec: jax.sharding.PartitionSpec) -> jax.ShapeDtypeStruct:
-        where = sharding.placement(decoder.mesh, spec) or jax.sharding.SingleDeviceSharding(devices[0])
+        where = sharding.placement(decoder.mesh, spec) or jax.sharding.make_single_device_sharding(devices[0])
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=where)
 
     cache = jax.eval_shape(lambda: decoder.empty_cache(deployment.batch, cache_capacity(deployment.context)))

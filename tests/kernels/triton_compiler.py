@@ -168,7 +168,7 @@ def lower(function, arguments, card):
 
 def compile_for(function, arguments, card):
     [device] = cards.devices(card)
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     placed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments)
     return lower(function, placed, card).compile()
 
