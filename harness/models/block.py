@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 import harness_kernels as kernels
 from harness.models import experts
 from harness.models.architecture import Architecture
 from harness.models.linear import Dense, Linear
+from harness.models.module import Module
 from harness.models.rope import Rotary, rotate
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]  # (q, k, v, window) -> mixed values
@@ -24,16 +24,18 @@ def untouched(name: str, value: jax.Array) -> jax.Array:
     return value
 
 
-class Block(nnx.Module):
+class Block(Module):
     """`Architecture.matrices` and `Architecture.vectors` name its weights. Activations are float32."""
+
+    static = ("arch",)
 
     def __init__(
         self, arch: Architecture, matrices: Mapping[str, Linear], vectors: Mapping[str, jax.Array], window: jax.Array
     ) -> None:
         self.arch = arch
-        self.matrices = nnx.data(dict(matrices))
-        self.vectors = nnx.data(dict(vectors))
-        self.window = nnx.data(window)
+        self.matrices = dict(matrices)
+        self.vectors = dict(vectors)
+        self.window = window
 
     def __call__(
         self, x: jax.Array, rotary: Rotary, attend: Attend = kernels.attention, tap: Tap = untouched

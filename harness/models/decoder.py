@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
 import harness_kernels as kernels
@@ -15,6 +14,7 @@ from harness.models import rotation
 from harness.models.architecture import Architecture
 from harness.models.block import Block, Tap, rms_norm, untouched
 from harness.models.linear import Dense, Quantized
+from harness.models.module import Module
 from harness.models.partition import partition
 from harness.models.rope import Rotary
 from harness.models.sharding import (
@@ -47,8 +47,10 @@ class Step(NamedTuple):
     codec: kernels.Codec | None  # That of a packed cache.
 
 
-class Ends(nnx.Module):
+class Ends(Module):
     """What lies before the first layer and after the last."""
+
+    static = ("arch",)
 
     def __init__(
         self,
@@ -59,9 +61,9 @@ class Ends(nnx.Module):
     ) -> None:
         """`signs` are given if the blocks work on a turned stream: see `rotation`."""
         self.arch = arch
-        self.tables = nnx.data(dict(tables))
-        self.norm = nnx.data(norm)
-        self.signs = nnx.data(signs)
+        self.tables = dict(tables)
+        self.norm = norm
+        self.signs = signs
 
     def embed(self, tokens: jax.Array, backend: kernels.Backend = "xla") -> jax.Array:
         """`backend` is that of the rotations."""
@@ -138,8 +140,10 @@ def _settings(arch: Architecture) -> fused.Settings:
     )
 
 
-class Tower(nnx.Module):
+class Tower(Module):
     """All layers of a packed model, stacked so that one compiled loop runs them."""
+
+    static = ("arch", "mesh")
 
     def __init__(
         self,
@@ -150,8 +154,8 @@ class Tower(nnx.Module):
     ) -> None:
         """Every array but the packed stacks has a leading layer axis. On a mesh, the stacks are `Piece`s."""
         self.arch = arch
-        self.matrices = nnx.data(dict(matrices))
-        self.vectors = nnx.data(dict(vectors))
+        self.matrices = dict(matrices)
+        self.vectors = dict(vectors)
         self.mesh = mesh
 
     @property
@@ -195,16 +199,18 @@ class Tower(nnx.Module):
         return Tower(self.arch, matrices, vectors, self.mesh)
 
 
-class Decoder(nnx.Module):
+class Decoder(Module):
     """Packed layers run as a `Tower`. Float layers come as a sequence and are unrolled, because XLA
     would copy each layer's matrices out of a stack."""
+
+    static = ("arch",)
 
     def __init__(self, ends: Ends, layers: Tower | Sequence[Block], codec: kernels.Codec | None = None) -> None:
         """With a codec, attention always reads a packed cache, even for a whole sequence."""
         self.arch = ends.arch
-        self.codec = nnx.data(codec)
+        self.codec = codec
         self.ends = ends
-        self.layers = nnx.data(layers)
+        self.layers = layers
 
     def __call__(
         self,
@@ -271,7 +277,7 @@ class Decoder(nnx.Module):
         return self.layers.mesh if isinstance(self.layers, Tower) else None
 
     def empty_cache(self, batch: int, capacity: int, dtype: jax.typing.DTypeLike = jnp.bfloat16) -> AnyCache:
-        """On a mesh, each device makes only its own heads' part. `dtype` is that of a cache that is not packed."""
+        """On a mesh, each device makes only its own heads' part. `dtype` is as for `kernels.empty_cache`."""
         arch, mesh = self.arch, self.mesh
         if self.codec:
             return kv.empty(self.codec, batch, capacity, placement(mesh, BY_PACKED_HEAD))
