@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 import harness_kernels as kernels
 from harness import progress
@@ -38,7 +37,7 @@ def shaped_bytes(arch: Architecture, codec: kernels.Codec | None, batch: int, co
 
 def room() -> float:
     on_card = jax.devices()[0].memory_stats()
-    free = on_card["bytes_limit"] - on_card["bytes_in_use"] if on_card else psutil.virtual_memory().available
+    free = on_card["bytes_limit"] - on_card["bytes_in_use"] if on_card else local.free_memory()
     return _SHARE_OF_FREE_MEMORY * free
 
 

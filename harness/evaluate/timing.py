@@ -16,8 +16,6 @@ from harness_kernels import memory
 K = TypeVar("K")
 Clock = Callable[[], float]  # Does some work, and returns the seconds for one unit of it.
 
-_CACHES_TO_OUTGROW = 4
-_MOST_OF_MEMORY = 1 / 8  # Three such arrays are held at once, and a small container sees its whole host's caches.
 _LARGEST_GPU_CACHE = 96 * MIB  # The L2 of an L40S. An A100's has 40 MiB, and an H100's 50.
 
 
@@ -47,8 +45,8 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> float:
 def uncached_bytes() -> int:
     """Enough data that none of it is still in a cache when its turn comes again."""
     if jax.default_backend() != "cpu":
-        return _CACHES_TO_OUTGROW * _LARGEST_GPU_CACHE
-    return min(_CACHES_TO_OUTGROW * local.cache_bytes(), int(_MOST_OF_MEMORY * local.cpu().memory))
+        return local.CACHES_TO_OUTGROW * _LARGEST_GPU_CACHE
+    return local.timing_bytes()
 
 
 def byte_clock() -> Clock:
