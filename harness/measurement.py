@@ -39,7 +39,7 @@ def _items(spec: Spec) -> tuple[dict[str, list[tasks.Item]], list[str]]:
     try:
         return {task: tasks.load(task)[: spec.evaluation.task_items] for task in spec.evaluation.tasks}, []
     except pinned.UnavailableError as error:
-        return {}, [f"The tasks are left out, so the claims are not tested. {error}"]
+        return {}, [f"The tasks are left out{', so claims about them are not tested' if spec.claims else ''}. {error}"]
 
 
 def measure(
@@ -54,7 +54,7 @@ def measure(
 ) -> Section:
     """The report's measured sections, for the artifact at `path`."""
     judge, windows = winner.job.judge, texts.evaluation.windows
-    shipped, key = artifact.load(path), store.key("shipped", 1, size["artifact_sha256"])
+    shipped, key = artifact.load(path, as_shipped=True), store.key("shipped", 1, size["artifact_sha256"])
     arch, bits = shipped.arch, size["bits_per_weight"]
     scores = judge.score(key, shipped, windows, "Scoring the winner")
     other = judge.score(key, shipped, texts.other.windows, "Scoring on other text")
@@ -82,8 +82,6 @@ def measure(
     items, notes = _items(spec)
     if items:
         measured["tasks"] = _examine(judge, items, entrants)
-        if cached := [entry.name for entry in entries if entry.model.codec]:
-            notes.append(f"Task accuracy measures the weights alone, without the packed cache of {', '.join(cached)}.")
     measured |= long_context.measure(spec, entries, long, context)
     scope = claims.scope(arch, [device.device_kind for device in jax.devices()[: spec.hardware.count]])
     return measured | {

@@ -18,10 +18,12 @@ from harness.errors import InputError
 from harness.evaluate import exam, peers, subject, trees
 from harness.evaluate.exam import Exam
 from harness.evaluate.judge import Judge
-from harness.models import artifact
+from harness.models import artifact, generation
 from harness.models.checkpoint import Checkpoint
 from harness.models.mixed import Mixed
 from harness.models.tokenizer import Tokenizer
+from harness_kernels import CacheFormat
+from harness_kernels.kv import samples
 
 ITEMS = {
     "choice": [
@@ -106,6 +108,28 @@ def test_mixed_and_pruned_experts_score_as_their_dequantized_weights(workspace, 
     answers = examine(workspace, moe).answers(subject.of_packed("packed/a", model), "packed")
     assert_agrees(answers, moe, ours, tiny.model("qwen3_moe"), 0.01)
     assert answers["choice"][0]["kl"] > 0.02
+
+
+def test_a_model_with_a_packed_cache_answers_through_it(workspace, llama):
+    checkpoint = Checkpoint(llama)
+    arch, format = checkpoint.arch, CacheFormat(page=16, sinks=1)
+    codec = samples.codec(format, np.full((arch.layers, 2), 2), arch.kv_heads, arch.head_dim)
+    items = {"choice": [Item(n, tiny.text(20 + 9 * n, seed=n), ("the of a", "the of and", "it"), 0) for n in range(2)]}
+    sitting = examine(workspace, llama, items)
+    exact, cached = (
+        sitting.answers(model, "")["choice"] for model in (sitting.original, sitting.original.through(codec))
+    )
+
+    decoder = checkpoint.float32_decoder().with_codec(codec)
+    generator = generation.Generator(decoder, 128)
+    for item, plain, answer in zip(items["choice"], exact, cached, strict=True):
+        decoded = []
+        for request in tasks.requests(item, Tokenizer(llama), arch):
+            context, scored = np.split(np.array([request.tokens]), [-request.scored], axis=1)
+            logits = np.concatenate([generator.start(context), *map(generator.step, scored.T[:-1])])
+            decoded.append(scipy.special.log_softmax(logits, -1)[range(request.scored), scored[0]].sum())
+        np.testing.assert_allclose(answer["likelihoods"], decoded, atol=0.02)
+        assert np.abs(np.subtract(plain["likelihoods"], decoded)).max() > 0.1
 
 
 def test_a_greedy_match_needs_every_token(workspace, moe, monkeypatch):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import harness_kernels as kernels
 from harness import progress
 from harness.evaluate import trees
 from harness.evaluate.subject import Subject
@@ -46,6 +47,15 @@ def _tree_attention(
     return jnp.concatenate(parts, 2).reshape(queries.shape).swapaxes(1, 2).reshape(q.shape)
 
 
+def _packed_attention(
+    codec: kernels.Codec, paths: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array
+) -> jax.Array:
+    """Runs each of `trees.paths` as a sequence through a packed cache. Paths agree on the nodes that they share."""
+    along_q, along_k, along_v = (x[0].at[paths].get(mode="fill", fill_value=0) for x in (q, k, v))
+    mixed = stream.attention_with(codec)(along_q, along_k, along_v, window)
+    return jnp.zeros_like(q).at[0, paths].set(mixed, mode="drop")
+
+
 @jax.jit
 def _take(states: jax.Array, nodes: jax.Array) -> jax.Array:
     return states.at[nodes].get(mode="fill", fill_value=0)
@@ -62,10 +72,12 @@ def _add(states: jax.Array, nodes: jax.Array, values: jax.Array, gains: jax.Arra
 
 
 @jax.jit
-def _attended(block: Block, x: jax.Array, positions: jax.Array, spans: jax.Array) -> tuple[jax.Array, jax.Array, Route]:
+def _attended(
+    block: Block, attend: jax.tree_util.Partial, x: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, jax.Array, Route]:
     arch = block.arch
     rotary = arch.rope.rotary(arch.head_dim, positions.reshape(-1), positions.max() + 1)
-    halfway, inputs = block.attended(x[None], rotary, functools.partial(_tree_attention, positions, spans))
+    halfway, inputs = block.attended(x[None], rotary, attend)
     only_expert = jnp.zeros((len(x), 1), jnp.int32), jnp.ones((len(x), 1))
     return halfway, inputs, block.route(inputs) if arch.experts else only_expert
 
@@ -95,7 +107,11 @@ def _advance(layer: Layer, forest: Forest, before: np.ndarray, wanted: np.ndarra
     for stack in _stacks(forest):
         nodes, real = stack.reshape(-1), stack != _NOWHERE
         positions, spans = (np.where(real, a.take(stack, mode="clip"), 1) for a in (forest.positions, forest.spans))
-        halfway, its_inputs, route = _attended(layer.block, _take(states, nodes), positions, spans)
+        if layer.codec:
+            attend = jax.tree_util.Partial(_packed_attention, layer.codec, trees.paths(positions, spans, real))
+        else:
+            attend = jax.tree_util.Partial(_tree_attention, positions, spans)
+        halfway, its_inputs, route = _attended(layer.block, attend, _take(states, nodes), positions)
         states, inputs = _put(states, nodes, halfway), _put(inputs, nodes, its_inputs)
         routed.append((nodes, *jax.device_get(route)))
     nodes, chosen, gates = map(np.concatenate, zip(*routed, strict=True))

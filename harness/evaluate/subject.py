@@ -55,10 +55,10 @@ class Subject:
     layer: Callable[[int], Layer]  # Its readers give None for a pruned expert.
 
     def through(self, codec: kernels.Codec | None) -> "Subject":
-        """With that cache, wherever `stream` runs it."""
+        """The same model, with attention reading that packed cache."""
         if codec is None:
             return self
-        key = store.key("cached", 1, self.key, codec.format, codecs.flatten(codec), kernels.default_backend())
+        key = store.key("cached", 2, self.key, codec.format, codecs.flatten(codec), kernels.default_backend())
         return Subject(key, self.ends, lambda number: self.layer(number).with_codec(codec.layer(number)))
 
 

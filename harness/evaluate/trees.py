@@ -34,6 +34,22 @@ def row_length(nodes: int) -> int:
     return max(power_of_two(nodes), SHORTEST_ROW)
 
 
+def paths(positions: np.ndarray, spans: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """The nodes from a root to each leaf, as [paths, depth], given rows of nodes in depth-first order.
+
+    Nodes are numbered across the rows. Both sizes are rounded up to a power of two, and filled with `real.size`.
+    """
+    found, path = [], list[int]()
+    for node in np.flatnonzero(real).tolist():
+        path[positions.flat[node] :] = [node]
+        if spans.flat[node] == 1:
+            found.append(path.copy())
+    table = np.full((power_of_two(len(found)), power_of_two(max(map(len, found)))), real.size, np.int32)
+    for row, nodes in zip(table, found, strict=False):
+        row[: len(nodes)] = nodes
+    return table
+
+
 def _tree(requests: Sequence[Request]) -> tuple[np.ndarray, list[np.ndarray]]:
     """Tokens, positions and spans as [3, nodes], and each request's scored nodes."""
     nodes: list[list[int]] = []

@@ -26,7 +26,9 @@ def embed(ends: Ends, windows: np.ndarray) -> np.ndarray:
     return np.array(jax.jit(Ends.embed)(ends, windows))
 
 
-def _attend(codec: kernels.Codec | None) -> Attend:
+def attention_with(codec: kernels.Codec | None) -> Attend:
+    """Attention over whole sequences: through one layer's packed cache if there is a codec, and otherwise exact."""
+
     def through_cache(q: jax.Array, k: jax.Array, v: jax.Array, window: jax.Array) -> jax.Array:
         assert codec is not None
         (batch, t), zero = q.shape[:2], jnp.int32(0)
@@ -37,12 +39,12 @@ def _attend(codec: kernels.Codec | None) -> Attend:
 
 @jax.jit
 def _advance(block: Block, codec: kernels.Codec | None, x: jax.Array) -> jax.Array:
-    return block(x[None], window_rotary(block.arch, len(x)), _attend(codec))[0]
+    return block(x[None], window_rotary(block.arch, len(x)), attention_with(codec))[0]
 
 
 @jax.jit
 def _attended(block: Block, codec: kernels.Codec | None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return block.attended(x[None], window_rotary(block.arch, len(x)), _attend(codec))
+    return block.attended(x[None], window_rotary(block.arch, len(x)), attention_with(codec))
 
 
 def attended(layer: Layer, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
