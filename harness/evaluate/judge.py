@@ -19,18 +19,17 @@ from harness.models.architecture import Architecture
 from harness.models.artifact import PackedModel
 from harness.models.checkpoint import Checkpoint, as_float32
 from harness.models.decoder import Decoder
-from harness.plan import local
-from harness.quantities import GIB, MIB
+from harness.plan import cost, local
+from harness.quantities import MIB
 from harness.workspace import store
 from harness.workspace.arrays import Arrays
 
-_LARGEST_FLOAT32_PEER = 2 * GIB
 _LEAST_UNCACHED = 32 * MIB
 _ROUTING_WINDOWS = 4
 
 
 def can_time_float32(arch: Architecture) -> bool:
-    return 4 * arch.parameters <= _LARGEST_FLOAT32_PEER
+    return 4 * arch.parameters <= cost.LARGEST_FLOAT32_PEER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +58,13 @@ class Judge:
         return self._original(windows)["states"]
 
     def score(self, key: store.Key, packed: PackedModel, windows: np.ndarray, title: str) -> quality.Scores:
-        """On the packed kernels."""
+        """Each window's KL and log-loss, on the kernels and through the KV cache that serving uses."""
 
         def measure() -> quality.Scores:
             reference = self.reference(windows)
             return quality.score(packed.decoder(), self.checkpoint.float32_head(), reference, windows, title)
 
-        return self.workspace.fact(store.key("scores", 2, key, windows, kernels.default_backend()), measure)
+        return self.workspace.fact(store.key("scores", 3, key, windows, kernels.default_backend()), measure)
 
     def score_peer(self, key: store.Key, peer: Checkpoint, windows: np.ndarray, title: str) -> quality.Scores:
         """Another tool's dequantized model, in float32 and one block at a time."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from harness import progress
 from harness.models.decoder import Decoder, Ends
+from harness.models.prefill import cache_capacity
 
 LOGIT_ROWS = 256  # At a time, to bound memory.
 _FEWEST_POSITIONS, _LONGEST_STRIDE = 2048, 4
@@ -24,7 +25,8 @@ class Scores(TypedDict):
 
 @jax.jit
 def _states(decoder: Decoder, tokens: jax.Array) -> jax.Array:
-    return decoder(tokens[None])[0][0]
+    """The last layer's output, with attention reading the same cache as in generation."""
+    return decoder(tokens[None], decoder.empty_cache(1, cache_capacity(len(tokens))))[0][0]
 
 
 @jax.jit

@@ -18,9 +18,8 @@ class Head {
   void Write() const {
     for (int64_t i = 0; i < std::min(a_.t, a_.capacity - a_.start); ++i) {
       const int64_t from = queries_.TokenOffset(i);
-      T *key = tokens_.At(0, a_.start + i), *value = tokens_.At(1, a_.start + i);
-      for (int64_t d = 0; d < a_.head_dim; ++d) Assign(key[d * kPage], a_.k[from + d]);
-      for (int64_t d = 0; d < a_.head_dim; ++d) Assign(value[d], a_.v[from + d]);
+      StoreVector(a_.k + from, a_.head_dim, tokens_.At(0, a_.start + i), tokens_.Step(0));
+      StoreVector(a_.v + from, a_.head_dim, tokens_.At(1, a_.start + i), tokens_.Step(1));
     }
   }
 
@@ -52,7 +51,7 @@ class Head {
 
 template <typename T>
 void AttendAll(const Attention& a, const Workers& workers) {
-  workers.ForRanges(a.batch * a.kv_heads, 4 * a.t * a.head_dim, [&](int64_t begin, int64_t end) {
+  workers.ForRanges(a.batch * a.kv_heads, 8 * a.t * a.head_dim, [&](int64_t begin, int64_t end) {
     for (int64_t number = begin; number < end; ++number) Head<T>(a, number).Write();
   });
 
@@ -68,7 +67,7 @@ void AttendAll(const Attention& a, const Workers& workers) {
 }  // namespace
 
 void Attend(const Attention& attention, const Workers& workers) {
-  attention.bfloat16 ? AttendAll<uint16_t>(attention, workers) : AttendAll<float>(attention, workers);
+  attention.companded ? AttendAll<int16_t>(attention, workers) : AttendAll<float>(attention, workers);
 }
 
 }  // namespace harness::HARNESS_ISA

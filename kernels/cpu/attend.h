@@ -16,7 +16,7 @@ struct Attention {
   float* out;      // like `q`
   void* keys;      // [batch, kv_heads, capacity / 16, head_dim, 16]
   void* values;    // [batch, kv_heads, capacity, head_dim]
-  bool bfloat16;   // The type of `keys` and `values`; otherwise float32.
+  bool companded;  // Whether `keys` and `values` are 16-bit codes; otherwise float32.
   int64_t batch, t, heads, kv_heads, head_dim;
   int64_t capacity, start, window;
 };

@@ -13,7 +13,7 @@ namespace harness {
 inline const char* UseCache(ffi::AnyBuffer old_keys, ffi::AnyBuffer old_values, ffi::AnyBuffer keys,
                             ffi::AnyBuffer values, Attention& a) {
   const ffi::DataType type = keys.element_type();
-  if ((type != ffi::U16 && type != ffi::F32) || values.element_type() != type || keys.dimensions().size() != 6) {
+  if ((type != ffi::S16 && type != ffi::F32) || values.element_type() != type || keys.dimensions().size() != 6) {
     return "the cache has the wrong type or rank";
   }
   const int64_t layers = keys.dimensions()[0], pages = keys.dimensions()[3];
@@ -21,12 +21,13 @@ inline const char* UseCache(ffi::AnyBuffer old_keys, ffi::AnyBuffer old_values, 
       !HasShape(values, {layers, a.batch, a.kv_heads, pages, kPage, a.head_dim})) {
     return "the shape of the cache does not fit k and v";
   }
+  if (type == ffi::S16 && a.head_dim < 2) return "a 16-bit cache needs heads of two channels or more";
   if (old_keys.untyped_data() != keys.untyped_data() || old_values.untyped_data() != values.untyped_data()) {
     return "the cache must be aliased to the result";
   }
   a.keys = keys.untyped_data();
   a.values = values.untyped_data();
-  a.bfloat16 = type == ffi::U16;
+  a.companded = type == ffi::S16;
   a.capacity = pages * kPage;
   return nullptr;
 }
@@ -34,7 +35,7 @@ inline const char* UseCache(ffi::AnyBuffer old_keys, ffi::AnyBuffer old_values, 
 // One layer in float32, for whole sequences.
 inline void UseScratchCache(Scratch<float>& scratch, Attention& a) {
   a.start = 0;
-  a.bfloat16 = false;
+  a.companded = false;
   a.capacity = CeilDiv(a.t, kPage) * kPage;
   const int64_t size = a.batch * a.kv_heads * a.capacity * a.head_dim;
   float* const memory = scratch.Room(2 * size);

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "attend.h"
+#include "companding.h"
 #include "simd.h"
 
 namespace harness::HARNESS_ISA {

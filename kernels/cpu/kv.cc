@@ -54,10 +54,10 @@ class Call {
   }
 
   // All that some query sees exactly: the sinks, and a line of tokens from `origin_`.
-  Tokens<uint16_t> Sinks(int64_t head) const {
+  Tokens<int16_t> Sinks(int64_t head) const {
     return {exact_ + 2 * head * room_ * dim_, exact_ + (2 * head + 1) * room_ * dim_, dim_};
   }
-  Tokens<uint16_t> Line(int64_t head) const { return Sinks(head).From(kPage); }
+  Tokens<int16_t> Line(int64_t head) const { return Sinks(head).From(kPage); }
 
   Range Window(int64_t query) const { return Queries(a_, 0).Window(query); }
   Range Packed(int64_t query) const { return Window(query).Within({c_.sinks, c_.PackedOf(Window(query).end)}); }
@@ -66,16 +66,15 @@ class Call {
   void Write(int64_t head, int side) const {
     const Queries queries(a_, head);
     const int64_t dim = dim_, ring = c_.ring();
-    uint16_t* const held = c_.exact + ((head * c_.layers + layer_) * 2 + side) * (c_.sinks + ring) * dim;
-    const auto copy = [&](const uint16_t* from, uint16_t* to) {
+    int16_t* const held = c_.exact + ((head * c_.layers + layer_) * 2 + side) * (c_.sinks + ring) * dim;
+    const auto copy = [&](const int16_t* from, int16_t* to) {
       if (side) return void(std::copy_n(from, dim, to));
       for (int64_t d = 0; d < dim; ++d) to[d * kPage] = from[d];
     };
     for (int64_t position = origin_; position < end_; ++position) {
-      uint16_t* const slot = held + (c_.sinks + position % ring) * dim;
+      int16_t* const slot = held + (c_.sinks + position % ring) * dim;
       if (position >= a_.start) {
-        const float* from = (side ? a_.v : a_.k) + queries.TokenOffset(position - a_.start);
-        for (int64_t d = 0; d < dim; ++d) Assign(slot[d], from[d]);
+        StoreVector((side ? a_.v : a_.k) + queries.TokenOffset(position - a_.start), dim, slot, 1);
         if (position < c_.sinks) std::copy_n(slot, dim, held + position * dim);
       }
       copy(slot, Line(head).At(side, position - origin_));
@@ -154,8 +153,8 @@ class Call {
   const Workers& workers_;
   const int64_t layer_, dim_, heads_, end_, origin_, room_;
   const Range all_, packed_;  // The queries of a head, and the packed positions that any of them sees.
-  Scratch<uint16_t> scratch_;
-  uint16_t* const exact_;
+  Scratch<int16_t> scratch_;
+  int16_t* const exact_;
   std::vector<Side> sides_;
 };
 

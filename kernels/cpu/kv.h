@@ -21,7 +21,7 @@ struct Coder {
 
 struct PackedCache {
   uint32_t* words;      // [batch, kv_heads, total_rows * pages, page]
-  uint16_t* exact;      // [batch, kv_heads, layers, 2, sinks + ring, head_dim]
+  int16_t* exact;       // [batch, kv_heads, layers, 2, sinks + ring, head_dim]
   const float* turns;   // [strides, and `page` more if the span is 1; head_dim]
   const int32_t* rows;  // [layers, 2]
   Coder coders[2];

@@ -53,7 +53,7 @@ const char* UsePackedCache(ffi::AnyBuffer old_words, ffi::AnyBuffer old_exact, f
                            ffi::AnyBuffer exact, ffi::RemainingArgs arrays, ffi::Span<const int64_t> format,
                            const Attention& a, PackedCache& c) {
   if (a.head_dim < 2 || a.head_dim % 2 || !ReadFormat(format, a.head_dim, c)) return "the cache's format is invalid";
-  if (words.element_type() != ffi::U32 || exact.element_type() != ffi::U16 || words.dimensions().size() != 4 ||
+  if (words.element_type() != ffi::U32 || exact.element_type() != ffi::S16 || words.dimensions().size() != 4 ||
       exact.dimensions().size() != 6) {
     return "the cache has the wrong type or rank";
   }
@@ -67,7 +67,7 @@ const char* UsePackedCache(ffi::AnyBuffer old_words, ffi::AnyBuffer old_exact, f
     return "the cache must be aliased to the result";
   }
   c.words = static_cast<uint32_t*>(words.untyped_data());
-  c.exact = static_cast<uint16_t*>(exact.untyped_data());
+  c.exact = static_cast<int16_t*>(exact.untyped_data());
   if (!ReadArrays(arrays, a.kv_heads, a.head_dim, c)) return "the codec or the turns do not fit the cache";
   int64_t left = c.total_rows;
   for (int64_t i = 0; i < 2 * c.layers; ++i) {

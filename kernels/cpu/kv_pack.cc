@@ -83,10 +83,13 @@ void PackByNorm(const Side& to, Strided<float> y, uint32_t* words) {
   for (int64_t i = 0; i < to.used; ++i) Put(to.fields[i], LoadFloats(y[to.fields[i].channel]) / scale, words);
 }
 
+// The range reaches both ends from its zero as that is stored, which can be far from the middle if the values are large.
 uint32_t Pair(float low, float high) {
   uint16_t scale, zero;
-  Assign(scale, (high - low) / 2);
+  float middle;
   Assign(zero, (high + low) / 2);
+  Assign(middle, zero);
+  Assign(scale, std::max(high - middle, middle - low));
   return uint32_t{scale} << 16 | zero;
 }
 
@@ -119,7 +122,7 @@ void PackByChannel(const Side& to, Strided<float> y, uint32_t* words) {
 
 }  // namespace
 
-void Pack(const Side& to, int side, Range positions, Tokens<uint16_t> tokens, int64_t origin) {
+void Pack(const Side& to, int side, Range positions, Tokens<int16_t> tokens, int64_t origin) {
   const int64_t dim = to.dim, page = to.page;
   thread_local Scratch<float> scratch;
   const Strided<float> x{scratch.Room(dim * (2 * page + dim)), page}, y = to.basis ? x.From(dim) : x;
@@ -133,8 +136,7 @@ void Pack(const Side& to, int side, Range positions, Tokens<uint16_t> tokens, in
 
   for (int64_t position = positions.begin; position < positions.end; position += page) {
     for (int64_t i = 0; i < page; ++i) {
-      const uint16_t* token = tokens.At(side, position + i - origin);
-      for (int64_t d = 0; d < dim; ++d) Assign(x[d][i], token[d * tokens.Step(side)]);
+      LoadVector(tokens.At(side, position + i - origin), tokens.Step(side), dim, x[0] + i, page);
     }
     for (int64_t i = 0; i < page; i += kPage) to.Turn(position + i, {x.data + i, page}, true);
     for (int64_t d = 0; d < dim; ++d) {

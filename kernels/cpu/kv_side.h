@@ -73,7 +73,7 @@ struct Side {
 };
 
 // Packs whole pages. `tokens` begin at position `origin`.
-void Pack(const Side& to, int side, Range positions, Tokens<uint16_t> tokens, int64_t origin);
+void Pack(const Side& to, int side, Range positions, Tokens<int16_t> tokens, int64_t origin);
 
 constexpr int64_t kCodedQueries = 4;
 

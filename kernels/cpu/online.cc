@@ -28,6 +28,28 @@ void Sums::Finish(const Queries& queries, Range which) const {
   }
 }
 
+namespace {
+
+// The products read companded codes without their scales. So the keys' scales multiply the scores afterwards, and the
+// values' scales the weights beforehand. Float32 tokens have none.
+void ApplyScales(Tokens<float>, int, int64_t, Strided<float>, int64_t) {}
+
+void ApplyScales(Tokens<int16_t> tokens, int side, int64_t length, Strided<float> scores, int64_t count) {
+  for (int64_t i = 0; i < length; i += kLanes) {
+    Floats scales;
+    if (side == 0) {
+      scales = Scales(Widen(tokens.At(0, i)), Widen(tokens.At(0, i) + kPage));
+    } else {
+      Ints pairs;  // The page is whole, even where `length` ends inside it.
+      Unroll<kLanes>([&](auto lane) { pairs[int{lane}] = Load<int32_t>(tokens.At(1, i + lane)); });
+      scales = Scales(pairs, pairs >> 16);
+    }
+    for (int64_t r = 0; r < count; ++r) Store(scores[r] + i, LoadFloats(scores[r] + i) * scales);
+  }
+}
+
+}  // namespace
+
 template <typename T>
 void AddTokens(const Queries& queries, Range which, const Range* seen, Tokens<T> tokens, Sums sums) {
   const int64_t count = which.size(), dim = tokens.dim, end = seen[count - 1].end;
@@ -49,7 +71,9 @@ void AddTokens(const Queries& queries, Range which, const Range* seen, Tokens<T>
     const Tokens<T> own = tokens.From(at);
     for (int64_t i = 0; i < length * dim; i += kCacheLine / sizeof(T)) SendFor(own.values + i);
     Multiply<false, T>(rows, {{own.keys, kPage}, kPage * dim}, CeilDiv(length, kPage), count, dim, scores);
+    ApplyScales(own, 0, length, scores, count);
     for (int64_t r = 0; r < count; ++r) softmax[r].Weigh(seen[r].From(at), length, scores[r], sums[r], sums.width());
+    ApplyScales(own, 1, length, scores, count);
     AddProduct(scores, own.values, count, length, dim, sums);
   }
 
@@ -60,6 +84,6 @@ void AddTokens(const Queries& queries, Range which, const Range* seen, Tokens<T>
 }
 
 template void AddTokens(const Queries&, Range, const Range*, Tokens<float>, Sums);
-template void AddTokens(const Queries&, Range, const Range*, Tokens<uint16_t>, Sums);
+template void AddTokens(const Queries&, Range, const Range*, Tokens<int16_t>, Sums);
 
 }  // namespace harness::HARNESS_ISA

@@ -1,6 +1,7 @@
 // Vectors for the arithmetic, which is compiled for AVX-512 with VNNI, for AVX2 with FMA and for any CPU.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -67,6 +68,8 @@ HARNESS_INLINE Floats ToFloats(Ints value) { return __builtin_convertvector(valu
 HARNESS_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 HARNESS_INLINE Ints Widen(const uint8_t* from) { return Ints(_mm512_cvtepu8_epi32(Load<__m128i>(from))); }
 HARNESS_INLINE Ints Widen(const uint16_t* from) { return Ints(_mm512_cvtepu16_epi32(Load<__m256i>(from))); }
+HARNESS_INLINE Ints Widen(const int16_t* from) { return Ints(_mm512_cvtepi16_epi32(Load<__m256i>(from))); }
+HARNESS_INLINE Floats Sqrt(Floats value) { return _mm512_sqrt_ps(value); }
 
 HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // Given the intrinsic, GCC copies every sum in a loop.
@@ -102,6 +105,8 @@ HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
 HARNESS_INLINE Floats Fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 HARNESS_INLINE Ints Widen(const uint8_t* from) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 HARNESS_INLINE Ints Widen(const uint16_t* from) { return Ints(_mm256_cvtepu16_epi32(Load<__m128i>(from))); }
+HARNESS_INLINE Ints Widen(const int16_t* from) { return Ints(_mm256_cvtepi16_epi32(Load<__m128i>(from))); }
+HARNESS_INLINE Floats Sqrt(Floats value) { return _mm256_sqrt_ps(value); }
 
 // Adds to each lane of `sum` the dot product of the two int16 in that lane of `a` and of `b`.
 HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
@@ -146,6 +151,10 @@ HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
 #else
 
 HARNESS_INLINE Floats Fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+HARNESS_INLINE Floats Sqrt(Floats value) {
+  return Floats{std::sqrt(value[0]), std::sqrt(value[1]), std::sqrt(value[2]), std::sqrt(value[3])};
+}
 
 template <typename T>
 HARNESS_INLINE Ints Widen(const T* from) {

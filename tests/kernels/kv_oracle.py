@@ -9,7 +9,14 @@ def floats(bits):
 
 
 def as_exact(x):
-    return np.asarray(x).astype(ml_dtypes.bfloat16).astype(np.float64)
+    """What a 16-bit cache holds of [..., head_dim], from the description in attend/companding.py."""
+    x = np.asarray(x, np.float32)
+    exponent = np.frexp(np.abs(x).max(-1, keepdims=True))[1] - 30
+    roots = np.copysign(np.sqrt(np.abs(np.ldexp(x, -exponent))), x)
+    codes = np.clip(np.round(roots), -32767, 32767).astype(np.float64)
+    nibbles = np.concatenate(np.divmod(exponent + 127, 16)[::-1], axis=-1).astype(np.float32)
+    codes[..., :2] = np.clip(np.round((roots[..., :2] - nibbles) / 16), -2047, 2047) * 16 + nibbles
+    return np.ldexp(codes * np.abs(codes), exponent)
 
 
 def turn(x, angles):

@@ -8,6 +8,7 @@ import pytest
 from harness_kernels import attention, cached_attention, empty_cache
 from harness_kernels.attend import cpu, reference
 
+from . import kv_oracle
 from .backends import each, needs_cpu
 
 NO_WINDOW = 2**30
@@ -88,7 +89,8 @@ def test_prefill_and_decode_match_brute_force(version, dtype, head_dim):
     q, k, v = draw(2, sum(lengths), 6, 2, head_dim)
     for window in (NO_WINDOW, 40):
         found, cache = feed(version, q, k, v, window, empty_cache(3, 2, 320, 2, head_dim, dtype), lengths)
-        np.testing.assert_allclose(found, brute_force(q, k.astype(dtype), v.astype(dtype), window), atol=2e-5)
+        held = (x if dtype == jnp.float32 else kv_oracle.as_exact(x) for x in (k, v))
+        np.testing.assert_allclose(found, brute_force(q, *held, window), atol=2e-5)
         assert not any(np.asarray(array)[[0, 2]].any() for array in cache)
 
 
@@ -104,7 +106,7 @@ def test_positions_past_the_capacity_are_dropped(version):
 @needs_cpu
 def test_back_ends_write_the_same_cache():
     q, k, v = draw(2, 105, 6, 2, 24)
-    k[0, 0, 0, :3] = 1 + 2**-8, 1 + 3 * 2**-8, np.inf  # Two ties.
+    k[0, 0, 0, 2] = np.inf
     first, *others = (feed(name, q, k, v, 40, empty_cache(3, 2, 320, 2, 24), [105])[1] for name in CACHED)
     for other in others:
         jax.tree.map(np.testing.assert_array_equal, first, other)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 from scipy import optimize, special
 
@@ -36,7 +37,7 @@ def grid(width: int, curved: bool) -> tuple[float, float, float]:
 
 
 def _shrunk(matrix: np.ndarray, amount: float) -> np.ndarray:
-    """Positive definite, even where a constant channel's variance came out negative by rounding."""
+    """Positive definite, even where a channel is constant."""
     diagonal = np.abs(np.diag(matrix))
     shrunk = matrix + np.diag(amount * diagonal + _FLOOR * diagonal.mean() + 1e-30)
     lowest = np.linalg.eigvalsh(shrunk)[0]
@@ -62,7 +63,10 @@ class Fit:
     @classmethod
     def of(cls, side: Side, moments: Moments) -> "Fit":
         """In the principal basis both the tokens and the curvature are uncorrelated, so channels' errors add."""
-        covariance, curvature = _shrunk(moments.covariance, side.shrink), _shrunk(moments.curvature, side.shrink)
+        # The mean is stored in bfloat16. What that leaves of a large one has to be coded with each token.
+        left = side.centred * (moments.mean - moments.mean.astype(ml_dtypes.bfloat16).astype(np.float64))
+        covariance = _shrunk(moments.covariance + np.outer(left, left), side.shrink)
+        curvature = _shrunk(moments.curvature, side.shrink)
         ones, costs = np.ones(len(covariance)), np.diag(covariance) * np.diag(curvature)
         if not side.centred:
             return cls(side, 0 * ones, ones, None, costs)

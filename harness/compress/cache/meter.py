@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from harness.compress.cache import profile
 from harness.compress.cache.profile import Probe
 from harness.models.architecture import Architecture
+from harness_kernels.attend import companding
 from harness_kernels.kv import coding
 from harness_kernels.kv.format import CacheFormat, Coder
 
@@ -26,7 +27,7 @@ def loss(arch: Architecture, layer: int, probe: Probe, format: CacheFormat, side
 @functools.partial(jax.jit, static_argnames="format")
 def _errors(format: CacheFormat, coder: Coder, tokens: jax.Array, turns: jax.Array) -> jax.Array:
     def of_head(parts: tuple[Coder, jax.Array]) -> jax.Array:
-        head, x = coding.Head.of(parts[0]), coding.turned(parts[1].astype(jnp.float32), turns, back=True)
+        head, x = coding.Head.of(parts[0]), coding.turned(companding.decode(parts[1]), turns, back=True)
         return coding.turned(coding.dequantize(head, coding.quantize(format, 0, head, x)) - x, turns)
 
     return jax.lax.map(of_head, (coder, tokens))
@@ -37,7 +38,7 @@ def _cost(probe: Probe, errors: jax.Array, packed: jax.Array, window: jax.Array,
     positions = jnp.asarray(probe.positions)
 
     def of_head(parts: tuple[jax.Array, ...]) -> jax.Array:
-        (keys, values), queries, curvature, error = parts[0].astype(jnp.float32), *parts[1:]
+        (keys, values), queries, curvature, error = companding.decode(parts[0]), *parts[1:]
         shares = profile.attention(scores := queries @ keys.T, positions, window)
         if side:
             moved = (shares * packed) @ error

@@ -24,10 +24,10 @@ from harness.models.block import Block
 from harness.workspace import arrays, store
 from harness.workspace.arrays import Arrays
 from harness.workspace.scan import scan
-from harness_kernels.attend import online
+from harness_kernels.attend import companding, online
 from harness_kernels.kv.coding import turned
 
-_VERSION = 1
+_VERSION = 2
 _BLOCK = 128  # Every span is a whole number of these, or less than one.
 _QUERIES = 768  # For each KV head, in each window.
 _PROBED_HEADS = 4
@@ -48,7 +48,7 @@ class Probe(NamedTuple):
     """Some heads of one layer on the search text. Keys and queries are after RoPE."""
 
     heads: np.ndarray  # Their numbers.
-    tokens: np.ndarray  # bfloat16 [heads, 2, t, head_dim], with `t` padded to whole pages.
+    tokens: np.ndarray  # As a 16-bit cache holds them: int16 [heads, 2, t, head_dim], with `t` padded to whole pages.
     queries: np.ndarray  # [heads, group, n, head_dim]
     positions: np.ndarray  # [n]
     curvature: np.ndarray  # [heads, group, head_dim, head_dim]
@@ -80,8 +80,8 @@ class LayerMoments:
 
     def of(self, side: int, head: int, span: int, attended: bool) -> Moments:
         own, frame = arrays.select(self.stored, "values" if side else "keys"), 0 if side else SPANS.index(span)
-        mean, second = (own[name][head, frame, int(attended)].astype(np.float64) for name in ("mean", "second"))
-        return Moments(mean, second - np.outer(mean, mean), own["curvature"][head, frame].astype(np.float64))
+        mean, covariance = (own[name][head, frame, int(attended)].astype(np.float64) for name in ("mean", "covariance"))
+        return Moments(mean, covariance, own["curvature"][head, frame].astype(np.float64))
 
     @property
     def exposure(self) -> np.ndarray:
@@ -112,7 +112,7 @@ def build(job: Job, short: weights.Profile) -> CacheProfile:
         for x in state["calibration"]:
             tokens, queries = _cached(layer.block, x, np.r_[late, early])
             found.append(_moments(tokens, queries, curvature, late, early, frequencies, layer.block.window, t))
-        means = {name: stream.checked(np.mean([one[name] for one in found], axis=0)) for name in found[0]}
+        means = _pooled(found)
         ratio = (means.pop("far") + 1e-20) / (means.pop("near") + 1e-20)
         workspace.put(entries[number][0], means | {"growth": np.tile(np.clip(ratio, *_GROWTH_RANGE), 2)})
 
@@ -125,6 +125,15 @@ def build(job: Job, short: weights.Profile) -> CacheProfile:
 
     scan(workspace, "Profiling the cache", entries, first, step)
     return CacheProfile(key, arch, workspace)
+
+
+def _pooled(windows: list[dict[str, jax.Array]]) -> Arrays:
+    """The statistics of several windows together. The differences between their means add to the covariances."""
+    pooled = {name: np.mean([one[name] for one in windows], axis=0) for name in windows[0]}
+    for side in ("keys", "values"):
+        offsets = np.array([one[f"{side}.mean"] for one in windows]) - pooled[f"{side}.mean"]
+        pooled[f"{side}.covariance"] += np.mean(offsets[..., None] * offsets[..., None, :], axis=0)
+    return {name: stream.checked(array) for name, array in pooled.items()}
 
 
 def _second_half(t: int, count: int) -> np.ndarray:
@@ -144,7 +153,7 @@ def _cached(block: Block, x: jax.Array, positions: jax.Array) -> tuple[jax.Array
     block.attended(x[None], stream.window_rotary(block.arch, len(x)), attend)
     queries, tokens = seen[0].reshape(len(positions), block.arch.kv_heads, -1, block.arch.head_dim), seen[1]
     tokens = jnp.pad(tokens, ((0, 0), (0, kernels.round_up(len(x), _BLOCK) - len(x)), (0, 0), (0, 0)), "edge")
-    return tokens.transpose(2, 0, 1, 3).astype(jnp.bfloat16), queries.transpose(1, 2, 0, 3)
+    return companding.encode(tokens.transpose(2, 0, 1, 3)), queries.transpose(1, 2, 0, 3)
 
 
 def turns(starts: jax.Array, frequencies: jax.Array) -> jax.Array:
@@ -157,9 +166,11 @@ def attention(scores: jax.Array, positions: jax.Array, window: jax.Array) -> jax
 
 
 def _weighted(x: jax.Array, counts: jax.Array) -> dict[str, jax.Array]:
-    """`counts` is [ways, tokens]."""
+    """The tokens' mean and covariance, for each way to weigh them. `counts` is [ways, tokens]."""
     shares = counts / counts.sum(1, keepdims=True)
-    return {"mean": shares @ x, "second": (x.T * shares[:, None]) @ x}
+    means = shares @ x
+    centred = x - means[:, None]  # In float32, a large mean's square would drown the variance.
+    return {"mean": means, "covariance": (centred.mT * shares[:, None]) @ centred}
 
 
 @functools.partial(jax.jit, static_argnames="t")
@@ -179,18 +190,20 @@ def _moments(
 
     def spread(shares: jax.Array, keys: jax.Array) -> jax.Array:
         """The keys' variance under each query's attention, for each pair of channels."""
+        keys -= keys.mean(0)
         return (shares @ keys**2 - (shares @ keys) ** 2).mean((0, 1)).clip(0).reshape(2, -1).sum(0)
 
     def of_head(parts: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
         (keys, values), (q, near), at_output = (
-            parts[0].astype(jnp.float32),
+            companding.decode(parts[0]),
             jnp.split(parts[1], [len(late)], 1),
             parts[2],
         )
         shares = attention(q @ keys.T, late, window)
-        squares, outputs = jnp.where(sinks | recent, 0, shares**2) / len(late), shares @ values
-        pulled = values @ at_output  # A score's error moves the output towards that token's value, or away.
-        gaps = (pulled * values).sum(-1)[:, None] - 2 * outputs @ pulled.mT
+        centred = values - values.mean(0)
+        squares, outputs = jnp.where(sinks | recent, 0, shares**2) / len(late), shares @ centred
+        pulled = centred @ at_output  # A score's error moves the output towards that token's value, or away.
+        gaps = (pulled * centred).sum(-1)[:, None] - 2 * outputs @ pulled.mT
         gaps += (outputs @ at_output * outputs).sum(-1, keepdims=True)
         by_block = (squares * gaps.clip(0)).reshape(*q.shape[:2], -1, _BLOCK).sum(-1)
         by_block = (by_block + by_block.mean()) / 2  # A few queries would otherwise be all that it knows.

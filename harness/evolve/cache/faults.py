@@ -9,6 +9,7 @@ import numpy as np
 from harness.compress.cache.design import Curves
 from harness.compress.cache.fitting import grid
 from harness.compress.cache.profile import CacheProfile, LayerMoments, Moments
+from harness_kernels.attend import companding
 
 _BITS = 3  # At which a grid's shape is judged.
 
@@ -25,7 +26,7 @@ def _costs(moments: Moments) -> np.ndarray:
 def _of_head(stored: LayerMoments, side: int, head: int, probe: np.ndarray) -> dict[str, float]:
     plain, unturned, attended = (stored.of(side, head, *way) for way in ((0, False), (1, False), (0, True)))
     principal = np.abs(np.linalg.eigvals(plain.covariance @ plain.curvature)) + 1e-30
-    shift, sizes = attended.mean - plain.mean, ((probe.astype(np.float32) - plain.mean) ** 2).mean(1)
+    shift, sizes = attended.mean - plain.mean, ((np.asarray(companding.decode(probe)) - plain.mean) ** 2).mean(1)
     variance = abs(np.trace(plain.covariance)) + 1e-30
     return {
         "kv-outliers": _unevenness(np.diag(plain.covariance) + plain.mean**2),

@@ -3,13 +3,15 @@
 Positions come in pages of 16. Within a page of keys they are the innermost axis, so that a vector lane is one
 position while scoring and one channel while mixing values, and neither step has to sum across lanes.
 
-bfloat16 is held as its bits, in uint16: to update a bfloat16 array, XLA's CPU compiler converts all of it.
+A 16-bit cache holds the int16 codes of `companding`.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from harness_kernels.attend import companding
 
 PAGE = 16
 CACHE_HEAD_AXIS = 2  # Of both arrays. A cache that is split along it is a cache for those heads.
@@ -41,21 +43,23 @@ def empty_cache(
     dtype: jax.typing.DTypeLike = jnp.bfloat16,
     sharding: jax.sharding.Sharding | None = None,
 ) -> Cache:
-    """Room for `capacity` positions, a multiple of 16, in bfloat16 or float32."""
+    """Room for `capacity` positions, a multiple of 16. `dtype` is float32, or bfloat16 for a 16-bit cache."""
     if capacity <= 0 or capacity % PAGE:
         raise ValueError(f"capacity must be a positive multiple of {PAGE}, not {capacity}")
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
-        raise ValueError(f"a cache holds bfloat16 or float32, not {jnp.dtype(dtype)}")
-    stored = jnp.uint16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
+        raise ValueError(f"a cache's dtype is bfloat16 or float32, not {jnp.dtype(dtype)}")
+    stored = jnp.int16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
     outer = (layers, batch, kv_heads, capacity // PAGE)
     return Cache(
         *(jnp.zeros((*outer, *page), stored, device=sharding) for page in ((head_dim, PAGE), (PAGE, head_dim)))
     )
 
 
-def encode(values: jax.Array, stored: jax.typing.DTypeLike) -> jax.Array:
-    return values.astype(jnp.bfloat16).view(jnp.uint16) if stored == jnp.uint16 else values
+def encode(vectors: jax.Array, stored: jax.typing.DTypeLike) -> jax.Array:
+    """float32 [..., head_dim] -> the same in a cache's `stored` type."""
+    return companding.encode(vectors) if stored == jnp.int16 else vectors
 
 
-def decode(stored: jax.Array) -> jax.Array:
-    return (stored.astype(jnp.uint32) << 16).view(jnp.float32) if stored.dtype == jnp.uint16 else stored
+def decode(stored: jax.Array, axis: int = -1) -> jax.Array:
+    """The inverse of `encode`, with the channels along `axis`."""
+    return companding.decode(stored, axis) if stored.dtype == jnp.int16 else stored

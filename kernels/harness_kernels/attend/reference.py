@@ -74,13 +74,13 @@ def cached_attention(
     pages = min(_PAGES_PER_STEP, cache.capacity // PAGE)
     span = pages * PAGE
 
-    def read(array: jax.Array, first: jax.Array) -> jax.Array:
-        return decode(_pages(array, layer, first // PAGE, pages)[0])
+    def read(array: jax.Array, first: jax.Array, channel_axis: int) -> jax.Array:
+        return decode(_pages(array, layer, first // PAGE, pages)[0], channel_axis)
 
     def step(i: jax.Array, sums: Sums) -> Sums:
         first = jnp.minimum(i * span, cache.capacity - span)  # The last step may overlap the one before.
-        keys = read(cache.keys, first).swapaxes(2, 3).reshape(batch, kv_heads, head_dim, span)
-        values = read(cache.values, first).reshape(batch, kv_heads, span, head_dim)
+        keys = read(cache.keys, first, -2).swapaxes(2, 3).reshape(batch, kv_heads, head_dim, span)
+        values = read(cache.values, first, -1).reshape(batch, kv_heads, span, head_dim)
         held = first + jnp.arange(span)
         return sums.add(queries, keys, values, visible(positions, held, window) & (held >= i * span))
 

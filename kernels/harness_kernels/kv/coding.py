@@ -5,11 +5,20 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from harness_kernels.attend.cache import decode, encode
 from harness_kernels.kv.format import NORM_BITS, WIDEST, WORD, CacheFormat, Coder
 
 NORM_BIAS, NORM_SHIFT = 492, 21  # Scales go from 1/16 to 14, in four steps to the octave.
 _NORM_TRIALS = range(-1, 5)  # Steps from the token's RMS. The first of the best is kept.
+
+
+def _from_bits(bits: jax.Array) -> jax.Array:
+    """bfloat16, held as uint16 -> float32."""
+    return (bits.astype(jnp.uint32) << 16).view(jnp.float32)
+
+
+def _as_stored(x: jax.Array) -> jax.Array:
+    """Rounds to bfloat16. It goes through the bits, since XLA may drop a cast to bfloat16 and back."""
+    return _from_bits(x.astype(jnp.bfloat16).view(jnp.uint16))
 
 
 class Head(NamedTuple):
@@ -28,9 +37,9 @@ class Head(NamedTuple):
     @classmethod
     def of(cls, coder: Coder) -> "Head":
         """`coder` is without the axes of layers and heads."""
-        mean, spread, linear, cubic, weight = decode(coder.channels)
+        mean, spread, linear, cubic, weight = _from_bits(coder.channels)
         row, shift, width = coder.fields.astype(jnp.int32)
-        return cls(mean, spread, linear, cubic, weight, row, shift, width, decode(coder.basis))
+        return cls(mean, spread, linear, cubic, weight, row, shift, width, _from_bits(coder.basis))
 
     def levels(self, codes: jax.Array) -> jax.Array:
         u = codes - ((1 << self.width) - 1) / 2
@@ -83,7 +92,8 @@ def _by_range(head: Head, y: jax.Array, axis: int, size: int) -> Coded:
     along = jnp.moveaxis(y, axis, 1)
     groups = jnp.pad(along, ((0, 0), (0, -along.shape[1] % size)), "edge").reshape(len(along), -1, size)
     low, high = groups.min(-1), groups.max(-1)
-    stored = (decode(encode(part / 2, jnp.uint16)) for part in (high - low, high + low))
+    middle = _as_stored((high + low) / 2)  # Where values are large, rounding moves it far. The range makes up for that.
+    stored = _as_stored(jnp.maximum(high - middle, middle - low)), middle
     scales, zeros = (jnp.moveaxis(part.repeat(size, 1)[:, : along.shape[1]], 1, axis) for part in stored)
     return Coded(head.nearest((y - zeros) / jnp.where(scales > 0, scales, 1)), scales, zeros)
 

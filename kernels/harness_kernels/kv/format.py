@@ -1,7 +1,7 @@
 """How keys and values are packed, and what that takes in bytes. docs/long-context.md has the reasons.
 
-A token is exact (bfloat16) while it is recent, or for good if it is a sink. The others are packed a page at a time.
-What a query sees depends on its position alone, so a prompt in one piece gives what decoding it would.
+A token is exact (16 bits, as in the plain cache) while it is recent, or for good if it is a sink. The others are packed
+a page at a time. What a query sees depends on its position alone, so a prompt in one piece gives what decoding would.
 
 One head's key or value `x` is stored as a code for each channel, with `u = code - (2 ** width - 1) / 2`:
 
@@ -128,7 +128,7 @@ class Codec:
 class PackedCache:
     # uint32 [batch, heads, total_rows * pages, page]: all pages of the first layer's keys, then of its values, ...
     words: jax.Array
-    exact: jax.Array  # bfloat16 as uint16 [batch, heads, layers, 2, sinks + ring, head_dim]. Keys are after RoPE.
+    exact: jax.Array  # Companded int16 [batch, heads, layers, 2, sinks + ring, head_dim]. Keys are after RoPE.
     # float32 [any, head_dim]: cosines, then sines. A row for each `stride` positions unless the span is 0; and if it
     # is 1, one more for each position within a page.
     turns: jax.Array
@@ -148,7 +148,7 @@ def empty(codec: Codec, batch: int, capacity: int, sharding: jax.sharding.Shardi
     angles = _turn_positions(format, capacity).astype(np.float32)[:, None] * jnp.asarray(codec.frequencies)
     turns = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
     return PackedCache(
-        jnp.zeros(words, jnp.uint32, device=sharding), jnp.zeros(exact, jnp.uint16, device=sharding), turns, capacity
+        jnp.zeros(words, jnp.uint32, device=sharding), jnp.zeros(exact, jnp.int16, device=sharding), turns, capacity
     )
 
 

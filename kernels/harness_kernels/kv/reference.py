@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from harness_kernels.attend import online
-from harness_kernels.attend.cache import decode, encode
+from harness_kernels.attend.companding import decode, encode
 from harness_kernels.kv import coding
 from harness_kernels.kv.format import Codec, PackedCache
 
@@ -19,7 +19,7 @@ _STEP = 256  # Positions
 class Tokens(NamedTuple):
     """All that some query may see exactly: the sinks, what the ring held, and the new tokens."""
 
-    exact: jax.Array  # uint16 [batch, heads, 2, sinks + ring + t, head_dim]
+    exact: jax.Array  # int16 [batch, heads, 2, sinks + ring + t, head_dim]
     positions: jax.Array  # Negative in a slot that holds nothing yet.
 
 
@@ -68,7 +68,7 @@ def write(
     """Adds `count` tokens, and packs the pages that the last of them sees packed."""
     format, t, end = codec.format, k.shape[1], start + count
     sinks, ring, page = format.sinks, format.ring, format.page
-    held, new = cache.exact[:, :, layer], encode(jnp.stack([k, v]).transpose(1, 3, 0, 2, 4), jnp.uint16)
+    held, new = cache.exact[:, :, layer], encode(jnp.stack([k, v]).transpose(1, 3, 0, 2, 4))
     earlier = start - ring + jnp.arange(ring)
     line = jnp.concatenate([held[..., sinks + earlier % ring, :], new], axis=3)  # From position `start - ring`.
 
