@@ -20,15 +20,13 @@ def _decoding(plan: Section) -> str:
     )
 
 
-def verdict(plan: Section) -> str:
+def _verdict(plan: Section) -> str:
     """Says whether the packed model fits the hardware, and whether the run that makes it can be done."""
-    if not plan.get("result_fits", plan["fits"]):
+    if not plan["result_fits"]:
         return "no"
     bits = f"at up to {plan['bits_per_weight']:.2f} bits per weight"
-    if plan.get("run_needs"):
+    if plan["run_needs"]:
         return f"no: the result would, {bits}, but the run needs {_run_needs(plan)}"
-    if "run_fits" not in plan:  # The report of an earlier release.
-        return f"the result does, {bits}"
     if plan["run_fits"] is None:
         return f"cannot tell: the result does, {bits}, but whether the run does depends on c.hardware.kind"
     if plan["run_on"] != THIS_MACHINE:
@@ -91,7 +89,7 @@ def of_plan(plan: Section) -> str:
             "Hardware",
             f"{len(plan['device_bytes'])} x {plan['device']}, context {plan['context']}, batch {plan['batch']}",
         ),
-        ("Fits", verdict(plan)),
+        ("Fits", _verdict(plan)),
         *(("Or" if n else "Change", change) for n, change in enumerate(plan["nearest"]) if plan["result_fits"]),
         *(("Assumes", assumption) for assumption in plan["run_assumes"]),
         *([("Loads in", ", ".join(plan["runtimes"]))] if "runtimes" in plan else []),
