@@ -18,7 +18,7 @@ from harness.compress.compressed import Compressed
 from harness.data import pinned
 from harness.errors import InputError
 from harness.evolve.search import Search
-from harness.models import artifact, source
+from harness.models import artifact, seal, source
 from harness.models.generation import Generator
 from harness.plan import cost, devices, disk, machine
 from harness.quantities import GIB
@@ -135,7 +135,7 @@ def test_an_artifact_comes_before_the_search_and_yields_only_to_a_better(spec_pa
         with monkeypatch.context() as patch:
             patch.setattr(Search, "run", interrupt)
             assert cli.main(command) == 130
-        return files.folder_digest(artifact.find(tmp_path / "run"))
+        return seal.digest(artifact.find(tmp_path / "run"))
 
     command = arguments(spec_path, tmp_path, "search.early_artifact=True", "search.start=rtn", "search.evaluations=3")
     early = interrupted()
@@ -149,10 +149,10 @@ def test_an_artifact_comes_before_the_search_and_yields_only_to_a_better(spec_pa
     assert sum("search_kl" in candidate for candidate in report["search"]["candidates"]) == 2
     assert (report["search"]["winner"] != 0, final != early) == (better, better)
     assert (interrupted(), report_in(tmp_path)) == (final, report)
-    assert {path.stat().st_nlink for path in (tmp_path / "run" / "artifact" / "blocks").rglob("c.*")} == {2}
+    assert {path.stat().st_nlink for path in (tmp_path / "run" / "artifact" / "blocks").rglob("c.*")} == {1}
 
     (tmp_path / "run" / "artifact").rename(files.displaced(tmp_path / "run" / "artifact"))  # As a kill could leave it.
-    assert files.folder_digest(artifact.find(tmp_path / "run")) == final
+    assert seal.digest(artifact.find(tmp_path / "run")) == final
 
 
 @pytest.fixture
