@@ -95,7 +95,7 @@ SAME = {
     "quoted.csv": table(CELLS, quoting=csv.QUOTE_ALL),
     "titled.csv": table([["Notes, 2026", ""], [], ["", ""], ["ID", " Text "], *CELLS[1:], ["", ""], []]),
     "titled content.csv": "Content\n" + table([["id", "email", "text"], *([1, "a@b.org", t] for t in DOCUMENTS)]),
-    "titled text.csv": "Text,\nas exported on Monday\n\n" + table(CELLS),
+    "titled text.csv": "Text,\nas exported on Monday\nby Al, for Bo\n\n" + table(CELLS),
     "titled messages.tsv": "Messages\n" + table(CELLS, delimiter="\t"),
     "titled and dated.csv": "Text,2026-01-02\n" + table(CELLS),
     "titled column.csv": "Content\n" + table([["text"], *([text] for text in DOCUMENTS)]),
@@ -146,6 +146,7 @@ REFUSED = {
     "titled.csv": ("Content\nid,email,body\n1,a@b.org,hi\n2,c@d.org,ho\n", "line 2: there is no column.*'body'"),
     "title alone.csv": ("Content\n1,a@b.org,hi there\n2,c@d.org,ho\n", "line 2: there is no column"),
     "stray.tsv": ('id\ttext\n1\t"Wait\n\n2\tb\n3\ta 15"\n', "line 2: a quote opens a cell here and closes on line 5"),
+    "stray, titled.csv": ('Content\ntitle,text\nA,"Wait\nA b c,a 15"\nB,d\n', "line 3: a quote opens"),
     "stray.csv": ('id,text\n6,"a, b"\n7,"Wait\n8,b\n9,a 15"\n10,c\n', "line 3: a quote opens"),
     "stray, no ids.tsv": ('text\tby\nok then\tAl\n"Wait for it\tBo\nb\tCy\na 15"\tDi\n', "line 3: a quote opens"),
     "stray, odd ids.csv": ('id,text,by\nx7,"Wait,Al\nk2,b,Bo Li\nq9,a 15",Cy\n', "line 2: a quote opens"),
@@ -190,6 +191,12 @@ def test_a_quoted_cell_may_hold_a_table_of_its_own(tmp_path, delimiter, ids):
     texts = ['a "b"', f"Scores\n3{delimiter}10\n4{delimiter}20", "c", f"Scores\n9{delimiter}10"]
     content = table([["id", "text"], *zip(ids, texts, strict=True)], delimiter=delimiter)
     assert read(tmp_path, "a.csv", content) == "\n\n".join(texts)
+
+
+def test_a_tsv_file_that_can_only_be_unquoted_keeps_its_quotes(tmp_path):
+    texts = ['"Wait', "b", 'a 15"', '"Hello," she said', '"So"']
+    content = "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    assert read(tmp_path, "a.tsv", content) == "\n\n".join(texts)
 
 
 def test_one_column_may_hold_commas_and_tables(tmp_path):

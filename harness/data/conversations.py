@@ -143,7 +143,8 @@ def _turns(column: str, message: Any) -> Iterator[Turn | None]:
     calls = [*_listed(decoded(message.get("tool_calls"))), *_listed(decoded(message.get("function_call")))]
     reasoning = next((_as_text(message[key]) for key in REASONING_KEYS if message.get(key)), "")
     role = _ROLES.get(role.casefold(), role)
-    for part in content if _is_in_parts(role, content) else [_as_text(content)]:
+    parts: list[Any] = content if _is_in_parts(role, content) else [_as_text(content)]
+    for part in parts:
         match part:
             case {"type": "thinking" | "reasoning"}:
                 reasoning = paragraphs(reasoning, _as_text(part.get("thinking") or part.get("text")))
@@ -180,7 +181,9 @@ def _is_in_parts(role: str, content: Any) -> bool:
 def _call(value: Any) -> Call | None:
     match value:
         case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
-            arguments = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+            arguments: Any = next(
+                (function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {}
+            )
             return Call(name, _as_text(arguments), _as_text(value.get("call_id") or value.get("id")))
     return None
 

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from harness.data.cursor import Cursor
 from harness.data.rows import Reading
@@ -23,6 +24,7 @@ class Header:
     names: list[str]
     delimiter: str
     spaced: bool  # Whether a space follows each delimiter.
+    quoted: bool = True  # If not, a quote is text like any other character.
 
     @property
     def named(self) -> int:
@@ -30,7 +32,8 @@ class Header:
         return max((n for n, name in enumerate(self.names, 1) if name.strip()), default=0)
 
     def parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        return csv.reader(lines, strict=True, delimiter=self.delimiter, skipinitialspace=self.spaced)
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        return csv.reader(lines, strict=True, quoting=quoting, delimiter=self.delimiter, skipinitialspace=self.spaced)
 
 
 def find(cursor: Cursor, head: Sequence[str], reading: Reading) -> Header | None:
@@ -70,28 +73,38 @@ def _header(number: int, line: str, delimiter: str) -> Header:
 def _below_title(cursor: Cursor, head: Sequence[str], title: Header, reading: Reading) -> Header | None:
     """Returns the real header if `title` is only a title, such as `Content`, that reads like a column's name."""
     is_one_cell = len(_filled(title.names)) == 1
-    for delimiter in _DELIMITERS:
-        records = _records(head, title.line, delimiter)
-        if is_one_cell and records and len(_filled(records[0][1])) == 1 and reading.among(records[0][1]):
-            return _header(records[0][0], head[records[0][0] - 1], delimiter)
-        # The table begins with the first record of several cells. Subtitles may come before it.
-        table = list(itertools.dropwhile(lambda record: len(_filled(record[1])) < 2, records))
-        if len(table) < 2 or len(records) - len(table) > _TITLE_LINES:
-            continue
-        number, names = table[0]
-        if 2 * sum(len(cells) == len(names) for _, cells in table[1:]) <= len(table) - 1:
-            continue
-        outranks = len(_filled(names)) > max(len(_filled(title.names)), title.named) or not _are_names(title.names)
-        if names[1].startswith(" ") and any(" " in name for name in _filled(names)) and not _has_numbers(table[1:]):
-            continue  # It is prose, in a table of one column.
-        if outranks and _are_names(names) and reading.among(names):
-            return _header(number, head[number - 1], delimiter)
+    below = {delimiter: _records(head, title.line, delimiter) for delimiter in _DELIMITERS}
+    for delimiter, records in below.items():
+        for place, (number, names) in enumerate(records[:_TITLE_LINES]):
+            if len(_filled(names)) == 1:
+                is_header = is_one_cell and place == 0  # Of a table of one column.
+            else:
+                is_wider = len(_filled(names)) > title.named
+                is_header = (is_wider or not _are_names(title.names)) and _heads(names, records[place + 1 :])
+            if is_header and reading.among(list(dict.fromkeys(names))):
+                return _header(number, head[number - 1], delimiter)
+            if len(_filled(names)) > 1 and not is_one_cell:  # The table has begun.
+                break
+    for records in below.values() if title.named == 1 else ():
         # In prose, a space follows a comma, and the number of commas varies from line to line.
-        is_regular = all(len(cells) == len(names) and not cells[1].startswith(" ") for _, cells in table)
-        if is_one_cell and title.named == 1 and is_regular and (_are_names(names) or len(names) > 2):
-            cursor.number = number
-            raise reading.missing(names)
+        table = list(itertools.dropwhile(lambda record: len(_filled(record[1])) < 2, records))
+        if len(table) > 1 and len(records) - len(table) <= _TITLE_LINES:
+            number, names = table[0]
+            is_regular = all(len(cells) == len(names) and not cells[1].startswith(" ") for _, cells in table)
+            if is_regular and (_are_names(names) or len(names) > 2):
+                cursor.number = number
+                raise reading.missing(names)
     return None
+
+
+def _heads(names: Sequence[str], records: Sequence[tuple[int, list[str]]]) -> bool:
+    """Whether a record of several cells is the header of those below it, and not a line of prose."""
+    if not _are_names(names):
+        return False
+    if not names[1].startswith(" "):
+        return True
+    is_table = 2 * sum(len(cells) == len(names) for _, cells in records) > len(records)
+    return is_table and (_has_numbers(records) or not any(" " in name for name in _filled(names)))
 
 
 def _records(head: Sequence[str], after_line: int, delimiter: str) -> list[tuple[int, list[str]]]:

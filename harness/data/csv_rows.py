@@ -5,6 +5,7 @@ and the result is valid CSV. So a record is suspect if its lines, split with no 
 file's other records then decide whether it was meant as one.
 """
 
+import collections
 import csv
 import dataclasses
 import functools
@@ -34,6 +35,8 @@ def read(cursor: Cursor, reading: Reading) -> Iterator[dict[str, str]]:
     head = list(itertools.islice(cursor.lines(), csv_header.HEAD_LINES))
     if not (header := csv_header.find(cursor, head, reading)):
         return
+    if _is_plain_tsv(cursor, header):
+        header = dataclasses.replace(header, quoted=False)
     cursor.number = header.line
     text_columns = [header.names.index(name) for name in reading.chosen(header.names)]
     places = {name: header.names.index(name) for name in reading.needed(header.names)}
@@ -54,6 +57,18 @@ def read(cursor: Cursor, reading: Reading) -> Iterator[dict[str, str]]:
                 f"Put double quotes around text that holds {header.delimiter!r} or a line break."
             )
         yield {name: cells[place] for name, place in places.items() if place < len(cells)}
+
+
+def _is_plain_tsv(cursor: Cursor, header: Header) -> bool:
+    """Whether a file is invalid if its quotes are quoting, and a whole row on each line if they are text."""
+    if header.delimiter != "\t":
+        return False
+    try:
+        collections.deque(header.parse(itertools.islice(cursor.lines(), header.line, None)), maxlen=0)
+    except csv.Error:
+        plain = dataclasses.replace(header, quoted=False)
+        return all(len(record.cells) == len(header.names) for record in _records(cursor, plain))
+    return False
 
 
 def _records(cursor: Cursor, header: Header) -> Iterator[_Record]:
@@ -88,11 +103,6 @@ def _unquoted_rows(record: _Record, header: Header) -> list[list[str]]:
     return rows if are_whole and not is_prose and rows != [record.cells] else []
 
 
-def _generality(cell: str) -> int:
-    """Returns 0 for a number, 1 for a word and 2 for any other text."""
-    return 0 if _NUMBER.fullmatch(cell) else 1 if len(cell.split()) <= 1 else 2
-
-
 def _follows(later: str, earlier: str) -> bool:
     """Whether two cells are consecutive row numbers."""
     return all(cell.isdecimal() and len(cell) < 20 for cell in (later, earlier)) and int(later) == int(earlier) + 1
@@ -103,7 +113,7 @@ class _Survey:
     """What a whole table shows about its columns, and about the program that wrote it."""
 
     header: Header
-    generality: list[int]  # The greatest in each column.
+    is_numeric: list[bool]  # By column.
     records: int = 0
     last_line: int = 0  # On which the last record begins.
     is_numbered: bool = True  # The first column counts up, with no gap.
@@ -114,7 +124,7 @@ class _Survey:
 
     @classmethod
     def of(cls, cursor: Cursor, header: Header) -> "_Survey":
-        survey, previous = cls(header, [0] * header.named), None
+        survey, previous = cls(header, [True] * header.named), None
         for record in _records(cursor, header):
             survey.is_numbered &= previous is None or _follows(record.cells[0], previous)
             survey._add(record)
@@ -126,7 +136,7 @@ class _Survey:
         self.last_line = record.line
         self.has_blank_first_cell |= not record.cells[0]
         for column, cell in enumerate(record.cells[: self.header.named]):
-            self.generality[column] = max(self.generality[column], _generality(cell))
+            self.is_numeric[column] &= bool(_NUMBER.fullmatch(cell))
         if _unquoted_rows(record, self.header):
             return
         self.has_short_rows |= len(record.cells) < self.header.named
@@ -153,7 +163,7 @@ class _Survey:
         return 2 * sum(map(self._fits, rows[1:])) >= len(rows) - 1
 
     def _fits(self, row: list[str]) -> bool:
-        """Whether a line's cells are of the same kinds as the table's."""
+        """Whether a line could be one of the table's rows: it has numbers where they all have."""
         if not row[0] and not self.has_blank_first_cell:  # It is indented with a tab.
             return False
-        return all(_generality(cell) <= most for cell, most in zip(row, self.generality, strict=False))
+        return all(_NUMBER.fullmatch(cell.rstrip('"')) for cell in itertools.compress(row, self.is_numeric))

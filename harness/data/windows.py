@@ -112,4 +112,4 @@ def _in_boilerplate(windows: np.ndarray, boilerplate: np.ndarray) -> np.ndarray:
         return np.zeros(windows.shape, bool)
     starts = _among(run_hashes(windows, BOILERPLATE_RUN), boilerplate)
     padded = np.pad(starts, ((0, 0), (BOILERPLATE_RUN - 1, BOILERPLATE_RUN - 1)))
-    return sliding_window_view(padded, BOILERPLATE_RUN, axis=1).any(-1)
+    return sliding_window_view(padded, BOILERPLATE_RUN, axis=1).max(-1)
