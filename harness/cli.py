@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from harness import commands
+from harness import commands, cpus
 from harness.errors import InputError, explained
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")  # A message may quote a stranger's file.
@@ -80,6 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model can write what the locale cannot spell.
     if argv is None:  # The process is ours alone.
+        cpus.limit_threads()
         _heed_interrupts()
     try:
         _act(argv)

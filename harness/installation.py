@@ -29,10 +29,13 @@ def version() -> str:
 
 
 def requirements() -> dict[str, str]:
-    """Maps the name of each required package to its requirement, such as "jinja2>=3.1". Extras are left out."""
+    """Maps the name of each required package to its requirement, such as "jinja2>=3.1".
+
+    Those with a marker are left out: they belong to an extra, or narrow the versions of a package that JAX brings.
+    """
     project = _checkout_project()
     listed = project["dependencies"] if project else importlib.metadata.requires("harness") or []
-    return {re.split(r"[^\w.-]", line)[0]: line for line in listed if "extra ==" not in line}
+    return {re.split(r"[^\w.-]", line)[0]: line for line in listed if ";" not in line}
 
 
 def installed_version(package: str) -> str | None:

@@ -29,7 +29,8 @@ def checkout(tmp_path_factory):
 
 
 def test_a_checkout_finds_its_version_and_its_kernels(checkout):
-    script = "import importlib.util as u, harness.installation as i; print(i.version(), u.find_spec('harness_kernels').origin)"
+    script = "import importlib.util, harness.installation as its; "
+    script += "print(its.version(), importlib.util.find_spec('harness_kernels').origin)"
     kernels = checkout.resolve() / "kernels/harness_kernels/__init__.py"
     assert python(script, checkout, "-S").stdout.strip() == f"{installation.version()} {kernels}"
 

@@ -11,7 +11,7 @@ from harness import installation
 from harness.plan import local
 from harness.quantities import GIB, MIB
 
-_OTHER_PACKAGES = re.compile(r"(?i)jaxlib|tokenizers|jax[-_]cuda.*|nvidia[-_].*")
+_OTHER_PACKAGES = re.compile(r"(?i)jaxlib|ml[-_]dtypes|tokenizers|jax[-_]cuda.*|nvidia[-_].*")
 _VARIABLES = ("JAX_PLATFORMS", "XLA_FLAGS", "PJRT_NPROC", "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _GPU_FIELDS = ("name", "driver_version", "compute_cap", "compute_mode", "memory.total", "memory.free")
 _QUERY_SECONDS = 10

@@ -39,7 +39,7 @@ def _path_rules(scratch: Path) -> list[Rule]:
     for folder in _longest_first(labels):
         rest = f"{_PATH_CHARACTER}*" if labels[folder] == _PATH else ""
         rules.append((rf"{_PATH_START}{re.escape(folder)}(?![\w.-]){rest}", labels[folder]))
-    return [*rules, (f"{_PATH_START}/{_PATH_CHARACTER}+", _PATH)]
+    return [*rules, (f"{_PATH_START}/(?!/){_PATH_CHARACTER}+", _PATH)]
 
 
 def _name_rules() -> list[Rule]:
