@@ -1,6 +1,7 @@
-"""SmolLM2-135M at 4.25 bits per weight, on this machine, with no data set.
+"""SmolLM2-135M-Instruct at 4.25 bits per weight, on this machine, with no data set.
 
     harness run specs/quickstart.py
+    harness chat runs/quickstart
 
 On 2 CPU cores it takes about 6 minutes, and under 4 GiB. reports/quickstart has the result.
 """
@@ -12,7 +13,7 @@ from harness import spec
 
 def get_config() -> ConfigDict:
     c = spec.defaults()
-    c.model.source = "HuggingFaceTB/SmolLM2-135M"
+    c.model.source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     c.budget.bits_per_weight = 4.25
 
     # Less than the defaults, to be quick.
@@ -23,7 +24,7 @@ def get_config() -> ConfigDict:
     c.search.evaluations = 12
     c.search.swaps = 0
     c.search.finalists = 1
-    c.llm.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    c.llm.model = c.model.source  # It also proposes recipes, which saves a second download.
     c.evaluation.windows = 10
     c.evaluation.baselines = ("gptq",)
     return c
