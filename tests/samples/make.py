@@ -19,22 +19,24 @@ from harness.models import artifact, generation
 from harness.workspace import store
 
 SHAPES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 32}
-SPEC = """
+COMMON_SPEC = """
 from harness import spec
 
 def get_config():
     c = spec.defaults()
-    c.model.source = "dense"
-    c.budget.bits_per_weight = 5.5
     c.data.calibration, c.data.evaluation = "calibration.txt", "evaluation.txt"
     c.data.calibration_windows, c.data.search_windows, c.data.generated_windows = 4, 2, 0
     c.evaluation.window, c.evaluation.windows, c.evaluation.baselines = 32, 2, ()
     c.search.evaluations, c.search.swaps, c.search.finalists = 0, 0, 1
     c.llm.model = "none"
-    c.study.runs = {
-        "dense": {"search.start": "kivi", "search.evaluations": 2, "budget.kv_bits": 8, "workload.context": 512},
-        "mixture": {"model.source": "mixture", "search.start": "moe-salient-aq"},
-    }
+"""
+RUNS = {
+    "dense": {"search.start": "kivi", "search.evaluations": 2, "budget.kv_bits": 8, "workload.context": 512},
+    "mixture": {"model.source": "mixture", "search.start": "moe-salient-aq"},
+}
+SPEC = f"""{COMMON_SPEC}\
+    c.model.source, c.budget.bits_per_weight = "dense", 5.5
+    c.study.runs = {RUNS!r}
     return c
 """
 

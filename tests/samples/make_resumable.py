@@ -25,18 +25,9 @@ import torch
 from harness import cli
 from harness.workspace import store
 
-SPEC = """
-from harness import spec
-
-def get_config():
-    c = spec.defaults()
-    c.model.source = "plain"
-    c.budget.bits_per_weight = 4.5
-    c.data.calibration, c.data.evaluation = "calibration.txt", "evaluation.txt"
-    c.data.calibration_windows, c.data.search_windows, c.data.generated_windows = 4, 2, 0
-    c.evaluation.window, c.evaluation.windows, c.evaluation.baselines = 32, 4, ()
-    c.search.start, c.search.evaluations, c.search.swaps, c.search.finalists = "gptq", 0, 0, 1
-    c.llm.model = "none"
+SPEC = f"""{make.COMMON_SPEC}\
+    c.model.source, c.budget.bits_per_weight = "plain", 4.5
+    c.evaluation.windows, c.search.start = 4, "gptq"
     return c
 """
 OVERRIDES = {
