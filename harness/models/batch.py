@@ -1,7 +1,8 @@
 """Sequences that start and end at different times, and decode together.
 
 Each has a slot, which is a cache of its own. A prompt is read alone, in chunks whose borders do not depend on the other
-slots. A step of decoding runs any of the slots through the matrices at once.
+slots. A step of decoding runs any of the slots through the matrices at once. On a CPU, a slot takes memory only for
+the tokens that it holds: see `paging`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from harness.models import paging
 from harness.models.decoder import AnyCache, Decoder, Ends
 from harness.models.prefill import cache_capacity, prefill_chunk
 
@@ -26,14 +28,23 @@ def _shared(first: Sequence[int], second: Sequence[int]) -> int:
 class Batch:
     """It compiles one program for prompts, and one for each power of two of slots in a step."""
 
-    def __init__(self, decoder: Decoder, size: int, positions: int, *, reuse: bool = True) -> None:
-        """With `reuse`, what a free slot holds of a prompt is not read again, provided that this changes no bit."""
+    def __init__(self, decoder: Decoder, size: int, positions: int, *, reuse: bool = True, exact: bool = True) -> None:
+        """Makes `size` slots of `positions` tokens each.
+
+        Args:
+            reuse: what a free slot holds of a prompt is not read again.
+            exact: reuse only where it changes no bit of the logits. Otherwise it may change their rounding.
+        """
         self.size, self.capacity = size, cache_capacity(positions)
         self.chunk = prefill_chunk(self.capacity, decoder.is_fused)
         self._decoder = decoder
-        # A packed cache cannot step back, and these scalings turn a key by the length that its sequence had.
-        exact = decoder.is_fused and not decoder.codec and decoder.arch.rope.rope_type not in ("dynamic", "longrope")
-        self.reuses = reuse and exact
+        # These scalings turn a key by the length that its sequence had.
+        keys_are_final = decoder.arch.rope.rope_type not in ("dynamic", "longrope")
+        same_bits = keys_are_final and decoder.is_fused and not decoder.codec
+        self.reuses = reuse and (same_bits if exact else keys_are_final)
+        # Whether tokens that were decoded one by one may be read again in chunks. XLA's rounding varies with the
+        # batch as it is.
+        self.rereads = same_bits or (keys_are_final and not decoder.is_fused and size > 1)
         self._weights, structure = jax.tree.flatten(decoder)  # Flattening at each step would cost more than it.
 
         def read(
@@ -55,9 +66,18 @@ class Batch:
     def reset(self) -> None:
         """Frees all slots and makes new caches. A call that fails takes its caches with it."""
         self._caches: list[AnyCache] = []
-        self._caches.extend(self._decoder.empty_cache(1, self.capacity) for _ in range(self.size))
+        self._caches.extend(self._empty_cache() for _ in range(self.size))
         self._held: list[list[int]] = [[] for _ in range(self.size)]
         self.free = list(range(self.size))  # The one that has been free for longest comes first.
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size of all slots' caches when they are full, over all devices."""
+        return self.size * self._slot_bytes
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(array.nbytes for array in self._weights)
 
     def compile(self) -> None:
         """Runs each program once, so that no sequence has to wait for the compiler. All slots must be free."""
@@ -72,22 +92,26 @@ class Batch:
 
     def claim(self, prefix: Sequence[int]) -> int:
         """A free slot, which keeps as much of `prefix` as it holds. `length` tells how much that is."""
-        shared = {slot: _shared(self._held[slot], prefix) if self.reuses else 0 for slot in self.free}
+        shared = {slot: self._reusable(slot, prefix) for slot in self.free}
         # A system prompt in common is no reason to overwrite a recent conversation.
         slot = max(self.free, key=lambda slot: shared[slot] if 2 * shared[slot] >= len(self._held[slot]) else 0)
         self.free.remove(slot)
-        del self._held[slot][shared[slot] :]
+        if shared[slot]:
+            del self._held[slot][shared[slot] :]
+        else:
+            self._forget(slot)
         return slot
 
     def release(self, slot: int, *, forget: bool = False) -> None:
-        if forget:
-            self._held[slot].clear()
+        """Frees a slot. It keeps its tokens, and their memory, only if a later prompt can reuse them."""
+        if forget or not self.reuses:
+            self._forget(slot)
         self.free.append(slot)
 
     def scrub(self, slot: int) -> None:
         """Attention gives stale values a weight of 0, which does not cancel those that are not finite."""
         self._held[slot].clear()
-        self._caches[slot] = self._decoder.empty_cache(1, self.capacity)
+        self._caches[slot] = self._empty_cache()
 
     def length(self, slot: int) -> int:
         return len(self._held[slot])
@@ -128,6 +152,23 @@ class Batch:
         for slot, token in zip(slots, tokens, strict=True):
             self._held[slot].append(token)
         return np.asarray(logits)[: len(slots)]
+
+    def _empty_cache(self) -> AnyCache:
+        cache = self._decoder.empty_cache(1, self.capacity)
+        self._blank, self.is_paged = paging.blank_arrays(cache), paging.is_paged(cache)
+        self._slot_bytes = sum(array.nbytes for array in jax.tree.leaves(cache))
+        paging.discard(cache, self._blank)
+        return cache
+
+    def _forget(self, slot: int) -> None:
+        if self._held[slot]:
+            self._held[slot].clear()
+            paging.discard(self._caches[slot], self._blank)
+
+    def _reusable(self, slot: int, prefix: Sequence[int]) -> int:
+        """How many of the slot's tokens can stay. A packed cache can go on from its end, but cannot step back."""
+        shared = _shared(self._held[slot], prefix) if self.reuses else 0
+        return 0 if self._decoder.codec and shared < self.length(slot) else shared
 
     def _width(self, count: int) -> int:
         return min(1 << (count - 1).bit_length(), self.size)

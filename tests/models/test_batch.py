@@ -1,5 +1,9 @@
 """Slots that decode together, against each sequence alone."""
 
+import ctypes
+import mmap
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -95,3 +99,55 @@ def test_the_library_refuses_a_further_cache_of_another_shape():
     caches, zeros = [cache, jax.tree.map(lambda array: array[:1], cache)], np.zeros(2, np.int32)
     with pytest.raises(Exception, match="another number of layers"):
         jax.jit(type(decoder).step_apart)(decoder, zeros, caches, zeros, 2)[0].block_until_ready()
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_inexact_reuse_goes_on_from_any_cache(packs, monkeypatch):
+    monkeypatch.setattr(layers, "can_run", lambda _: False)
+    decoder = model("llama", (Format(4),)).decoder()
+    batch = Batch(with_packed_cache(decoder) if packs else decoder, 1, 128, exact=False)
+    prompt = [*PROMPTS[0], 5, *PROMPTS[2]]
+    expected = batch.read(batch.claim(()), prompt)[0]
+    batch.release(0, forget=True)
+    batch.read(batch.claim(()), PROMPTS[0])
+    batch.step([0], [5])
+    batch.release(0)
+    assert batch.length(batch.claim(prompt)) == 41
+    np.testing.assert_allclose(batch.read(0, prompt)[0], expected, atol=0.01 * expected.std())
+    batch.release(0)
+    assert batch.length(batch.claim(prompt[:50])) == (0 if packs else 50)
+
+
+def resident_bytes(batch):
+    """Of the caches, as the kernel counts them."""
+    total = 0
+    for array in jax.tree.leaves(batch._caches):
+        start = array.block_until_ready().unsafe_buffer_pointer() // mmap.PAGESIZE * mmap.PAGESIZE
+        pages = np.zeros(-(-array.nbytes // mmap.PAGESIZE), np.uint8)
+        arguments = ctypes.c_void_p(start), ctypes.c_size_t(array.nbytes), ctypes.c_void_p(pages.ctypes.data)
+        assert ctypes.CDLL(None).mincore(*arguments) == 0
+        total += int((pages & 1).sum()) * mmap.PAGESIZE
+    return total
+
+
+@on_cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems free pages only when memory runs short")
+@pytest.mark.parametrize(("fused", "packs"), [(True, False), (True, True), (False, False)])
+def test_a_cache_takes_memory_as_its_sequence_grows(fused, packs, monkeypatch):
+    if not fused:
+        monkeypatch.setattr(layers, "can_run", lambda _: False)
+    decoder = model("llama", (Format(4),)).decoder()
+    decoder = with_packed_cache(decoder) if packs else decoder
+    batch, prompt = Batch(decoder, 2, 2**16), tiny.tokens(1500).tolist()
+    empty, slot = resident_bytes(batch), batch.claim(())
+    while batch.length(slot) < len(prompt):
+        batch.read(slot, prompt)
+    logits = batch.step([slot], [5])
+    used = resident_bytes(batch)
+    assert empty + 0.8 * len(prompt) * batch.cache_bytes / 2**17 < used < batch.cache_bytes / 10
+    batch.release(slot, forget=True)
+    assert resident_bytes(batch) <= empty + 8 * mmap.PAGESIZE
+
+    generator = Generator(decoder, len(prompt) + 1)  # Its cache is not paged.
+    generator.start(np.array([prompt]))
+    np.testing.assert_allclose(logits, generator.step(np.array([5])), atol=0.01 * logits.std())
