@@ -15,16 +15,17 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from harness.errors import InputError, choices
 from harness.models import artifact
 from harness.serve import model, scoring
-from harness.serve.engine import Order
+from harness.serve.orders import Order
 
 _ARGUMENTS = ("run", "max_length", "chat_template_args")
 _AUTOMATIC_BATCH = 8
+_OPENING = 16  # Characters by which a text is known to come from the chat template.
 _NEEDLESS = {"num_beams": 1, "use_cache": True}  # Settings of some tasks that ask for nothing.
 
 
 @register_model("harness")
 class HarnessLM(TemplateLM):
-    """It tokenizes and truncates as lm-eval's `hf` model does."""
+    """It tokenizes as `harness serve` does, and truncates as lm-eval's `hf` model does."""
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class HarnessLM(TemplateLM):
         if not all(str(number).isdecimal() and int(number) for number in (slots, context)):
             raise InputError("batch_size and max_length must be positive whole numbers.")
         self._model = model.load(Path(str(run)).expanduser(), slots=int(slots), context=int(context))
+        self._chat_openings: set[str] = set()
         self.tokenizer, self.max_length = self._model.tokenizer.backend, self._model.context
 
     @property
@@ -61,12 +63,15 @@ class HarnessLM(TemplateLM):
         return str(self._folder.resolve()).replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        if add_special_tokens is None:
-            return self._model.tokenizer.encode_document(string)
-        return self._model.tokenizer.encode(string, special_tokens=add_special_tokens)
+        """Encodes as `serve` does. lm-eval hands a chat back as plain text, to which no start token may be added."""
+        if add_special_tokens is False or string[:_OPENING] in self._chat_openings:
+            return self._model.tokenizer.encode(string)
+        return self._model.tokenizer.encode_document(string)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return self._model.tokenizer.chat_text(chat_history, self._variables, new_turn=add_generation_prompt)
+        text = self._model.tokenizer.chat_text(chat_history, self._variables, new_turn=add_generation_prompt)
+        self._chat_openings.add(text[:_OPENING])
+        return text
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[tuple[str, str], list[int], list[int]]], **_: Any

@@ -1,12 +1,13 @@
 """The HTTP routes, and who may use them."""
 
 import asyncio
+import contextlib
 import hmac
 import ipaddress
 import json
 import re
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
 from starlette.applications import Starlette
@@ -15,16 +16,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from harness.errors import InputError
-from harness.quantities import MIB, format_size
+from harness.errors import InputError, explained
 from harness.serve import requests
-from harness.serve.engine import Engine, Event, Order, joined
+from harness.serve.intake import LARGEST_BODY as LARGEST_BODY
+from harness.serve.intake import Intake
 from harness.serve.model import Model
+from harness.serve.orders import Event, Order, joined
 from harness.serve.replies import ChatWriter, CompletionWriter, Json, Writer
 from harness.serve.requests import ApiError
-from harness.serve.worker import Mailbox, Worker
-
-LARGEST_BODY = 4 * MIB
+from harness.serve.worker import Worker
 
 
 def is_loopback(host: str) -> bool:
@@ -44,7 +44,8 @@ def application(model: Model, name: str, *, key: str | None, local: bool) -> Sta
         Route("/v1/completions", service.completions, methods=["POST"]),
         Route("/v1/chat/completions", service.chat, methods=["POST"]),
     ]
-    handlers = dict.fromkeys((ApiError, InputError, HTTPException, ClientDisconnect, Exception), _error_response)
+    errors = (ApiError, InputError, ModuleNotFoundError, HTTPException, ClientDisconnect, Exception)
+    handlers = dict.fromkeys(errors, _error_response)
     return Starlette(routes=routes, exception_handlers=handlers, lifespan=lambda _: service.worker.running())
 
 
@@ -55,6 +56,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = ApiError(f"{message}. The API is under /v1.", status=error.status_code)
     elif isinstance(error, InputError | ClientDisconnect):
         error = ApiError(str(error))
+    elif isinstance(error, ModuleNotFoundError):  # llguidance is imported by the first request that needs it.
+        error = ApiError(str(explained(error) or error), status=501)
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed. Its log has the cause.", status=500)
     return JSONResponse(error.body, error.status, headers)
@@ -65,31 +68,6 @@ def _host(request: Request) -> str:
     return re.sub(r":\d+$", "", request.headers.get("host", "localhost")).strip("[]").lower()
 
 
-async def _body(request: Request) -> bytes:
-    # A web page may post other types to any address without asking.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError("Send the header Content-Type: application/json.", status=415)
-    too_large = ApiError(f"The body is over the limit of {format_size(LARGEST_BODY)}.", status=413)
-    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
-        raise too_large
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > LARGEST_BODY:
-            raise too_large
-    return bytes(body)
-
-
-async def _events(mailbox: Mailbox, orders: int) -> AsyncIterator[Event]:
-    while orders:
-        if (event := await mailbox.get()) is None:
-            raise ApiError("The request was cancelled.", status=499)
-        if event.error:
-            raise ApiError(event.error, status=500)
-        orders -= event.is_last
-        yield event
-
-
 def _frame(data: Json | None) -> str:
     """The JSON is ASCII, since some clients also split lines at Unicode's other line ends."""
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n" if data else ""
@@ -98,7 +76,8 @@ def _frame(data: Json | None) -> str:
 class _Service:
     def __init__(self, model: Model, name: str, key: str | None, local: bool) -> None:
         self._model, self._name, self._key, self._local = model, name, key, local
-        self.worker = Worker(Engine(model.batch, model.tokenizer))
+        self.worker = Worker(model.engine())
+        self._intake = Intake()
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "harness"}
         self._card["max_model_len"] = model.context
         self._watchers: set[asyncio.Task[None]] = set()  # The loop itself holds a task only weakly.
@@ -143,11 +122,16 @@ class _Service:
         self, request: Request, kind: type[requests.Body], write: Callable[[Any, Model, str], Writer]
     ) -> Response:
         self._admit(request)
-        body = await asyncio.to_thread(kind.parse, await _body(request))
-        self._check_name(body.model)
-        writer = await asyncio.to_thread(write, body, self._model, self._name)
-        events = _events(self.worker.submit(writer.orders), len(writer.orders))
-        watcher = asyncio.create_task(self._cancel_on_leaving(request, writer.orders))
+        client = request.client.host if request.client else ""
+        with contextlib.ExitStack() as cleanup:
+            upload = cleanup.enter_context(self._intake.upload())
+            body = await upload.run(kind.parse, await upload.read(request), self._model.context)
+            self._check_name(body.model)
+            self.worker.check_room(body.choices, client)  # Before any time is spent on tokenizing.
+            writer = await upload.run(write, body, self._model, self._name)
+            events = self.worker.submit(writer.orders, client)
+            cleanup.callback(self.worker.cancel, events)
+            watcher = asyncio.create_task(self._clean_up_on_leaving(request, cleanup.pop_all()))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         if body.stream:
@@ -158,16 +142,15 @@ class _Service:
             by_order[event.order].append(event)
         return await asyncio.to_thread(lambda: JSONResponse(writer.whole(map(joined, by_order.values()))))
 
-    async def _cancel_on_leaving(self, request: Request, orders: list[Order]) -> None:
+    @staticmethod
+    async def _clean_up_on_leaving(request: Request, cleanup: contextlib.ExitStack) -> None:
         """ASGI reports a disconnection when the client leaves, and also once the response is complete."""
-        try:
+        with cleanup:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
-        finally:
-            self.worker.cancel(orders)
 
     @staticmethod
-    async def _stream(writer: Writer, events: AsyncIterator[Event]) -> AsyncIterator[str]:
+    async def _stream(writer: Writer, events: AsyncIterable[Event]) -> AsyncIterator[str]:
         try:
             async for event in events:
                 if frame := _frame(writer.chunk(event)):

@@ -1,4 +1,4 @@
-"""Loads a run for serving, once it is known that its caches fit."""
+"""Loads a run for `serve`, `chat`, `generate` and `score`, once it is known that its caches fit."""
 
 import dataclasses
 import functools
@@ -15,6 +15,8 @@ from harness.models.batch import Batch
 from harness.models.tokenizer import Tokenizer
 from harness.plan import local, machine, memory
 from harness.quantities import format_size
+from harness.serve.engine import Engine
+from harness.serve.prompts import PromptEncoder
 
 _USUAL_CONTEXTS = (4096, 2048, 1024)
 # Given the choice, a small model fills its reply with white space.
@@ -23,10 +25,20 @@ _JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    """A model that is ready to run, with its caches."""
+
     batch: Batch
     tokenizer: Tokenizer
     context: int  # For a prompt and its reply together.
     vocabulary: int
+
+    @functools.cached_property
+    def encoder(self) -> PromptEncoder:
+        return PromptEncoder(self.tokenizer, self.context, self.vocabulary)
+
+    def engine(self) -> Engine:
+        """A new engine on the model's batch. Only one may have orders at a time."""
+        return Engine(self.batch, self.tokenizer)
 
     @functools.cached_property
     def _spelling(self) -> Any:
@@ -57,27 +69,48 @@ class Model:
         return matcher
 
 
+class StoredModel:
+    """A run's artifact before its weights are read. Prompts can be checked against it at little cost."""
+
+    def __init__(self, run: Path) -> None:
+        folder = artifact.find(run)
+        self._run, self._packed = run, artifact.load(folder)
+        self.arch, self.tokenizer = self._packed.arch, Tokenizer(folder)
+        self.encoder = PromptEncoder(self.tokenizer, self.arch.rope.context, self.arch.vocabulary)
+
+    def load(self, *, slots: int, context: int | None, reuse: bool = True, exact: bool = True) -> Model:
+        """Reads the weights and makes the caches. `reuse` and `exact` are as for `Batch`."""
+        context, needed = self._fitting_context(slots, context)
+        self.tokenizer.encode_prompt("")  # It loads now, and settles its options before two threads can use it at once.
+        local.start_jax(needed)
+        if reason := kernels.fallback_reason():
+            progress.say(reason)
+        decoder = compiling.bound(self._packed.decoder(), compiling.reported(self._run))
+        batch = Batch(decoder, slots, context, reuse=reuse, exact=exact)
+        return Model(batch, self.tokenizer, context, self.arch.vocabulary)
+
+    def _fitting_context(self, slots: int, context: int | None) -> tuple[int, int]:
+        """The context, and the bytes that a device needs for it. By default it is the longest usual one that fits."""
+        arch, formats, codec = self.arch, self._packed.formats, self._packed.codec
+        if context and context > arch.rope.context:
+            raise InputError(f"The model's context is {arch.rope.context} tokens, not {context}. Ask for no more.")
+        cards, capacity = machine.here().cards, local.device().memory
+        room = capacity if cards else capacity // 2  # The host has other work too.
+        for length in [context] if context else [min(arch.rope.context, usual) for usual in _USUAL_CONTEXTS]:
+            needed = memory.serving_bytes(arch, formats.blocks, formats.tables, cards, length, codec, slots)
+            if needed <= room:
+                break
+        if needed > capacity:
+            caches, fix = (f"{slots} caches", "a smaller batch or a shorter context")
+            if slots == 1:
+                caches, fix = ("a cache", "fewer tokens, or use a larger device")
+            raise InputError(
+                f"The model and {caches} of {length} tokens need {format_size(needed)}, and the device has "
+                f"{format_size(capacity)}. Ask for {fix}."
+            )
+        return length, needed
+
+
 def load(run: Path, *, slots: int, context: int | None, reuse: bool = True) -> Model:
-    """Without a context, it takes the first of the usual ones that the model has and the memory holds."""
-    folder = artifact.find(run)
-    packed, tokenizer, here = artifact.load(folder), Tokenizer(folder), machine.here()
-    arch, formats = packed.arch, packed.formats
-    if context and context > arch.rope.context:
-        raise InputError(f"The model's context is {arch.rope.context} tokens, not {context}. Ask for no more.")
-    capacity = local.device().memory
-    room = capacity if here.cards else capacity // 2  # The host has other work too.
-    for length in [context] if context else [min(arch.rope.context, usual) for usual in _USUAL_CONTEXTS]:
-        needed = memory.serving_bytes(arch, formats.blocks, formats.tables, here.cards, length, packed.codec, slots)
-        if needed <= room:
-            break
-    if needed > capacity:
-        raise InputError(
-            f"The model and {slots} caches of {length} tokens need {format_size(needed)}, and the device has "
-            f"{format_size(capacity)}. Ask for a smaller batch or a shorter context."
-        )
-    tokenizer.encode("")  # It loads now, and settles its options before two threads can use it at once.
-    local.start_jax(needed)
-    if reason := kernels.fallback_reason():
-        progress.say(reason)
-    decoder = compiling.bound(packed.decoder(), compiling.reported(run))
-    return Model(Batch(decoder, slots, length, reuse=reuse), tokenizer, length, arch.vocabulary)
+    """Loads a run with `slots` caches of `context` tokens; by default the longest usual context that fits."""
+    return StoredModel(run).load(slots=slots, context=context, reuse=reuse)

@@ -8,8 +8,8 @@ from typing import Any
 
 from harness.models.tokenizer import TextStream
 from harness.serve import requests
-from harness.serve.engine import Event, Order
 from harness.serve.model import Model
+from harness.serve.orders import Event, Order
 
 Json = dict[str, Any]
 

@@ -10,12 +10,15 @@ import pydantic
 import pydantic_core
 from pydantic import Field
 
-from harness.errors import InputError
-from harness.serve.engine import Order
+from harness.quantities import KIB, format_size
 from harness.serve.model import Model
+from harness.serve.orders import Order
+from harness.serve.prompts import TooLongError
 from harness.serve.sampling import Sampling
 
 MOST_CHOICES = 128
+MOST_KEYS = 1024  # In any object of a request but its schema.
+LARGEST_SCHEMA = 256 * KIB
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -34,6 +37,21 @@ class ApiError(Exception):
         self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def _context_exceeded(context: int, param: str, cause: str) -> ApiError:
+    message = f"This model's maximum context length is {context} tokens. {cause}, or serve with a longer --context."
+    return ApiError(message, param=param, code="context_length_exceeded")
+
+
+def _few_keys(value: Any) -> Any:
+    """Refuses a huge object by its size. pydantic would first check each entry, and list each one's errors."""
+    if isinstance(value, dict) and len(value) > MOST_KEYS:
+        raise ValueError(f"an object may have {MOST_KEYS} keys at most")
+    return value
+
+
+_FEW_KEYS = pydantic.BeforeValidator(_few_keys)
+
+
 class _Object(pydantic.BaseModel):
     """An unknown key is an error, unless it asks for nothing: it is null, or has one of its values in `idle`."""
 
@@ -45,7 +63,7 @@ class _Object(pydantic.BaseModel):
     def _without_idle(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if value not in (None, *cls.idle.get(key, ()))}
+        return {key: value for key, value in _few_keys(data).items() if value not in (None, *cls.idle.get(key, ()))}
 
 
 class _StreamOptions(_Object):
@@ -56,10 +74,12 @@ class _StreamOptions(_Object):
 class Body(_Object):
     """What both kinds of request share."""
 
+    prompt_param: ClassVar[str]  # The prompt's name in the body.
+
     model: str | None = None
     max_tokens: Count | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16)
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16, fail_fast=True)
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions | None = None
@@ -72,7 +92,7 @@ class Body(_Object):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: float = Field(1, ge=0.1, le=10)
-    logit_bias: dict[Annotated[int, Field(strict=False)], Bias] = Field({}, max_length=1024)
+    logit_bias: Annotated[dict[Annotated[int, Field(strict=False)], Bias], _FEW_KEYS] = {}
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
@@ -80,7 +100,8 @@ class Body(_Object):
         return [stop] if isinstance(stop, str) else stop
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes, context: int) -> Self:
+        """Reads and checks a request. Lists that cannot fit the `context` are refused by their length alone."""
         try:
             data = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
@@ -88,7 +109,7 @@ class Body(_Object):
         if not isinstance(data, dict):
             raise ApiError("The body must be a JSON object.")
         try:
-            parsed = cls.model_validate(data)
+            parsed = cls.model_validate(data, context=context)
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             param = ".".join(map(str, first["loc"]))[:100]
@@ -97,30 +118,37 @@ class Body(_Object):
                 advice = f"Did you mean {nearest[0]!r}?" if nearest else "Leave it out."
                 message = f"This server does not support {param!r}. {advice}"
                 raise ApiError(message, param=param, code="unsupported_parameter") from None
-            raise ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}.", param=param) from None
+            message = f"{param or 'The body'}: {first['msg'].removeprefix('Value error, ')}."
+            raise ApiError(message, param=param or None) from None
         if parsed.stream_options and not parsed.stream:
             raise ApiError("stream_options needs stream to be true.", param="stream_options")
         return parsed
 
+    @property
+    def choices(self) -> int:
+        """How many replies it asks for."""
+        return self.n
+
     def orders(self, model: Model) -> list[Order]:
         """One for each choice, in the order of their indices. Tokenizing makes this slow."""
+        try:
+            return self._orders(model)
+        except TooLongError:
+            cause = "The prompt has more than that. Shorten it"
+            raise _context_exceeded(model.context, self.prompt_param, cause) from None
+
+    def _orders(self, model: Model) -> list[Order]:
         raise NotImplementedError
 
-    def _choices(
-        self, model: Model, param: str, prompt: list[int], limit: int | None, usual: int, **rest: Any
-    ) -> list[Order]:
-        """`param` is the prompt's name in the body. Without a limit, the reply has up to `usual` tokens."""
-        for name, tokens in ((param, prompt), ("logit_bias", self.logit_bias)):
+    def _choices(self, model: Model, prompt: list[int], limit: int | None, usual: int, **rest: Any) -> list[Order]:
+        """The orders for one prompt. Without a limit, a reply has up to `usual` tokens."""
+        room, needed = model.context - len(prompt), 1 if limit is None else limit
+        if room < needed:
+            cause = f"The prompt has {len(prompt)}, and the reply needs {needed}. Shorten either"
+            raise _context_exceeded(model.context, self.prompt_param, cause)
+        for name, tokens in ((self.prompt_param, prompt), ("logit_bias", self.logit_bias)):
             if not all(0 <= token < model.vocabulary for token in tokens):
                 raise ApiError(f"{name} has a token outside the model's {model.vocabulary}.", param=name)
-        room = model.context - len(prompt)
-        if room < (1 if limit is None else limit):
-            raise ApiError(
-                f"This model's maximum context length is {model.context} tokens. The prompt has {len(prompt)}, and the "
-                f"reply needs {1 if limit is None else limit}. Shorten either, or serve with a longer --context.",
-                param=param,
-                code="context_length_exceeded",
-            )
         if rest.get("top") is not None:
             model.token_bytes(0)  # The first call is slow, and may refuse.
         sampling = Sampling(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Sampling) if f.name != "seed"})
@@ -135,6 +163,7 @@ class Body(_Object):
 
 class Completion(Body):
     idle = {"suffix": [""], "best_of": [1]}
+    prompt_param = "prompt"
     prompt: list[str | list[int]] = Field(min_length=1, max_length=MOST_CHOICES)
     echo: bool = False
     logprobs: Top | None = None
@@ -146,20 +175,31 @@ class Completion(Body):
             return isinstance(value, str) or (isinstance(value, list) and {*map(type, value)} == {int})
 
         prompts = [prompt] if is_one(prompt) else prompt
+        if isinstance(prompts, list) and len(prompts) > MOST_CHOICES:
+            raise ValueError(f"give token ids, or up to {MOST_CHOICES} prompts")
         if not isinstance(prompts, list) or not all(map(is_one, prompts)):
             raise ValueError("give a text, a list of token ids, or a list of either")
         return prompts
 
-    def orders(self, model: Model) -> list[Order]:
-        if len(self.prompt) * self.n > MOST_CHOICES:
+    @pydantic.model_validator(mode="after")
+    def _few_choices(self) -> Self:
+        if self.choices > MOST_CHOICES:
             raise ApiError(f"A request may have {MOST_CHOICES} choices over all its prompts. Split it.", param="n")
-        orders, tokenizer = [], model.tokenizer
-        for given in self.prompt:
-            prompt = tokenizer.encode_document(given) or [tokenizer.start_token] if isinstance(given, str) else given
+        return self
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompt) * self.n
+
+    def _orders(self, model: Model) -> list[Order]:
+        orders: dict[int, list[Order]] = {}
+        # The longest comes first, so that no work is spent on the others if it is refused.
+        for index, given in sorted(enumerate(self.prompt), key=lambda entry: -len(entry[1])):
+            prompt = model.encoder.plain(given) if isinstance(given, str) else given
             scored = len(prompt) - 1 if self.echo and self.logprobs is not None else 0
             options: Any = {"top": self.logprobs, "scored": scored}
-            orders += self._choices(model, "prompt", prompt, self.max_tokens, _COMPLETION_TOKENS, **options)
-        return orders
+            orders[index] = self._choices(model, prompt, self.max_tokens, _COMPLETION_TOKENS, **options)
+        return [order for index in sorted(orders) for order in orders[index]]
 
 
 class _Message(_Object):
@@ -187,6 +227,13 @@ class _Schema(_Object):
     strict: bool = True  # The schema is enforced either way.
     content: dict[str, Any] = Field({}, alias="schema")
 
+    @pydantic.field_validator("content", mode="before")
+    @classmethod
+    def _small(cls, content: Any) -> Any:
+        if len(pydantic_core.to_json(content)) > LARGEST_SCHEMA:
+            raise ValueError(f"a schema may have {format_size(LARGEST_SCHEMA)} at most")
+        return content
+
 
 class _Format(_Object):
     type: Literal["text", "json_object", "json_schema"] = "text"
@@ -208,29 +255,36 @@ class Chat(Body):
         "service_tier": ["auto", "default"],
         "modalities": [["text"]],
     }
-    messages: list[_Message] = Field(min_length=1)
+    prompt_param = "messages"
+    messages: list[_Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Top = 0
     response_format: _Format = _Format()
-    chat_template_kwargs: dict[str, bool | int | str] = {}
+    chat_template_kwargs: Annotated[dict[str, bool | int | str], _FEW_KEYS] = {}
     # Labels, like `user`, which OpenAI has replaced with the first two.
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
-    metadata: dict[str, str] = {}
+    metadata: Annotated[dict[str, str], _FEW_KEYS] = {}
 
-    def orders(self, model: Model) -> list[Order]:
+    @pydantic.field_validator("messages", mode="before")
+    @classmethod
+    def _few_messages(cls, messages: Any, info: pydantic.ValidationInfo) -> Any:
+        """Each message takes at least a token."""
+        if isinstance(messages, list) and info.context and len(messages) > info.context:
+            raise _context_exceeded(info.context, "messages", f"There are {len(messages)} messages. Send fewer")
+        return messages
+
+    def _orders(self, model: Model) -> list[Order]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         limit, *others = {self.max_tokens, self.max_completion_tokens} - {None} or {None}
         if others:
             raise ApiError("max_tokens and max_completion_tokens differ. Give only one.", param="max_tokens")
         messages = [message.for_template() for message in self.messages]
-        prompt = model.tokenizer.encode_chat(messages, self.chat_template_kwargs)
-        if not prompt:
-            raise InputError("The chat template makes an empty prompt of these messages.")
+        prompt = model.encoder.chat(messages, self.chat_template_kwargs)
         format, matcher = self.response_format, None
         if format.type != "text":
             matcher = model.matcher(format.json_schema.content if format.json_schema else {"type": "object"})
         top = self.top_logprobs if self.logprobs else None
-        return self._choices(model, "messages", prompt, limit, model.context, top=top, matcher=matcher, continues=False)
+        return self._choices(model, prompt, limit, model.context, top=top, matcher=matcher, continues=False)

@@ -5,8 +5,8 @@ from typing import Any
 
 from harness import progress
 from harness.errors import InputError, choices
-from harness.serve.engine import Engine, Event, Order
 from harness.serve.model import Model
+from harness.serve.orders import Event, Order
 from harness.serve.sampling import Sampling
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -48,5 +48,5 @@ def _completed(model: Model, orders: Sequence[Order], title: str) -> Iterator[tu
     if any(max(order.prompt) >= model.vocabulary for order in orders):
         raise InputError("The tokenizer gives tokens for a task that the model lacks. Use the model's own one.")
     indices = sorted(range(len(orders)), key=lambda index: list(orders[index].prompt))
-    events = Engine(model.batch, model.tokenizer).complete([orders[index] for index in indices])
+    events = model.engine().complete([orders[index] for index in indices])
     return zip(progress.track(indices, title), events, strict=True)

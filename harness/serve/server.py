@@ -1,14 +1,18 @@
 """The socket, and uvicorn on it."""
 
 import socket
+import sys
 
 import uvicorn
 from starlette.applications import Starlette
 
 from harness.errors import InputError
+from harness.quantities import KIB
+from harness.serve.intake import STALL_SECONDS
 
 _GRACE_SECONDS = 5  # For running requests, once the server is told to end.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, or one could close just as they reuse it.
+_SEND_BUFFER = 64 * KIB  # The system would buffer megabytes before a stream that nobody reads is paused.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -16,9 +20,14 @@ def bind(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         # Only if the protocol is named does asyncio turn off Nagle's algorithm, which would hold back tokens.
-        return socket.socket(family, kind, protocol, socket.create_server(address, family=family).detach())
+        listener = socket.socket(family, kind, protocol, socket.create_server(address, family=family).detach())
     except (OSError, OverflowError, UnicodeError) as error:
         raise InputError(f"Cannot listen on {host} port {port} ({error}). Choose another --host or --port.") from None
+    # Connections inherit these options.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+    if sys.platform == "linux":  # uvicorn alone would keep an unread response for as long as the client stays.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
+    return listener
 
 
 def url(listener: socket.socket) -> str:

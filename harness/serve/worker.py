@@ -7,12 +7,16 @@ import queue
 import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from harness.serve.engine import Engine, Event, Order
+from harness.serve.engine import Engine
+from harness.serve.intake import STALL_SECONDS
+from harness.serve.mailbox import Mailbox
+from harness.serve.orders import Event, Order
 from harness.serve.requests import ApiError
 
 MOST_ORDERS = 1024  # Running and waiting.
-
-Mailbox = asyncio.Queue[Event | None]  # None says that the orders were cancelled.
+# A few large requests can reach that limit. So a request for one choice is still taken, up to twice the limit, if its
+# client has fewer requests open than this.
+FEW_REQUESTS = 256
 
 _FAILED = "The model failed. The server's log has the cause."
 
@@ -24,6 +28,7 @@ class Worker:
         self._engine = engine
         self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._mailboxes: dict[Order, Mailbox] = {}
+        self._open: dict[Mailbox, asyncio.TimerHandle | None] = {}  # A paused request has a timer that ends it.
         self.is_broken = False
 
     @contextlib.asynccontextmanager
@@ -41,29 +46,51 @@ class Worker:
         running = len(self._engine.running)
         return {"running": running, "waiting": max(len(self._mailboxes) - running, 0)}
 
-    def submit(self, orders: Sequence[Order]) -> Mailbox:
-        """Returns the place where the orders' events will arrive."""
+    def check_room(self, choices: int, client: str) -> None:
+        """Raises `ApiError` unless a request for so many choices can be queued now."""
         if self.is_broken:
             raise ApiError(_FAILED, status=500)
-        if len(self._mailboxes) + len(orders) > MOST_ORDERS:
+        # A request whose replies are all written still holds memory until they are read.
+        total = max(len(self._mailboxes), len(self._open)) + choices
+        if total <= MOST_ORDERS:
+            return
+        requests = sum(mailbox.client == client for mailbox in self._open)
+        if choices > 1 or total > 2 * MOST_ORDERS or requests >= min(FEW_REQUESTS, MOST_ORDERS):
             message = f"The server takes {MOST_ORDERS} choices at a time. Try again later."
             raise ApiError(message, status=429, code="rate_limit_exceeded")
-        mailbox: Mailbox = asyncio.Queue()
+
+    def submit(self, orders: Sequence[Order], client: str) -> Mailbox:
+        """Queues a request. Returns the place where its events will arrive; `cancel` that when the request is over."""
+        self.check_room(len(orders), client)
+        mailbox = Mailbox(orders, client, self._pause)
+        self._open[mailbox] = None
         self._mailboxes |= dict.fromkeys(orders, mailbox)
-        self._errands.put(lambda: self._engine.submit(orders))
+        self._errands.put(lambda: self._engine.submit(orders, client))
         return mailbox
 
-    def cancel(self, orders: Sequence[Order]) -> None:
-        """Those that have ended are left alone."""
-        for order in orders:
-            if mailbox := self._mailboxes.pop(order, None):
-                mailbox.put_nowait(None)
-        self._errands.put(lambda: self._engine.cancel(orders))
+    def cancel(self, mailbox: Mailbox, reason: str = "The request was cancelled.") -> None:
+        """Ends a request, with those of its orders that have not ended."""
+        if timer := self._open.pop(mailbox, None):
+            timer.cancel()
+        for order in mailbox.orders:
+            self._mailboxes.pop(order, None)
+        mailbox.close(ApiError(reason, status=499))
+        self._errands.put(lambda: self._engine.cancel(mailbox.orders))
+
+    def _pause(self, mailbox: Mailbox, paused: bool) -> None:
+        if timer := self._open[mailbox]:
+            timer.cancel()
+        self._open[mailbox] = None
+        if paused:
+            reason = f"The reply was not read for {STALL_SECONDS} seconds, and was ended."
+            loop = asyncio.get_running_loop()
+            self._open[mailbox] = loop.call_later(STALL_SECONDS, self.cancel, mailbox, reason)
+        self._errands.put(lambda: self._engine.pause(mailbox.orders, paused))
 
     def _deliver(self, events: Sequence[Event]) -> None:
         for event in events:
             if mailbox := self._mailboxes.get(event.order):
-                mailbox.put_nowait(event)
+                mailbox.put(event)
                 if event.is_last:
                     del self._mailboxes[event.order]
 

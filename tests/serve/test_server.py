@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import http.client
+import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -13,6 +15,7 @@ import urllib.parse
 
 import numpy as np
 import openai
+import psutil
 import pytest
 import scipy.special
 import tiny
@@ -20,7 +23,8 @@ import transformers
 
 from harness import cli
 from harness.evolve import llm
-from harness.serve import app, model, scoring, server, worker
+from harness.quantities import format_size, parse_size
+from harness.serve import app, footprint, intake, mailbox, model, scoring, server, worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -97,6 +101,10 @@ def raw(client, method, path, body=None, headers=JSON):
     result = response.status, response.read().decode()
     connection.close()
     return result
+
+
+def health(client):
+    return json.loads(raw(client, "GET", "/health")[1])
 
 
 def until(condition):
@@ -211,7 +219,7 @@ def test_clients_join_a_running_batch_and_get_the_text_that_they_would_alone(cli
         return client.completions.create(prompt=prompt, max_tokens=30 - 3 * number, **GREEDY).choices[0].text
 
     def load():
-        return sum(json.loads(raw(client, "GET", "/health")[1]).values())
+        return sum(health(client).values())
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         results = [pool.submit(text, 0)]
@@ -236,9 +244,9 @@ def test_a_client_that_leaves_frees_its_slots_and_its_place_in_the_queue(client,
     connection, body = connect(client), {"prompt": "a", "n": 6, "max_tokens": 600, "ignore_eos": True, "stream": stream}
     connection.request("POST", "/v1/completions", json.dumps(body), JSON)
     until(lambda: gate.sizes)
-    assert json.loads(raw(client, "GET", "/health")[1]) == {"running": 4, "waiting": 2}
+    assert health(client) == {"running": 4, "waiting": 2}
     connection.close()
-    until(lambda: gate.release() or json.loads(raw(client, "GET", "/health")[1]) == {"running": 0, "waiting": 0})
+    until(lambda: gate.release() or health(client) == {"running": 0, "waiting": 0})
     assert len(gate.sizes) < 599
 
 
@@ -315,6 +323,133 @@ def test_a_full_queue_refuses(client, monkeypatch):
         client.completions.create(prompt="a", n=3, **GREEDY)
 
 
+@pytest.fixture
+def unread(client):
+    """Opens a stream of many long replies, and does not read it."""
+    connection = connect(client)
+    connection.connect()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+
+    def unread(**changes):
+        body = {"prompt": "a", "n": 128, "max_tokens": 600, "ignore_eos": True, "logprobs": 20, "stream": True}
+        connection.request("POST", "/v1/completions", json.dumps(body | changes), JSON)
+        return connection
+
+    yield unread
+    connection.close()
+    until(lambda: health(client) == {"running": 0, "waiting": 0})
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The mailboxes that have asked the engine to pause, once it has."""
+    paused, pause = [], worker.Worker._pause
+
+    def noted(self, box, is_paused):
+        pause(self, box, is_paused)
+        self._errands.put(lambda: paused.append(box) if is_paused else paused.remove(box))
+
+    monkeypatch.setattr(worker.Worker, "_pause", noted)
+    return paused
+
+
+def test_a_stream_that_is_not_read_is_paused_while_others_are_served(client, unread, pauses):
+    options = {"prompt": "it", "n": 4, "max_tokens": 30, **GREEDY}
+    expected = client.completions.create(**options).choices
+    connection = unread(n=8, max_tokens=100)
+    until(lambda: pauses)
+    assert client.completions.create(**options).choices == expected
+    assert sum(health(client).values()) > 0
+    assert len(pauses[0]._events) <= mailbox.MOST_UNREAD
+    *chunks, done = connection.getresponse().read().decode().strip().split("\n\n")
+    scored = [json.loads(chunk.removeprefix("data: "))["choices"][0]["logprobs"]["tokens"] for chunk in chunks]
+    assert (sum(map(len, scored)), done) == (800, "data: [DONE]")
+
+
+def test_a_stream_that_stays_unread_is_ended(client, unread, pauses, monkeypatch):
+    monkeypatch.setattr(worker, "STALL_SECONDS", 0)
+    connection = unread()
+    until(lambda: pauses and health(client) == {"running": 0, "waiting": 0})
+    assert "was not read for 0 seconds" in connection.getresponse().read().decode()[-300:]
+
+
+def test_large_requests_that_fill_the_queue_do_not_shut_out_a_small_one(client, unread, monkeypatch):
+    monkeypatch.setattr(worker, "MOST_ORDERS", 128)
+    unread()
+    until(lambda: sum(health(client).values()) == 128)
+    with pytest.raises(openai.RateLimitError):
+        client.completions.create(prompt="a", n=2, **GREEDY)
+    assert client.completions.create(prompt="a", **GREEDY).usage.completion_tokens == 16
+    monkeypatch.setattr(worker, "FEW_REQUESTS", 1)
+    with pytest.raises(openai.RateLimitError):
+        client.completions.create(prompt="a", **GREEDY)
+
+
+HUGE = "it was in the " * 270_000
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"prompt": HUGE}, "maximum context length"),
+        ({"prompt": ["it was " * 200] * 127 + [HUGE[:2_000_000]]}, "maximum context length"),
+        ({"prompt": [1] * 1_000_000}, "maximum context length"),
+        ({"prompt": [""] * 900_000}, "up to 128 prompts"),
+        ({"prompt": "a", "stop": ["a"] * 700_000}, "at most 16"),
+        ({"prompt": "a", "logit_bias": dict.fromkeys(range(200_000), "a")}, "1024 keys"),
+        ({"prompt": "a", **dict.fromkeys(range(200_000), 1)}, "1024 keys"),
+        ({"messages": [{"role": "user", "content": HUGE}]}, "maximum context length"),
+        ({"messages": [{"role": "user", "content": HUGE[:7000]}] * 500}, "maximum context length"),
+        ({"messages": [{}] * 900_000}, "900000 messages"),
+        ({"messages": HELLO, "metadata": dict.fromkeys(range(200_000), 1)}, "1024 keys"),
+        (
+            {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": {"schema": {"const": HUGE}}}},
+            "a schema may have",
+        ),
+    ],
+    ids=itertools.count(),
+)
+def test_an_oversized_request_is_refused_without_being_tokenized(client, loaded, monkeypatch, body, message):
+    lengths, encode = [], loaded.tokenizer.encode
+    monkeypatch.setattr(loaded.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    status, reply = raw(
+        client, "POST", "/v1/completions" if "prompt" in body else "/v1/chat/completions", json.dumps(body)
+    )
+    assert (status, message in reply) == (400, True), reply
+    assert sum(lengths) < 20_000
+
+
+def test_large_requests_wait_apart_from_small_ones_within_a_budget(client, loaded, monkeypatch):
+    entered, released, encode = threading.Event(), threading.Event(), loaded.tokenizer.encode
+
+    def slow_if_long(text):
+        if len(text) > 1000:
+            entered.set()
+            released.wait()
+        return encode(text)
+
+    def post():
+        return raw(client, "POST", "/v1/completions", json.dumps({"prompt": HUGE[: intake.SMALL_BODY + 1000]}))[0]
+
+    monkeypatch.setattr(loaded.tokenizer, "encode", slow_if_long)
+    monkeypatch.setattr(intake, "LARGE_BODIES", 41_000)
+    with concurrent.futures.ThreadPoolExecutor(41) as pool:  # More than the event loop has threads.
+        try:
+            results = [pool.submit(post) for _ in range(41)]
+            assert next(concurrent.futures.as_completed(results)).result() == 429
+            assert entered.wait(300)
+            assert client.completions.create(prompt="a", **GREEDY).usage.completion_tokens == 16
+        finally:
+            released.set()
+    assert (sorted(result.result() for result in results), post()) == ([400] * 40 + [429], 400)
+
+
+def test_a_missing_package_is_named(client, loaded, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    with pytest.raises(openai.InternalServerError, match="llguidance"):
+        client.chat.completions.create(model="tiny", messages=HELLO, response_format={"type": "json_object"})
+
+
 @pytest.mark.parametrize(("fault", "message"), [(lambda *_: 1 / 0, "log"), (lambda *_: [np.full(3, np.nan)], "finite")])
 def test_the_server_outlives_a_step_that_fails(client, loaded, monkeypatch, fault, message):
     expected = client.completions.create(prompt="it", **GREEDY).choices
@@ -356,6 +491,16 @@ def test_the_command_serves_behind_a_key_until_it_is_interrupted(run, client):
         finally:
             own.send_signal(signal.SIGINT)
     assert (own.returncode, reply.choices) == (0, client.completions.create(prompt="it", **GREEDY).choices)
+
+
+def test_the_server_says_what_memory_it_takes(loaded):
+    arch = loaded.batch._decoder.arch
+    per_token = 2 * 2 * arch.layers * arch.kv_heads * arch.head_dim
+    assert loaded.batch.cache_bytes == 4 * CONTEXT * per_token
+    said = footprint.describe(loaded)
+    assert f"takes {format_size(per_token)} more for each token" in said
+    now = parse_size(said.removeprefix("Memory: ").partition(" now")[0])
+    assert now == pytest.approx(psutil.Process().memory_info().rss, rel=0.1)
 
 
 def test_the_command_refuses_what_cannot_start(run, capsys, monkeypatch):

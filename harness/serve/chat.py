@@ -1,0 +1,88 @@
+"""The loop of `harness chat`: messages in, replies out, and notices on standard error."""
+
+import concurrent.futures
+import contextlib
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from harness import progress
+from harness.errors import InputError
+from harness.serve import terminal
+from harness.serve.conversation import Conversation, opening
+from harness.serve.model import Model, StoredModel
+
+_HELP = "Ctrl-C stops a reply, /new starts anew, and Ctrl-D or /exit leaves. End a line with \\ to add another."
+
+
+def run(
+    folder: Path, *, system: str | None, context: int | None, max_tokens: int, temperature: float, seed: int
+) -> None:
+    """Chats with the run in `folder` until the input ends."""
+    system = system and terminal.well_formed(system)
+    model = _load(folder, system, context)
+    conversation = Conversation(model, system, max_tokens=max_tokens, temperature=temperature, seed=seed)
+    if not sys.stdin.isatty():
+        for message in _without_commands(terminal.piped_messages(), conversation):
+            _answer(conversation, message, max_tokens, threading.Event())
+        return
+    progress.say(_HELP)
+    with concurrent.futures.ThreadPoolExecutor(1) as background:
+        compiled = background.submit(model.batch.compile)  # While the user types.
+        for message in _without_commands(terminal.typed_messages(), conversation):
+            with terminal.stop_on_interrupt() as stop:
+                compiled.result()
+                try:
+                    _answer(conversation, message, max_tokens, stop)
+                except InputError as error:
+                    progress.say(f"error: {error}")
+            print(file=sys.stderr)
+
+
+def _load(folder: Path, system: str | None, context: int | None) -> Model:
+    """Refuses a model or a system prompt that cannot chat, before the user has typed anything."""
+    stored = StoredModel(folder)
+    if not stored.tokenizer.backend.chat_template:
+        raise InputError(
+            f"The model in {folder} has no chat template, so it can only continue a text: use `harness generate`. To "
+            "chat, compress an instruction-tuned model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    shortest = stored.encoder.chat([*opening(system), {"role": "user", "content": "Hi"}])
+    model = stored.load(slots=1, context=context, exact=False)
+    if len(shortest) >= model.context:
+        raise InputError(
+            f"The template and the system prompt take {len(shortest)} tokens, and the context is {model.context}. "
+            "Shorten --system, or raise --context."
+        )
+    return model
+
+
+def _without_commands(lines: Iterable[str], conversation: Conversation) -> Iterator[str]:
+    """Carries out the commands among the lines, and yields the messages."""
+    for line in lines:
+        match line.strip():
+            case "":
+                pass
+            case "/exit" | "/quit":
+                return
+            case "/new" | "/clear":
+                conversation.clear()
+                progress.say("This is a new conversation.")
+            case "/help":
+                progress.say(_HELP)
+            case _:
+                yield line
+
+
+def _answer(conversation: Conversation, message: str, max_tokens: int, stop: threading.Event) -> None:
+    """Streams one reply, and says why if it is cut short."""
+    with contextlib.closing(conversation.reply(message)) as events:
+        for event in events:
+            terminal.show(event.text)
+            if stop.is_set():
+                break
+    terminal.show("\n")
+    if event.finish == "length":
+        cause = "--max-tokens" if event.written == max_tokens else "the end of the context, which --context sets"
+        progress.say(f"The reply was cut after {event.written} tokens, at {cause}.")

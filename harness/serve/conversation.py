@@ -1,0 +1,83 @@
+"""A chat's history, kept within the model's context."""
+
+import contextlib
+from collections.abc import Generator
+
+from harness import progress
+from harness.serve.model import Model
+from harness.serve.orders import Event, Order
+from harness.serve.prompts import TooLongError
+from harness.serve.sampling import Sampling
+
+Message = dict[str, str]
+
+
+def opening(system: str | None) -> list[Message]:
+    """The messages that a conversation starts with. Without any, the template may add its own system prompt."""
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+class Conversation:
+    """Answers one message after another. A turn reads only what the cache does not hold of the earlier ones."""
+
+    def __init__(self, model: Model, system: str | None, *, max_tokens: int, temperature: float, seed: int) -> None:
+        self._model, self._engine, self._opening = model, model.engine(), opening(system)
+        self._max_tokens, self._temperature, self._seed = max_tokens, temperature, seed
+        self._history: list[Message] = []  # The user's messages and the replies, in turn.
+        self._replies = 0
+
+    def clear(self) -> None:
+        """Starts anew, with the same system prompt."""
+        self._history.clear()
+
+    def reply(self, text: str) -> Generator[Event, None, None]:
+        """Streams the answer to a message. If this is closed early, the history keeps what was given out so far.
+
+        Raises:
+            TooLongError: the message does not fit the context even alone. The history stays as it was.
+        """
+        message = {"role": "user", "content": text}
+        history, prompt = self._fitted(message)
+        limit = min(self._max_tokens, self._model.context - len(prompt))
+        sampling = Sampling(temperature=self._temperature, seed=(self._seed, self._replies))
+        self._replies += 1
+        answer, finished = "", False
+        try:
+            order = Order(prompt=prompt, limit=limit, sampling=sampling, continues=False)
+            with contextlib.closing(self._engine.stream(order)) as events:
+                for event in events:
+                    answer, finished = answer + event.text, event.is_last
+                    yield event
+        finally:
+            if answer or finished:
+                self._history = [*history, message, {"role": "assistant", "content": answer}]
+
+    def _fitted(self, message: Message) -> tuple[list[Message], list[int]]:
+        """The turns that stay before the message, and the prompt of them all.
+
+        Dropping a turn means reading all later ones again. So a full context is cut to half, which lasts for a while.
+        """
+        context, history = self._model.context, self._history
+        alone = self._encode([message])
+        if len(alone) >= context:
+            raise TooLongError(context, len(alone))
+        most = context - min(self._max_tokens, context // 4)
+        prompt = self._within(most, [*history, message])
+        while prompt is None:
+            history = history[2:]
+            prompt = self._within(context // 2, [*history, message]) if history else alone
+        if dropped := (len(self._history) - len(history)) // 2:
+            turns = "oldest turn is" if dropped == 1 else f"{dropped} oldest turns are"
+            progress.say(f"The context of {context} tokens is full, so the {turns} forgotten.")
+        return history, prompt
+
+    def _within(self, most: int, messages: list[Message]) -> list[int] | None:
+        """The prompt of these messages, unless it has more than `most` tokens."""
+        try:
+            prompt = self._encode(messages)
+        except TooLongError:
+            return None
+        return prompt if len(prompt) <= most else None
+
+    def _encode(self, messages: list[Message]) -> list[int]:
+        return self._model.encoder.chat([*self._opening, *messages])

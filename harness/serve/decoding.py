@@ -1,0 +1,122 @@
+"""The progress of one order: reading its prompt, then drawing tokens and turning them into text."""
+
+from typing import Any
+
+import numpy as np
+
+from harness.models.batch import Batch
+from harness.models.tokenizer import TextStream, Tokenizer
+from harness.serve.orders import Event, Order
+from harness.serve.sampling import Sampler, Score, score
+from harness.serve.stops import StopFilter
+
+_NOT_FINITE = "The model computed logits that are not finite. Check this machine's kernels with `harness bench`."
+_SHORTEST_TURN = 64  # Tokens.
+_READING_SPEEDUP = 4  # Reading a token again is taken to be at least this much quicker than writing one.
+
+
+class Reply:
+    """An order that has been started. It can lose its slot, and go on later in another with the same result."""
+
+    def __init__(self, order: Order, batch: Batch, tokenizer: Tokenizer) -> None:
+        self.order, self._batch = order, batch
+        self._first_scored = len(order.prompt) - order.scored
+        self._tokens: list[int] = []  # Those written. The latest is not in the cache yet.
+        self._to_replay = 0  # Steps that it must repeat, in a new slot, before it writes on.
+        self._reused = self._characters = 0
+        self._sampler, self._filter = Sampler(order.sampling, order.prompt), StopFilter(order.stops)
+        self._text = TextStream(tokenizer, order.prompt if order.continues else ())
+        self._matcher = order.matcher and order.matcher.deep_copy()
+        # Special tokens leave no text in which their names could be found.
+        self._ends = {tokenizer.special_tokens[stop] for stop in order.stops if stop in tokenizer.special_tokens}
+        self._ends |= set() if order.ignore_eos else tokenizer.stop_tokens
+
+    def take_slot(self) -> None:
+        """Claims a free slot. A reply that has lost one then rebuilds its cache before it writes on."""
+        prompt, batch = self.order.prompt, self._batch
+        self._prompt_scores: list[Score] = []
+        if self._tokens:
+            self._inputs = [*prompt, *self._tokens[:-1]] if batch.rereads else prompt
+            self._to_replay = 0 if batch.rereads else len(self._tokens) - 1
+            self.slot = batch.claim(self._inputs)
+        else:
+            self._inputs = prompt if self.order.limit else prompt[:-1]
+            self.slot = batch.claim(prompt[: self._first_scored - 1])
+            self._reused = self.cached
+        rebuilding = (len(prompt) + len(self._tokens)) // _READING_SPEEDUP
+        self._turn_end = len(self._tokens) + max(_SHORTEST_TURN, rebuilding)
+
+    @property
+    def cached(self) -> int:
+        """How many tokens its slot holds."""
+        return self._batch.length(self.slot)
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether it needs `read` next. Otherwise it takes part in the batch's steps."""
+        return not self._tokens or self.cached < len(self._inputs)
+
+    @property
+    def has_had_turn(self) -> bool:
+        """Whether it has written enough in this slot to be worth the cost of rebuilding its cache."""
+        return len(self._tokens) >= self._turn_end
+
+    @property
+    def next_input(self) -> int:
+        """The token for the next step to append to its cache."""
+        return self._tokens[-1 - self._to_replay]
+
+    def read(self) -> Event | None:
+        """Reads a chunk of the prompt. The last one brings the first event."""
+        order, start = self.order, self.cached
+        if start == len(self._inputs):
+            return self._event(finish="length")
+        logits, states = self._batch.read(self.slot, self._inputs)
+        if self._tokens:
+            return None
+        first, last = max(start, self._first_scored - 1), min(self.cached, len(order.prompt) - 1)
+        if first < last:
+            rows = self._batch.logits(np.asarray(states)[first - start : last - start])
+            for row, token in zip(rows, order.prompt[first + 1 : last + 1], strict=True):
+                if not np.isfinite(row).all():
+                    return self._failure()
+                self._prompt_scores.append(score(row, token, order.top or 0))
+        if self.cached < len(self._inputs):
+            return None
+        return self._write(logits) if order.limit else self._event(finish="length")
+
+    def advance(self, logits: np.ndarray) -> Event | None:
+        """Takes the result of a step. There is no event while the steps only replay tokens that it has written."""
+        if self._to_replay:
+            self._to_replay -= 1
+            return None
+        return self._write(logits)
+
+    def _write(self, logits: np.ndarray) -> Event:
+        """Draws the next token from its logits."""
+        order, matcher = self.order, self._matcher
+        if not np.isfinite(logits).all():
+            return self._failure()
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)] > 0 if matcher else None
+        token = self._sampler.draw(logits, allowed)
+        if matcher and not matcher.consume_token(token):
+            problem = matcher.get_error().partition("\n")[0]
+            return self._event(error=f"The reply cannot be held to its format: {problem}")
+        self._tokens.append(token)
+        shown = token not in self._ends
+        scores = [score(logits, token, order.top, self._characters)] if shown and order.top is not None else []
+        ended = not shown or bool(matcher and matcher.is_stopped())
+        last = ended or len(self._tokens) == order.limit
+        piece = (self._text.add(token) if shown else "") + (self._text.flush() if last else "")
+        self._characters += len(piece)
+        text = self._filter.add(piece, last=last)
+        finish = "stop" if ended or self._filter.stopped else "length" if last else None
+        return self._event(text=text, scores=scores, finish=finish)
+
+    def _failure(self) -> Event:
+        self._batch.scrub(self.slot)
+        return self._event(error=_NOT_FINITE)
+
+    def _event(self, **news: Any) -> Event:
+        scores, self._prompt_scores = self._prompt_scores, []
+        return Event(order=self.order, prompt_scores=scores, written=len(self._tokens), reused=self._reused, **news)

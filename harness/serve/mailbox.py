@@ -1,0 +1,60 @@
+"""Carries a request's events to its client, with back-pressure: the engine writes only as fast as the client reads."""
+
+import asyncio
+import collections
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from harness.serve.orders import Event, Order
+from harness.serve.requests import ApiError
+
+MOST_UNREAD = 256  # Events, and the scored tokens in them.
+
+
+class Mailbox:
+    """Iterate over it for the events. It is for the event loop's thread."""
+
+    def __init__(self, orders: Sequence[Order], client: str, pause: Callable[["Mailbox", bool], None]) -> None:
+        """`pause` is called with True when too much is unread, and with False once all has been read."""
+        self.orders, self.client, self._pause = orders, client, pause
+        self._events: collections.deque[Event] = collections.deque()
+        self._arrived = asyncio.Event()
+        self._unread, self._is_paused = 0, False
+        self._error: ApiError | None = None
+
+    def put(self, event: Event) -> None:
+        self._events.append(event)
+        self._unread += _size(event)
+        self._arrived.set()
+        if self._unread > MOST_UNREAD:
+            self._set_paused(True)
+
+    def close(self, error: ApiError) -> None:
+        """Drops what is unread. A reader that still expects events gets the error."""
+        self._events.clear()
+        self._error = self._error or error
+        self._arrived.set()
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        unfinished = len(self.orders)
+        while unfinished:
+            while not self._events:
+                if self._error:
+                    raise self._error
+                self._set_paused(False)
+                self._arrived.clear()
+                await self._arrived.wait()
+            event = self._events.popleft()
+            self._unread -= _size(event)
+            if event.error:
+                raise ApiError(event.error, status=500)
+            unfinished -= event.is_last
+            yield event
+
+    def _set_paused(self, paused: bool) -> None:
+        if paused != self._is_paused:
+            self._is_paused = paused
+            self._pause(self, paused)
+
+
+def _size(event: Event) -> int:
+    return 1 + len(event.scores) + len(event.prompt_scores)
