@@ -48,6 +48,21 @@ void ApplyScales(Tokens<int16_t> tokens, int side, int64_t length, Strided<float
   }
 }
 
+// Whether queries make several passes over a span, so that it pays to turn its codes into floats once, beforehand.
+template <typename T>
+constexpr bool WidensFirst(int64_t queries) {
+  return !std::is_same_v<T, float> && queries > 2 * kRegisterRows;
+}
+
+// `size` is a multiple of the lanes.
+template <typename T>
+const float* Widened(const T* codes, int64_t size) {
+  thread_local Scratch<float> scratch;
+  float* const floats = scratch.Room(size);
+  for (int64_t i = 0; i < size; i += kLanes) Store(floats + i, LoadFloats(codes + i));
+  return floats;
+}
+
 }  // namespace
 
 template <typename T>
@@ -70,11 +85,16 @@ void AddTokens(const Queries& queries, Range which, const Range* seen, Tokens<T>
     const int64_t length = std::min(kSpan, end - at);
     const Tokens<T> own = tokens.From(at);
     for (int64_t i = 0; i < length * dim; i += kCacheLine / sizeof(T)) SendFor(own.values + i);
-    Multiply<false, T>(rows, {{own.keys, kPage}, kPage * dim}, CeilDiv(length, kPage), count, dim, scores);
+    const auto score = [&](const auto* keys) {
+      using Key = std::decay_t<decltype(*keys)>;
+      Multiply<false, Key>(rows, {{keys, kPage}, kPage * dim}, CeilDiv(length, kPage), count, dim, scores);
+    };
+    const auto mix = [&](const auto* values) { AddProduct(scores, values, count, length, dim, sums); };
+    WidensFirst<T>(count) ? score(Widened(own.keys, Padded(length) * dim)) : score(own.keys);
     ApplyScales(own, 0, length, scores, count);
     for (int64_t r = 0; r < count; ++r) softmax[r].Weigh(seen[r].From(at), length, scores[r], sums[r], sums.width());
     ApplyScales(own, 1, length, scores, count);
-    AddProduct(scores, own.values, count, length, dim, sums);
+    WidensFirst<T>(count) ? mix(Widened(own.values, Padded(length) * dim)) : mix(own.values);
   }
 
   for (int64_t r = 0; r < count; ++r) {
