@@ -16,8 +16,8 @@ class Step(NamedTuple):
 # Steps start in this order, so the longest come first.
 STEPS = (
     Step("backend", 0.2),
-    Step("mixture-run", 0.7),
-    Step("dense-run", 0.7),
+    Step("mixture-run", 0.8),
+    Step("dense-run", 0.8),
     Step("mixture-generate", 0.2, after="mixture-run"),
     Step("mixture-serve", 0.25, after="mixture-generate"),
     Step("dense-generate", 0.2, after="dense-run"),

@@ -43,6 +43,7 @@ class _Running:
         self.step, self._result, self._scratch, self._limit = step, result, scratch, limit
         self._events, self._log = worker.files(step.name, scratch)
         self._names: list[str] = []  # Of its cases, once a process has listed them.
+        self._outcome: Result = {}  # Set if the step as a whole, and not one case, has failed or is skipped.
         self._started = time.monotonic()
         result["status"] = "running"
         self._launch()
@@ -76,7 +77,7 @@ class _Running:
             elif "case" in event:
                 self._result["cases"].append(event["case"])
             else:
-                self._result |= event["outcome"]
+                self._outcome = event["outcome"]
         self._events_read = len(lines)
 
     def _remaining(self) -> list[str]:
@@ -92,7 +93,7 @@ class _Running:
         if self._listed and self._remaining():
             self._result["cases"].append({"name": self._remaining()[0]} | failure)
         else:
-            self._result |= failure
+            self._outcome = failure
 
     def poll(self, deadline: float) -> bool:
         """Brings the result up to date. Returns whether the step has ended."""
@@ -105,10 +106,10 @@ class _Running:
         if status is None:
             if hung or not self.step.is_timing:
                 self._blame(f"It was stopped after {now - self._started:.0f} s. {_MORE_TIME}")
-        elif self._result["status"] == "running":
+        elif not self._outcome:
             if status != worker.RESTART and (status or self._remaining() or not self._listed):
                 self._blame(how_it_ended(status))
-            if self._result["status"] == "running" and self._remaining():
+            if not self._outcome and self._remaining():
                 self._launch()
                 return False
         self._finish()
@@ -118,10 +119,10 @@ class _Running:
         result, not_reached = self._result, {"status": "skipped", "error": "It was not reached."}
         result["cases"] += [{"name": name} | not_reached for name in self._remaining()]
         result["seconds"] = round(time.monotonic() - self._started, 1)
-        if result["status"] != "running":
-            return
         statuses = {case["status"] for case in result["cases"]}
-        if "failed" in statuses:
+        if self._outcome:
+            result |= self._outcome
+        elif "failed" in statuses:
             result |= {"status": "failed"} | ({"log": log} if (log := self._log_tail()) else {})
         elif statuses == {"passed"}:
             result["status"] = "passed"
