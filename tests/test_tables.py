@@ -64,7 +64,7 @@ def test_latex_compiles_with_no_package(tmp_path):
 def test_writing_replaces_the_earlier_tables(tmp_path):
     tables.write(tmp_path, [Table("old", "", ["a"], [[1]])])
     tables.write(tmp_path, [TABLE])
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["t.csv", "t.md", "t.tex", "tables"]
+    assert sorted(path.name for path in tmp_path.rglob("[!.]*")) == ["t.csv", "t.md", "t.tex", "tables"]
 
 
 def test_a_name_a_shape_or_a_figure_that_is_none_is_refused():

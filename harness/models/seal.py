@@ -112,7 +112,8 @@ def check(folder: Path) -> Checked:
         return Checked(seal.digest, _edited_settings(folder, support), seal.config)
     edited = _edited_settings(folder, _original_support(folder))
     report = report_path(folder)
-    if (reported := report and reported_digest(report)) and reported != inferred(folder).digest:
+    reported = reported_digest(report) if report else None
+    if reported and reported != inferred(folder).digest:
         raise InputError(
             f"{folder} is not the artifact that {report} describes. If it was edited or damaged, run its spec again "
             "to rebuild it. If it comes from another run, move it out of this run's folder."
