@@ -1,7 +1,5 @@
 """Decoding with a KV cache, and sampling."""
 
-from collections.abc import Collection, Iterator, Sequence
-
 import jax
 import numpy as np
 
@@ -68,18 +66,3 @@ def sample(logits: np.ndarray, rng: np.random.Generator, temperature: float = 1.
         return logits.argmax(-1)
     totals = np.exp((logits - logits.max(-1, keepdims=True)) / temperature).cumsum(-1, dtype=np.float64)
     return np.array([np.searchsorted(row, rng.random() * row[-1], side="right") for row in totals])
-
-
-def generate(
-    decoder: Decoder, prompt: Sequence[int], *, limit: int, stop: Collection[int], temperature: float, seed: int
-) -> Iterator[int]:
-    """Yields up to `limit` tokens that continue the prompt."""
-    generator, rng = Generator(decoder, len(prompt) + limit), np.random.default_rng(seed)
-    logits = generator.start(np.array([prompt]))
-    for count in range(1, limit + 1):
-        token = sample(logits, rng, temperature)
-        if token[0] in stop:
-            return
-        yield int(token[0])
-        if count < limit:
-            logits = generator.step(token)

@@ -18,10 +18,9 @@ from starlette.routing import Route
 
 from harness.errors import InputError, explained
 from harness.serve import requests
-from harness.serve.intake import LARGEST_BODY as LARGEST_BODY
 from harness.serve.intake import Intake
 from harness.serve.model import Model
-from harness.serve.orders import Event, Order, joined
+from harness.serve.orders import Event
 from harness.serve.replies import ChatWriter, CompletionWriter, Json, Writer
 from harness.serve.requests import ApiError
 from harness.serve.worker import Worker
@@ -129,18 +128,16 @@ class _Service:
             self._check_name(body.model)
             self.worker.check_room(body.choices, client)  # Before any time is spent on tokenizing.
             writer = await upload.run(write, body, self._model, self._name)
-            events = self.worker.submit(writer.orders, client)
-            cleanup.callback(self.worker.cancel, events)
+            mailbox = self.worker.submit(writer.orders, client)
+            cleanup.callback(self.worker.cancel, mailbox)
             watcher = asyncio.create_task(self._clean_up_on_leaving(request, cleanup.pop_all()))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._stream(writer, events), headers=headers, media_type="text/event-stream")
-        by_order: dict[Order, list[Event]] = {order: [] for order in writer.orders}
-        async for event in events:
-            by_order[event.order].append(event)
-        return await asyncio.to_thread(lambda: JSONResponse(writer.whole(map(joined, by_order.values()))))
+            return StreamingResponse(self._stream(writer, mailbox), headers=headers, media_type="text/event-stream")
+        replies = await mailbox.whole()
+        return await asyncio.to_thread(lambda: JSONResponse(writer.whole(replies)))
 
     @staticmethod
     async def _clean_up_on_leaving(request: Request, cleanup: contextlib.ExitStack) -> None:

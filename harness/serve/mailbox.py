@@ -4,10 +4,11 @@ import asyncio
 import collections
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from harness.serve.orders import Event, Order
+from harness.serve.orders import Event, Order, joined
 from harness.serve.requests import ApiError
 
 MOST_UNREAD = 256  # Events, and the scored tokens in them.
+MOST_ALTERNATIVES = 2**20  # Entries of `top_logprobs` in a response that is not streamed, and so is held whole.
 
 
 class Mailbox:
@@ -50,6 +51,17 @@ class Mailbox:
             unfinished -= event.is_last
             yield event
 
+    async def whole(self) -> list[Event]:
+        """Waits for all events. Returns each order's, joined."""
+        events: dict[Order, list[Event]] = {order: [] for order in self.orders}
+        alternatives = sum(order.scored * (order.top or 0) for order in self.orders)
+        _check_alternatives(alternatives)
+        async for event in self:
+            events[event.order].append(event)
+            alternatives += sum(len(score.top) for score in event.scores)
+            _check_alternatives(alternatives)
+        return await asyncio.to_thread(lambda: [joined(its) for its in events.values()])
+
     def _set_paused(self, paused: bool) -> None:
         if paused != self._is_paused:
             self._is_paused = paused
@@ -58,3 +70,9 @@ class Mailbox:
 
 def _size(event: Event) -> int:
     return 1 + len(event.scores) + len(event.prompt_scores)
+
+
+def _check_alternatives(count: int) -> None:
+    if count > MOST_ALTERNATIVES:
+        message = f"One response may list {MOST_ALTERNATIVES} top log-probabilities. Stream it, or ask for fewer."
+        raise ApiError(message, param="logprobs")

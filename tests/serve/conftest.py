@@ -1,11 +1,13 @@
 import contextlib
 import json
+import shutil
 import threading
 
 import pytest
+import tokenizers
 
 from harness.export import hf
-from harness.models import architecture, artifact, synthetic
+from harness.models import architecture, artifact, seal, synthetic
 from harness.serve import app, server
 from harness_kernels import Format
 
@@ -45,3 +47,28 @@ def serving():
                 thread.join()
 
     return serving
+
+
+@pytest.fixture
+def edited(run, tmp_path):
+    """A copy of the artifact, after a function has changed its files."""
+
+    def edited(change):
+        folder = shutil.copytree(run / "artifact", tmp_path / "artifact")
+        change(folder)
+        seal.write(folder)
+        return folder
+
+    return edited
+
+
+@pytest.fixture
+def with_start_token(edited):
+    """The artifact, with a tokenizer that puts `<end>` before a text."""
+
+    def add_start(folder):
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        backend.post_processor = tokenizers.processors.TemplateProcessing("<end> $A", special_tokens=[("<end>", 0)])
+        backend.save(str(folder / "tokenizer.json"))
+
+    return edited(add_start)

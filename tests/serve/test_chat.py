@@ -5,20 +5,17 @@ import json
 import os
 import pty
 import select
-import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 import tiny
-import tokenizers
 import torch
 import transformers
 
 from harness import cli
 from harness.errors import InputError
-from harness.models import seal
 from harness.models.batch import Batch
 from harness.serve import model, terminal
 from harness.serve.conversation import Conversation
@@ -49,19 +46,6 @@ def chat(monkeypatch, capsys):
         return cli.main(["chat", str(run), "--context=128", *flags]), *capsys.readouterr()
 
     return chat
-
-
-@pytest.fixture
-def edited(run, tmp_path):
-    """A copy of the artifact, after a function has changed its files."""
-
-    def edited(change):
-        folder = shutil.copytree(run / "artifact", tmp_path / "artifact")
-        change(folder)
-        seal.write(folder)
-        return folder
-
-    return edited
 
 
 def user(text):
@@ -123,13 +107,8 @@ def test_turns_reuse_the_cache_and_a_full_context_loses_the_oldest(run, capsys):
     assert "system: be that" in loaded.tokenizer.decode(next(conversation.reply("it")).order.prompt)
 
 
-def test_a_prompt_that_brings_the_start_token_gets_no_second(edited, monkeypatch):
-    def add_start(folder):
-        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        backend.post_processor = tokenizers.processors.TemplateProcessing("<end> $A", special_tokens=[("<end>", 0)])
-        backend.save(str(folder / "tokenizer.json"))
-
-    folder, prompts, read = edited(add_start), [], Batch.read
+def test_a_prompt_that_brings_the_start_token_gets_no_second(with_start_token, monkeypatch):
+    folder, prompts, read = with_start_token, [], Batch.read
     monkeypatch.setattr(Batch, "read", lambda batch, slot, prompt: prompts.append(prompt) or read(batch, slot, prompt))
     for prompt in ("<end>it was", "it was"):
         assert cli.main(["generate", str(folder), "--prompt", prompt, "--max-tokens=1"]) == 0

@@ -68,3 +68,14 @@ def test_without_lm_eval_the_command_names_the_extra(run, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert cli.main(["score", str(run), "--tasks", "piqa"]) == 2
     assert "[lm-eval]" in capsys.readouterr().err
+
+
+def test_the_start_token_is_added_once_to_a_text_and_never_to_a_chat(with_start_token):
+    pytest.importorskip("lm_eval")
+    from harness.lm_eval_model import HarnessLM
+
+    model, messages = HarnessLM(with_start_token, max_length=64), [{"role": "user", "content": "it was"}]
+    expected = model.tokenizer("it was").input_ids
+    assert model.tok_encode("it was") == model.tok_encode("<end>it was", add_special_tokens=True) == expected
+    chat = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert model.tok_encode(model.apply_chat_template(messages)) == chat

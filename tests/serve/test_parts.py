@@ -86,7 +86,8 @@ def test_a_stream_gives_whole_characters_after_any_prompt(kind, llama, tmp_path)
         prompt, tokens = tokenizer.encode(TEXT[:cut]), tokenizer.encode(TEXT)
         rest = [*tokens[len(prompt) : -1], 0, tokens[-1]]  # A special token leaves no text.
         if tokens[: len(prompt)] == prompt:
-            assert "".join(tokenizer.stream(prompt, rest)) == TEXT[cut:]
+            stream = TextStream(tokenizer, prompt)
+            assert "".join(map(stream.add, rest)) + stream.flush() == TEXT[cut:]
 
     stream = TextStream(tokenizer)
     assert "".join(map(stream.add, tokenizer.encode("a 日")[:-1])) == "a "

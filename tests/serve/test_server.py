@@ -24,7 +24,7 @@ import transformers
 from harness import cli
 from harness.evolve import llm
 from harness.quantities import format_size, parse_size
-from harness.serve import app, footprint, intake, mailbox, model, scoring, server, worker
+from harness.serve import footprint, intake, mailbox, model, scoring, server, worker
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -302,7 +302,7 @@ def test_nulls_idle_settings_and_a_byte_order_mark_are_accepted(client):
 
 
 def test_faults_of_http_come_in_the_same_shape(client):
-    path, large = "/v1/completions", b" " * (app.LARGEST_BODY + 1)
+    path, large = "/v1/completions", b" " * (intake.LARGEST_BODY + 1)
     replies = [
         raw(client, "POST", path, "[" * 10_000),
         raw(client, "POST", path, "[]"),
@@ -442,6 +442,17 @@ def test_large_requests_wait_apart_from_small_ones_within_a_budget(client, loade
         finally:
             released.set()
     assert (sorted(result.result() for result in results), post()) == ([400] * 40 + [429], 400)
+
+
+def test_a_response_that_is_held_whole_is_bounded(client, monkeypatch):
+    monkeypatch.setattr(mailbox, "MOST_ALTERNATIVES", 100)
+    options = {"prompt": [1] * 7, "logprobs": 20, **GREEDY}
+    assert client.completions.create(max_tokens=5, **options).usage.completion_tokens == 5
+    for more in ({"max_tokens": 600}, {"max_tokens": 0, "echo": True}):
+        with pytest.raises(openai.BadRequestError, match="Stream it"):
+            client.completions.create(**options, **more)
+    assert len(list(client.completions.create(max_tokens=6, stream=True, **options))) == 6
+    until(lambda: health(client) == {"running": 0, "waiting": 0})
 
 
 def test_a_missing_package_is_named(client, loaded, monkeypatch):
