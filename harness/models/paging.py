@@ -26,11 +26,7 @@ def blank_arrays(cache: Any) -> list[int]:
     """The indices of the leaves of an empty cache that hold only zeros. The others are constants, and must be kept."""
     if not is_paged(cache):
         return []
-    return [
-        index
-        for index, array in enumerate(jax.tree.leaves(cache))
-        if not any(np.frombuffer((ctypes.c_char * n).from_address(at), np.uint8).any() for at, n in _pages(array))
-    ]
+    return [index for index, array in enumerate(jax.tree.leaves(cache)) if _is_blank(array)]
 
 
 def discard(cache: Any, blank: list[int]) -> None:
@@ -44,6 +40,12 @@ def discard(cache: Any, blank: list[int]) -> None:
             if sys.platform == "linux":  # One token in each head would fault in a huge page for each.
                 _madvise(address, size, mmap.MADV_NOHUGEPAGE)
             _madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def _is_blank(array: jax.Array) -> bool:
+    """Reads the buffers in place. NumPy's view of a JAX array could be a copy, or keep it from being donated."""
+    views = (np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)) for address, size in _pages(array))
+    return not any(view.any() for view in views)
 
 
 def _pages(array: jax.Array) -> Iterator[tuple[int, int]]:

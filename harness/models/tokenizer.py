@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,12 +96,6 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], *, special_tokens: bool = False) -> str:
         return self.backend.decode(tokens, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
-
-    def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text of the tokens that follow a prompt, in whole characters."""
-        text = TextStream(self, prompt)
-        yield from map(text.add, tokens)
-        yield text.flush()
 
     @functools.cached_property
     def special_tokens(self) -> dict[str, int]:
