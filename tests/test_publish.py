@@ -13,7 +13,7 @@ import stand_in_hub
 import reports
 from harness import cli
 from harness.replicate import result
-from harness.report import page, private_text, reading
+from harness.report import page, private_text, reading, samples
 from harness.study import comparing
 from harness.study import page as study_page
 
@@ -244,6 +244,9 @@ def test_a_copy_without_its_samples_keeps_its_address_and_its_replications(tmp_p
     assert publish(site, copy, replicated(copy / "runs" / "a", tmp_path / "of_copy", True)) == 0
     assert [row["Replicated"] for row in board(site)] == ["2 of 2"] and list(copy.parent.iterdir()) == [copy]
 
+    left_out = samples.in_report(reading.read(copy / "runs" / "a"))
+    found = samples.completed(left_out, copy / "runs" / "a" / "report.json", study / "runs" / "a")
+    assert found == samples.in_report(report) != left_out
     assert publish(site, study, "--samples") == 0
     assert holders(site, secret) == {"samples.json", "zip: samples.json"}
     assert publish(tmp_path / "second", copy) == 0 and holders(tmp_path / "second", secret) == set()

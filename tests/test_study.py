@@ -174,7 +174,11 @@ def test_a_child_passes_its_error_on_and_one_that_dies_is_a_failure(spec_path, t
 def test_a_study_is_run_compared_and_published(spec_path, tmp_path, capfd, in_process):
     about = "c.study.about = '<b>ours</b>'"
     lines = ["c.search.start = 'gptq-by-profile'", "c.study.sweep = {'budget.bits_per_weight': (4.3, 6.0, 0.5)}", about]
+    (mine := tmp_path / "out" / "tables" / "mine.csv").parent.mkdir(parents=True)
+    mine.write_text("mine")
+    (tmp_path / "out" / ".harness-study").touch()
     assert cli.main(with_study(spec_path, tmp_path, lines)) == 0
+    assert mine.read_text() == "mine"
     report = reading.read(out := tmp_path / "out")
     small, large = (reading.read(out / "runs" / run["name"]) for run in report["runs"])
     assert [run["report_sha256"] for run in report["runs"]] == [reading.digest(small), reading.digest(large)]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pydantic
 
 from harness.errors import InputError
-from harness.report import SAMPLES, Section, as_json, folder, reading
+from harness.report import REPORT, SAMPLES, Section, as_json, folder, reading
 from harness.report.record import Written
 
 FORMAT_VERSION = 1
@@ -46,7 +46,9 @@ def completed(samples: Samples, report_path: Path, named: Path | None = None) ->
 
 
 def _read(path: Path) -> Samples:
-    """Reads a `samples.json`, or an older report that has its samples in its record."""
+    """Reads a `samples.json`, or an older report that has its samples in its record, or a folder with either."""
+    if path.is_dir() and not (path / SAMPLES).exists() and (path / REPORT).exists():
+        path = path / REPORT
     document = reading.document(path, SAMPLES, FORMAT_VERSION)
     try:
         return _SAMPLES.validate_python(document["written"]) if "written" in document else in_report(document)
