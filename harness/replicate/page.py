@@ -83,7 +83,8 @@ def summary(replication: Section) -> str:
         allowed = f" (allowed: {check['tolerance']:.2g} apart)" if check["tolerance"] else ""
         return "  {}: reported {}, found {}".format(printable(check["name"]), *_figures(check)) + allowed
 
-    listed = _differing(replication) or [check for check in replication["checks"] if check["name"] in _HEADLINES]
+    by_name = {check["name"]: check for check in replication["checks"]}  # A later stage's check stands for its name.
+    listed = _differing(replication) or [by_name[name] for name in _HEADLINES if name in by_name]
     more = [f"  and {len(listed) - _MOST_LISTED} more"] * (len(listed) > _MOST_LISTED)
     notes = map(printable, replication["notes"])
     return "\n".join(
