@@ -16,6 +16,7 @@ from harness import cli, spec, spec_file
 PAGES = [
     ROOT / "README.md",
     ROOT / "WORKSPACE.md",
+    ROOT / "CHANGELOG.md",
     *sorted(ROOT.glob("docs/*.md")),
     ROOT / "benchmarks/peers/README.md",
 ]
