@@ -108,7 +108,7 @@ def _attention(backend: Backend) -> Cases:
             mixed, cache = _on_device(kernels.cached_attention, backend, *tokens, window, cache, 1, start)
             parts.append(mixed)
         expected = _reference(kernels.attention, *inputs, window)
-        return at_most(1e-2, relative_error=_worst_error(np.concatenate(parts, axis=1), expected))
+        return at_most(2e-3, relative_error=_worst_error(np.concatenate(parts, axis=1), expected))
 
     return {
         f"{name}{', in a sliding window' * (window != _NO_WINDOW)}": functools.partial(compare, window)
