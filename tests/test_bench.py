@@ -44,7 +44,7 @@ def bench(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(suite, "_OTHERS", (Format(4, outliers=50, rank=2),))
     monkeypatch.setattr(kernels, "_ROTATIONS", ((2, 64, 32),))
     monkeypatch.setattr(model, "DECODED", 4)
-    monkeypatch.setattr(planning, "_LEAST_TIMED_BYTES", 0)
+    monkeypatch.setattr(rates, "_LEAST_TIMED_BYTES", 0)
     monkeypatch.setattr(device_rates, "measure", lambda: RATES)
 
     def run(*arguments):
@@ -59,7 +59,7 @@ def finished(spec_path, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timing, "uncached_bytes", lambda: 2**16)
-        patch.setattr(planning, "_LEAST_TIMED_BYTES", 0)
+        patch.setattr(rates, "_LEAST_TIMED_BYTES", 0)
         patch.setattr(device_rates, "measure", lambda: RATES)
         patch.setattr("harness.models.variants._MOST_IN_DECODING", 2)
         patch.setattr("harness.models.variants._MOST_IN_PREFILL", 1)
@@ -183,7 +183,7 @@ def test_a_run_that_wants_speed_keeps_its_first_rates(spec_path, workspace, monk
         planned = planning.plan(spec_file.load(Path(spec_path), overrides)).with_stored_rates(workspace.root)
         return preflight.with_measured_rates(planned, workspace).deployment.rates
 
-    monkeypatch.setattr(planning, "_LEAST_TIMED_BYTES", 0)
+    monkeypatch.setattr(rates, "_LEAST_TIMED_BYTES", 0)
     monkeypatch.setattr(device_rates, "measure", lambda: RATES)
     assert used("--config.objectives=decode_speed") == used() == RATES
     rates.remember(workspace, later := dataclasses.replace(RATES, bandwidth=2e6))
@@ -195,7 +195,7 @@ def test_a_run_goes_on_if_the_kernels_cannot_be_timed(spec_path, workspace, monk
     def fail(*_):
         raise NotImplementedError("no lowering")
 
-    monkeypatch.setattr(planning, "_LEAST_TIMED_BYTES", 0)
+    monkeypatch.setattr(rates, "_LEAST_TIMED_BYTES", 0)
     monkeypatch.setattr(rig, "Rig", fail)
     monkeypatch.setattr(device_rates, "measure", fail)
     section = preflight.with_measured_rates(planning.plan(spec_file.load(Path(spec_path))), workspace).section

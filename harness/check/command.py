@@ -66,6 +66,6 @@ def run(steps: Sequence[Step], path: Path, time_limit: float) -> dict[str, Any]:
 
 def _device(results: Sequence[supervisor.Result]) -> dict[str, Any]:
     """Returns the device and the back end, as the step "backend" has found them."""
-    cases = (case for result in results if result["name"] == "backend" for case in result["cases"])
-    found = next(cases, {}).get("figures", {})
+    cases = [case for result in results if result["name"] == "backend" for case in result["cases"]]
+    found = cases[0].get("figures", {}) if cases else {}
     return {key: found.get(key) for key in ("device", "backend")}

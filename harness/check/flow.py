@@ -41,17 +41,15 @@ def get_config():
     c.budget.bits_per_weight = {_BITS}
     c.data.calibration = "calibration.txt"
     c.data.evaluation = "evaluation.txt"
-    c.data.calibration_windows = 16
-    c.data.search_windows = 4
-    c.data.generated_windows = 0
-    c.evaluation.window = 64
-    c.evaluation.windows = 4
-    c.evaluation.baselines = ()
-    c.search.evaluations = 0
-    c.search.swaps = 0
-    c.llm.model = "none"
     return c
 """
+# Little text and no search, so that the run takes about a minute.
+_OVERRIDES: dict[str, dict[str, Any]] = {
+    "data": {"calibration_windows": 16, "search_windows": 4, "generated_windows": 0},
+    "evaluation": {"window": 64, "windows": 4, "baselines": ""},
+    "search": {"evaluations": 0, "swaps": 0},
+    "llm": {"model": "none"},
+}
 _PROMPTS = ("TheQuickBrownFox", "JumpsOverLazyDog")  # Of one length, so that the references compile once.
 _NEW_TOKENS = 32
 _MOST_KL = 0.01
@@ -68,7 +66,7 @@ def _log_probabilities(ends: Ends, layers: Callable[[int], Layer], texts: Sequen
     """Returns [texts, characters - 1, vocabulary]: what a model predicts after each character but the last."""
     tokens = np.array([random_model.tokens(text) for text in texts], np.int32)
     states = stream.run(ends, layers, tokens, "Running the reference")["states"]
-    return scipy.special.log_softmax(np.asarray(ends.logits(states[:, :-1])), axis=-1)
+    return scipy.special.log_softmax(np.asarray(ends.logits(jax.numpy.asarray(states[:, :-1]))), axis=-1)
 
 
 def _of_next_tokens(log_probabilities: np.ndarray, texts: Sequence[str]) -> np.ndarray:
@@ -125,7 +123,8 @@ class Flow:
         for seed, name in enumerate(("calibration.txt", "evaluation.txt")):
             (self._folder / name).write_text(random_model.text(2000, seed))
         (spec := self._folder / "spec.py").write_text(_SPEC)
-        self._output("run", spec, "--out", self.run_folder, "--workspace", self._folder / "workspace")
+        flags = (f"--config.{part}.{key}={value}" for part, its in _OVERRIDES.items() for key, value in its.items())
+        self._output("run", spec, "--out", self.run_folder, "--workspace", self._folder / "workspace", *flags)
         report = json.loads((self.run_folder / REPORT).read_text(encoding="utf-8"))
         if report["status"] != "measured":
             raise FaultError(f"The run was only {report['status']}: this machine lacks the memory or the disk for it.")
@@ -140,7 +139,7 @@ class Flow:
         self._generated.write_text(text)
         predicted = self._dequantized([prompt + text])
         shortfalls = (predicted.max(-1) - _of_next_tokens(predicted, [prompt + text]))[0, -_NEW_TOKENS:]
-        return at_most(_MOST_UNLIKELY_TOKENS, tokens_not_the_likeliest=np.count_nonzero(shortfalls > _NEAR_TIE))
+        return at_most(_MOST_UNLIKELY_TOKENS, tokens_not_the_likeliest=int((shortfalls > _NEAR_TIE).sum()))
 
     def _served_choices(self) -> list[dict[str, Any]]:
         """Starts the server on a free loopback port, and asks it for both prompts at once."""

@@ -129,7 +129,7 @@ def _packed_cache(backend: Backend, format: CacheFormat, bases: tuple[bool, bool
         given = [x[:, :1] for x in padded] if count == 1 else padded
         found, cache = _on_device(kernels.packed_attention, backend, *given, *others)
         errors.append(_worst_error(found[:, :count].reshape(-1), expected[:, :count].reshape(-1)))
-        differing += np.count_nonzero(cache.words != expected_cache.words)
+        differing += int(np.count_nonzero(cache.words != expected_cache.words))
         start += count
     # The two sides may round a few values differently as they pack them. The last two calls complete no page.
     figures = at_most(rig.TOLERANCE[backend], reading_error=np.max(errors[-2:]))
