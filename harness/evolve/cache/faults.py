@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
 from harness.compress.cache.design import Curves
@@ -26,7 +27,8 @@ def _costs(moments: Moments) -> np.ndarray:
 def _of_head(stored: LayerMoments, side: int, head: int, probe: np.ndarray) -> dict[str, float]:
     plain, unturned, attended = (stored.of(side, head, *way) for way in ((0, False), (1, False), (0, True)))
     principal = np.abs(np.linalg.eigvals(plain.covariance @ plain.curvature)) + 1e-30
-    shift, sizes = attended.mean - plain.mean, ((np.asarray(companding.decode(probe)) - plain.mean) ** 2).mean(1)
+    tokens = np.asarray(companding.decode(jnp.asarray(probe)))
+    shift, sizes = attended.mean - plain.mean, ((tokens - plain.mean) ** 2).mean(1)
     variance = abs(np.trace(plain.covariance)) + 1e-30
     return {
         "kv-outliers": _unevenness(np.diag(plain.covariance) + plain.mean**2),
