@@ -51,7 +51,7 @@ def abstract_decoder(arch: Architecture, formats: BlockFormats, tables: Format |
 
     def placed(array: Any, spec: jax.sharding.PartitionSpec) -> jax.ShapeDtypeStruct:
         shape = (array.shape[0] * (len(devices) if spec == STACKED else 1), *array.shape[1:])
-        where = placement(mesh, spec) or jax.sharding.SingleDeviceSharding(devices[0])
+        where = placement(mesh, spec) or jax.sharding.make_single_device_sharding(devices[0])
         return jax.ShapeDtypeStruct(shape, array.dtype, sharding=where)
 
     def table() -> Table:
