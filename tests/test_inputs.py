@@ -144,6 +144,11 @@ REFUSED = {
     "unlabelled.csv": ("text,label\nfine,1\nwell, then,\n", "line 3: it has 3 cells"),
     "wrapped.csv": ('text,"row\nid"\na,1\n', "line 1: a column's name has a line break"),
     "titled.csv": ("Content\nid,email,body\n1,a@b.org,hi\n2,c@d.org,ho\n", "line 2: there is no column.*'body'"),
+    "titled, summed.csv": ("Content\nid,by,body\n1,Al,hi\n2,Bo,ho\nTotal: 2\n", "line 2: there is no column"),
+    "titled, spaced.csv": ("Content\nid, by, body\n1, Al, hi\n2, Bo, ho\n", "line 2: there is no column"),
+    "stray, hex ids.tsv": ('id\ttext\n204817\t"Wait\n9f3c1a\tb\ne07b2d\ta 15"\n', "line 2: a quote opens"),
+    "stray, short rows.tsv": ('by\ttext\tnote\nAl\t"Wait\nBo\tb\nCy\ta 15"\nDi\tc\n', "line 2: a quote opens"),
+    "stray, ragged.tsv": ('id\ttext\tnote\n1\t"Wait\tx\n2\tb\n3\ta 15"\ty\n4\tc\tz\n', "line 2: a quote opens"),
     "title alone.csv": ("Content\n1,a@b.org,hi there\n2,c@d.org,ho\n", "line 2: there is no column"),
     "stray.tsv": ('id\ttext\n1\t"Wait\n\n2\tb\n3\ta 15"\n', "line 2: a quote opens a cell here and closes on line 5"),
     "stray, titled.csv": ('Content\ntitle,text\nA,"Wait\nA b c,a 15"\nB,d\n', "line 3: a quote opens"),
@@ -191,6 +196,10 @@ def test_a_quoted_cell_may_hold_a_table_of_its_own(tmp_path, delimiter, ids):
     texts = ['a "b"', f"Scores\n3{delimiter}10\n4{delimiter}20", "c", f"Scores\n9{delimiter}10"]
     content = table([["id", "text"], *zip(ids, texts, strict=True)], delimiter=delimiter)
     assert read(tmp_path, "a.csv", content) == "\n\n".join(texts)
+
+
+def test_a_quoted_line_may_begin_with_the_next_row_number(tmp_path):
+    assert read(tmp_path, "a.csv", 'id,text\n1,"It cost\n2,000 pounds"\n2,b\n') == "It cost\n2,000 pounds\n\nb"
 
 
 def test_a_tsv_file_that_can_only_be_unquoted_keeps_its_quotes(tmp_path):
@@ -301,6 +310,7 @@ def test_documents_whose_names_hold_a_split_s_word_are_all_read(tmp_path, names)
     "names",
     [
         "train.txt test.txt",
+        "train.md test.md",
         "training.txt evaluation.txt",
         "wiki.train.raw wiki.test.raw wiki.valid.raw",
         "train_chats.jsonl test_questions.jsonl",

@@ -86,15 +86,23 @@ def _below_title(cursor: Cursor, head: Sequence[str], title: Header, reading: Re
             if len(_filled(names)) > 1 and not is_one_cell:  # The table has begun.
                 break
     for records in below.values() if title.named == 1 else ():
-        # In prose, a space follows a comma, and the number of commas varies from line to line.
         table = list(itertools.dropwhile(lambda record: len(_filled(record[1])) < 2, records))
-        if len(table) > 1 and len(records) - len(table) <= _TITLE_LINES:
-            number, names = table[0]
-            is_regular = all(len(cells) == len(names) and not cells[1].startswith(" ") for _, cells in table)
-            if is_regular and (_are_names(names) or len(names) > 2):
-                cursor.number = number
-                raise reading.missing(names)
+        if len(records) - len(table) <= _TITLE_LINES and _is_table(table):  # But it has no column of text.
+            cursor.number, names = table[0]
+            raise reading.missing(names)
     return None
+
+
+def _is_table(records: Sequence[tuple[int, list[str]]]) -> bool:
+    """Whether records are a table's. In prose, a space follows a comma, and the commas vary from line to line."""
+    if len(records) < 2:
+        return False
+    names = records[0][1]
+    alike = [record for record in records if len(record[1]) == len(names)]
+    is_spaced = 2 * sum(cells[1].startswith(" ") for _, cells in alike) >= len(alike)
+    if _are_names(names):
+        return 2 * len(alike) > len(records) and (not is_spaced or _has_numbers(alike[1:]))
+    return len(names) > 2 and len(alike) == len(records) and not is_spaced
 
 
 def _heads(names: Sequence[str], records: Sequence[tuple[int, list[str]]]) -> bool:

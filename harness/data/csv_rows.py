@@ -21,7 +21,7 @@ from harness.data.rows import Reading
 from harness.errors import InputError
 
 _ADVICE = "Quote the whole cell, and double each quote in it"
-_NUMBER = re.compile(r"[-+\d.,:/]*")
+_NUMBER = re.compile(r"[-+\d.,:/]*|[-\da-fA-F]{4,}")  # Dates, times and hexadecimal ids count.
 
 
 class _Record(NamedTuple):
@@ -97,8 +97,11 @@ def _unquoted_rows(record: _Record, header: Header) -> list[list[str]]:
         return []
     separator = header.delimiter + " " * header.spaced
     rows = [line.rstrip("\n").split(separator) for line in record.lines if line.strip()]
+    if _are_numbered(rows):  # Then they may be ragged.
+        return rows
+    least = header.named if len(rows) == 1 else max(min(header.named, len(record.cells)), 2)
     most = max(len(header.names), len(record.cells)) + 1
-    are_whole = all(header.named <= len(row) <= most and not "".join(row[header.named :]) for row in rows)
+    are_whole = all(least <= len(row) <= most and not "".join(row[header.named :]) for row in rows)
     is_prose = separator in ",;" and any(cell.startswith(" ") for row in rows for cell in row[1:])
     return rows if are_whole and not is_prose and rows != [record.cells] else []
 
@@ -106,6 +109,12 @@ def _unquoted_rows(record: _Record, header: Header) -> list[list[str]]:
 def _follows(later: str, earlier: str) -> bool:
     """Whether two cells are consecutive row numbers."""
     return all(cell.isdecimal() and len(cell) < 20 for cell in (later, earlier)) and int(later) == int(earlier) + 1
+
+
+def _are_numbered(rows: list[list[str]]) -> bool:
+    """Whether there are several rows, and their first cells count up."""
+    pairs = itertools.pairwise(rows)
+    return len(rows) > 1 and all(len(later) > 1 and _follows(later[0], earlier[0]) for earlier, later in pairs)
 
 
 @dataclasses.dataclass
@@ -149,16 +158,15 @@ class _Survey:
 
     def is_merged(self, record: _Record, rows: list[list[str]]) -> bool:
         """Whether a suspect record is really `rows`, run together by a stray quote."""
-        if len(record.cells) < self.header.named and not self.has_short_rows:
+        if len(record.cells) < min(self.header.named, *map(len, rows)) and not self.has_short_rows:
             return True
         if len(rows) == 1:
             return False
-        has_no_gap = self.is_numbered and self.records > 2
-        if has_no_gap and record.line != self.last_line:  # Swallowed rows would have left one.
+        if self.is_numbered and record.line != self.last_line:  # Swallowed rows would have left a gap.
             return False
-        if all(_follows(later[0], earlier[0]) for earlier, later in itertools.pairwise(rows)):
+        if _are_numbered(rows):
             return True
-        if has_no_gap or (self.has_quoted_cells and not self.has_bare_quotes):
+        if (self.is_numbered and self.records > 2) or (self.has_quoted_cells and not self.has_bare_quotes):
             return False
         return 2 * sum(map(self._fits, rows[1:])) >= len(rows) - 1
 

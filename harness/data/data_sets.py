@@ -99,7 +99,7 @@ def are_splits(names: Collection[str]) -> bool:
         if files.has_rows(path):
             return is_bare or has_train or has_twin or is_in_split_folder
         if files.suffix(path) in files.MARKUP:
-            return has_train and is_in_split_folder
+            return has_train and (is_bare or is_in_split_folder)
         return is_bare or (has_train and (has_twin or is_in_split_folder))
 
     return all(map(is_split, names))
