@@ -20,6 +20,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness import cli
+from harness.data.windows import started
+from harness.models import artifact
+from harness.models.tokenizer import Tokenizer
 from harness.plan.runtimes import RUNTIMES
 
 TOLERANCE = 0.02
@@ -41,12 +44,14 @@ tokenizer = AutoTokenizer.from_pretrained(source)
 tokens = tokenizer.encode(arguments.text.read_text("utf-8"), add_special_tokens=False, verbose=False)
 total = len(tokens) // shape["window"]
 windows = np.reshape(tokens[: total * shape["window"]], (total, -1))
-windows = windows[np.arange(shape["windows"]) * total // shape["windows"]]
+start = Tokenizer(artifact.find(arguments.run)).prompt_start if report["record"].get("text_version", 1) > 1 else ()
+windows = started(windows[np.arange(shape["windows"]) * total // shape["windows"]], start)
 
 
 def in_llama_cpp(folder: Path, window: list[int]) -> torch.Tensor | None:
     """It takes text, so this is None if that gives other tokens: a window can begin or end within a character."""
-    (folder / "text").write_bytes(tokenizer.decode(window, clean_up_tokenization_spaces=False).encode())
+    text = tokenizer.decode(window[len(start) :], clean_up_tokenization_spaces=False)  # It adds BOS itself.
+    (folder / "text").write_bytes(text.encode())
     files = ["--model", folder / "model.gguf", "--binary-file", folder / "text", "--output", folder / "logits"]
     sizes = ["--ctx-size", str(2 * len(window)), "--threads", str(torch.get_num_threads())]
     done = subprocess.run([arguments.llama_cpp.resolve() / "llama-results", *files, *sizes], capture_output=True)
