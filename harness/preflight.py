@@ -92,13 +92,15 @@ def corpus(planned: Plan, workspace: store.Workspace, model: Path) -> Corpus:
 
 
 def check_texts(planned: Plan, workspace: store.Workspace) -> None:
-    """And the tokenizer, which is all of the model that this needs."""
+    """Checks the texts, and refuses now a tokenizer or generation settings that serving or the export would."""
     model = source.without_weights(planned.spec.model.source, planned.spec.model.revision)
+    source.read_json(source.generation_settings(model))
     corpus(planned, workspace, model).check(planned.cost.can_write_text)
     if planned.spec.target == "llama.cpp":
-        from harness.export.gguf_tokenizer import Vocabulary  # Only this target needs the gguf package.
+        from harness.export import gguf_sampling, gguf_tokenizer  # Only this target needs the gguf package.
 
-        Vocabulary(model, planned.deployment.arch.vocabulary)  # It refuses now what the export would.
+        gguf_tokenizer.Vocabulary(model, planned.deployment.arch.vocabulary)
+        gguf_sampling.read(model)
 
 
 def _check_config(planned: Plan) -> None:

@@ -41,10 +41,14 @@ def _measured(report: Report) -> list[str]:
     }
     if revision := report["model"]["revision"]:
         rows["The original's revision"] = _plain(revision)
+    if method.get("cache"):
+        caveat = "The figures include the loss of harness's packed KV cache, which this export leaves out."
+    else:
+        caveat = "A runtime that rounds its activations or its KV cache adds to the loss."
     return [
         "## Measured",
         f"harness scored these weights in float32, on {text['windows']:d} windows of {text['window']:d} tokens of "
-        f"{_plain(text['name'])}. A runtime that rounds its activations adds a little to the loss.",
+        f"{_plain(text['name'])}. {caveat}",
         "\n".join(["| Figure | Value |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())]),
         "## Method",
         f"Calibrated on {_plain(report['data']['calibration']['name'])}. Expect a larger loss on unlike text.",

@@ -40,8 +40,8 @@ class Sampling(pydantic.BaseModel):
 
 
 def read(folder: Path) -> Sampling:
-    """Reads the settings from generation_config.json, or from config.json, where older models keep them."""
-    path = folder / (source.GENERATION_CONFIG if (folder / source.GENERATION_CONFIG).exists() else source.CONFIG)
+    """Reads a model's settings, and refuses any that is out of range."""
+    path = source.generation_settings(folder)
     try:
         return Sampling.model_validate(source.read_json(path))
     except pydantic.ValidationError as error:

@@ -11,6 +11,7 @@ import safetensors.numpy
 from harness import progress
 from harness.export import card, destination
 from harness.models import artifact, source, tokenizer_files
+from harness.models.tokenizer import Tokenizer
 from harness.workspace.arrays import Arrays
 
 _IS_BYTE_LEVEL = {"LlamaTokenizer": False, "GPT2Tokenizer": True, "Qwen2Tokenizer": True}  # By transformers' class.
@@ -25,7 +26,8 @@ def write(
     settings: Mapping[str, Any],
     its_card: str,
 ) -> None:
-    """`folder` is the artifact's, whose config gets `settings`. `nbytes` is about what the shards will take."""
+    """Exports the artifact in `folder`, with `settings` added to its config. `nbytes` is about the shards' size."""
+    stops = Tokenizer(folder).stop_tokens if tokenizer_files.has_tokenizer(folder) else set()
     with destination.folder(target, nbytes, last=source.CONFIG) as partial:
         shard_of, total = dict[str, str](), 0
         for number in progress.track(range(shards), "Exporting"):
@@ -42,6 +44,14 @@ def write(
         (partial / card.NAME).write_text(its_card, encoding="utf-8")
         config = source.read_json(folder / source.CONFIG) | dict(settings)
         (partial / source.CONFIG).write_text(json.dumps(config, indent=2))
+        _list_end_tokens(partial, stops)
+
+
+def _list_end_tokens(folder: Path, stops: set[int]) -> None:
+    """Adds any of `stops` that transformers would not stop at to the one file in which it looks for them."""
+    settings = source.read_json(path := source.generation_settings(folder))
+    if missing := sorted(stops.difference(listed := source.end_tokens(settings))):
+        path.write_text(json.dumps(settings | {"eos_token_id": listed + missing}, indent=2))
 
 
 def _correct_tokenizer_class(folder: Path) -> None:

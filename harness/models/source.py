@@ -4,7 +4,7 @@ import contextlib
 import glob
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,17 @@ def support_files(folder: Path) -> dict[str, Path]:
     """Returns a model's config, tokenizer and chat template files, by their relative names, which may hold a `/`."""
     templates = sorted(f"{NAMED_TEMPLATES}/{path.name}" for path in (folder / NAMED_TEMPLATES).glob("*.jinja"))
     return {name: folder / name for name in (*SUPPORT_FILES, *templates) if os.path.lexists(folder / name)}
+
+
+def generation_settings(folder: Path) -> Path:
+    """Returns the file with a model's generation settings. Older models keep them in their config."""
+    return folder / (GENERATION_CONFIG if (folder / GENERATION_CONFIG).exists() else CONFIG)
+
+
+def end_tokens(settings: Mapping[str, Any]) -> list[int]:
+    """Returns the `eos_token_id` of a config or a generation config, as a list. Some write -1 for none."""
+    listed = settings.get("eos_token_id")
+    return [one for one in (listed if isinstance(listed, list) else [listed]) if isinstance(one, int) and one >= 0]
 
 
 def is_local(source: str) -> bool:

@@ -110,12 +110,11 @@ class Tokenizer:
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
         """The tokens that end a reply: the tokenizer's EOS, and those that the model's configs list."""
-        stops = [self.backend.eos_token_id]
+        stops = {self.backend.eos_token_id} - {None}
         for name in (source.CONFIG, source.GENERATION_CONFIG):
             if (self._folder / name).exists():
-                listed = source.read_json(self._folder / name).get("eos_token_id")
-                stops += listed if isinstance(listed, list) else [listed]
-        return {token for token in stops if isinstance(token, int) and token >= 0}  # Some configs write -1 for none.
+                stops.update(source.end_tokens(source.read_json(self._folder / name)))
+        return stops
 
 
 class TextStream:

@@ -24,12 +24,16 @@ def copy_support_files(folder: Path, target: Path) -> None:
         (target / name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return not {"tokenizer.json", "tokenizer.model", "vocab.json"}.isdisjoint(source.support_files(folder))
+
+
 def load(folder: Path) -> Any:
     """Returns the transformers tokenizer of the model in `folder`.
 
     It is loaded from a copy of the files that an artifact keeps, so no other file can make the two differ.
     """
-    if not {"tokenizer.json", "tokenizer.model", "vocab.json"}.intersection(source.support_files(folder)):
+    if not has_tokenizer(folder):
         raise InputError(
             f"{folder} has no tokenizer, or only one in code, which harness never runs. "
             "Save the model's tokenizer.json beside its weights."

@@ -35,6 +35,13 @@ def test_the_measured_artifact_has_its_figures(runs):
     assert report["size"]["artifact_sha256"] in text
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_figures_that_include_a_packed_cache_say_so(runs, is_packed):
+    report = json.loads((runs / "dense/report.json").read_text())
+    report["method"] |= {"cache": {"bits": 4.0} if is_packed else None}
+    assert ("include the loss of harness's packed KV cache" in card.text(report, "x", [], ("sh", ""))) == is_packed
+
+
 def test_another_runs_artifact_has_no_figures(runs, capsys):
     shutil.rmtree(runs / "mixture/artifact")
     shutil.copytree(runs / "dense/artifact", runs / "mixture/artifact")

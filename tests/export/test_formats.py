@@ -205,6 +205,19 @@ def test_templates_and_a_mislabelled_tokenizer_reach_every_export(target, format
         assert json.loads((out / "tokenizer_config.json").read_text())["tokenizer_class"] == "PreTrainedTokenizerFast"
 
 
+@pytest.mark.parametrize("name", ["generation_config.json", "config.json"])
+def test_transformers_stops_a_folder_export_where_harness_does(name, packed, tmp_path):
+    import transformers
+
+    folder = shutil.copytree(packed("llama", "vllm") / "artifact", tmp_path / "artifact")
+    if name == "config.json":
+        (folder / "generation_config.json").unlink()
+    tiny.edit_json(folder / name, eos_token_id=7)  # The tokenizer's is 0.
+    seal.write(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(exported(folder, tmp_path / "out", "hf"))
+    assert model.generation_config.eos_token_id == [7, 0]
+
+
 def test_a_gguf_has_llama_3s_own_context_limit(packed, tmp_path):
     fields = gguf.GGUFReader(exported(packed("llama", "llama.cpp"), tmp_path / "tiny.gguf", "gguf")).fields
     assert fields["llama.context_length"].contents() == 256

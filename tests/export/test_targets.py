@@ -1,6 +1,7 @@
 """A target confines the plan, the recipes, the search and the allocator, so that an export loses nothing."""
 
 import json
+import shutil
 from pathlib import Path
 
 import gguf
@@ -170,6 +171,18 @@ def test_a_model_that_llama_cpp_would_compute_otherwise_is_refused(family, chang
         runtimes.check("llama.cpp", arch_of(family, **changes))
 
 
+@pytest.mark.parametrize(
+    ("target", "settings", "named"), [("llama.cpp", '{"top_p": 90}', "bad top_p"), ("harness", "{", "not valid JSON")]
+)
+def test_bad_generation_settings_stop_a_run_at_its_start(target, settings, named, spec_path, llama, tmp_path, capsys):
+    model = shutil.copytree(llama, tmp_path / "model")
+    (model / "generation_config.json").write_text(settings)
+    places = ["--out", str(tmp_path / "run"), "--workspace", str(tmp_path / "workspace")]
+    overrides = flags(model__source=model, target=target, budget__bits_per_weight=6.5)
+    assert cli.main(["run", spec_path, *places, *overrides]) == 2
+    assert named in " ".join(capsys.readouterr().err.split()) and not (tmp_path / "run/artifact").exists()
+
+
 def test_llama_cpp_is_not_planned_beyond_a_sliding_window(spec_path, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny.SHAPES | {"model_type": "mistral", "sliding_window": 100}))
     settings = {"model__source": tmp_path, "target": "llama.cpp"}
@@ -182,7 +195,10 @@ def test_markup_in_a_name_stays_text_in_the_card():
     import huggingface_hub
 
     report = json.loads((ROOT / "reports/quickstart/report.json").read_text())
-    assert huggingface_hub.ModelCard(card.text(report, "gguf", [], ("sh", ""))).data.base_model.endswith("135M")
+    assert (
+        huggingface_hub.ModelCard(card.text(report, "gguf", [], ("sh", ""))).data.base_model
+        == report["spec"]["model"]["source"]
+    )
     report["spec"]["model"]["source"] = report["data"]["evaluation"]["name"] = "<img src=x>\n---\n[a](b)|"
     text = card.text(report, "gguf", [], ("sh", ""))
     assert not any(markup in text for markup in ("<img", "[a]", "base_model"))
