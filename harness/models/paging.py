@@ -44,14 +44,20 @@ def discard(cache: Any, blank: list[int]) -> None:
 
 def _is_blank(array: jax.Array) -> bool:
     """Reads the buffers in place. NumPy's view of a JAX array could be a copy, or keep it from being donated."""
-    views = (np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)) for address, size in _pages(array))
+    views = (np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(start)) for start, size in _buffers(array))
     return not any(view.any() for view in views)
+
+
+def _buffers(array: jax.Array) -> Iterator[tuple[int, int]]:
+    """The address and size of the array's data on each device."""
+    for shard in array.block_until_ready().addressable_shards:
+        if shard.data.nbytes:
+            yield shard.data.unsafe_buffer_pointer(), shard.data.nbytes
 
 
 def _pages(array: jax.Array) -> Iterator[tuple[int, int]]:
     """The address and size of the whole pages within each of the array's buffers."""
-    for shard in array.block_until_ready().addressable_shards:
-        start = shard.data.unsafe_buffer_pointer()
+    for start, nbytes in _buffers(array):
         first = start + -start % mmap.PAGESIZE
-        if (size := (start + shard.data.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        if (size := (start + nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
             yield first, size

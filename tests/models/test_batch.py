@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 from harness.compress import sizes
-from harness.models import artifact, synthetic
+from harness.models import artifact, paging, synthetic
 from harness.models.batch import Batch
 from harness.models.generation import Generator
 from harness_kernels import CacheFormat, Format, layers
@@ -151,3 +151,10 @@ def test_a_cache_takes_memory_as_its_sequence_grows(fused, packs, monkeypatch):
     generator = Generator(decoder, len(prompt) + 1)  # Its cache is not paged.
     generator.start(np.array([prompt]))
     np.testing.assert_allclose(logits, generator.step(np.array([5])), atol=0.01 * logits.std())
+
+
+@on_cpu
+def test_a_small_constant_of_a_cache_is_never_discarded():
+    """It may cover a whole page in one slot and none in another, as the rotary table of a packed cache can."""
+    constants = [jax.numpy.ones(size, np.uint8) for size in (1, mmap.PAGESIZE, 2 * mmap.PAGESIZE - 64)]
+    assert paging.blank_arrays([*constants, jax.numpy.zeros(4 * mmap.PAGESIZE)]) == [3]
