@@ -57,6 +57,11 @@ class Reply:
         return not self._tokens or self.cached < len(self._inputs)
 
     @property
+    def tokens_left(self) -> int:
+        """How many more it may write."""
+        return self.order.limit - len(self._tokens)
+
+    @property
     def has_had_turn(self) -> bool:
         """Whether it has written enough in this slot to be worth the cost of rebuilding its cache."""
         return len(self._tokens) >= self._turn_end

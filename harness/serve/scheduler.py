@@ -4,7 +4,8 @@ A request that is alone may fill the batch. When another has to wait, a running 
 
 1. its request is paused, since its client is not reading;
 2. its client, or within one client its request, holds at least two slots more than the waiting one; or
-3. it has had its turn, and the waiting request has no slot at all and fewer orders left to write.
+3. it has had its turn, and the waiting request has no slot at all and less to write: fewer orders, or as many with a
+   limit of under half the tokens that this reply has left.
 """
 
 import collections
@@ -23,13 +24,19 @@ class _Request:
 
     client: str
     waiting: collections.deque[Order]
-    last_served: int  # On the scheduler's clock: when it arrived, or last got a slot or had a chunk read.
+    arrived: int  # On the scheduler's clock.
+    last_served: int  # When it arrived, or last got a slot or had a chunk read.
     running: dict[Order, Reply] = dataclasses.field(default_factory=dict)
     is_paused: bool = False
 
     @property
     def unfinished(self) -> int:
         return len(self.waiting) + len(self.running)
+
+    @property
+    def next_limit(self) -> int:
+        """The most tokens that its first waiting order may write."""
+        return self.waiting[0].limit
 
     @property
     def reader(self) -> Reply | None:
@@ -64,7 +71,8 @@ class Scheduler:
         return any(not request.is_paused for request in self._request_of.values())
 
     def add(self, orders: Iterable[Order], client: str) -> None:
-        request = _Request(client, collections.deque(orders), next(self._clock))
+        now = next(self._clock)
+        request = _Request(client, collections.deque(orders), arrived=now, last_served=now)
         self._request_of |= dict.fromkeys(request.waiting, request)
         self._update_queue(request)
 
@@ -92,6 +100,7 @@ class Scheduler:
         request = self._request_of[order]
         del request.running[order], self.running[order]
         request.waiting.appendleft(order)
+        request.last_served = request.arrived  # It goes on before the requests that came after it.
         self._update_queue(request)
 
     def active(self) -> list[Reply]:
@@ -117,7 +126,8 @@ class Scheduler:
             if slot_is_free:
                 return Admission(request.waiting[0], None)
             # Requests that are alike in this would all get the same answer.
-            likeness = (held[request.client] and request.client, len(request.running), request.unfinished)
+            client = held[request.client] and request.client
+            likeness = (client, len(request.running), request.unfinished, request.next_limit)
             if likeness not in tried and (victim := self._victim(request, held)):
                 return Admission(request.waiting[0], victim.order)
             tried.add(likeness)
@@ -132,8 +142,9 @@ class Scheduler:
                 lead = len(holder.running) - len(waiting.running)
             else:
                 lead = held[holder.client] - held[waiting.client]
-            is_smaller = not waiting.running and waiting.unfinished < holder.unfinished
-            return holder.is_paused or lead >= 2 or (lead == 1 and is_smaller and reply.has_had_turn)
+            is_smaller = (waiting.unfinished, 2 * waiting.next_limit) < (holder.unfinished, reply.tokens_left)
+            is_due = not waiting.running and is_smaller and reply.has_had_turn
+            return holder.is_paused or lead >= 2 or (lead == 1 and is_due)
 
         def rank(reply: Reply) -> tuple[bool, int, int, int]:
             holder = self._request_of[reply.order]

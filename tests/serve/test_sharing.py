@@ -118,6 +118,16 @@ def test_a_small_request_gets_a_turn_among_more_large_ones_than_slots(run, batch
     assert driver.events[small[0]][-1].finish == "length"
 
 
+def test_a_short_reply_gets_a_turn_among_many_long_ones_from_its_own_address(run, batch):
+    driver = Driver(run, batch)
+    long = [order for _ in range(12) for order in driver.submit(1, 600)]
+    driver.step()
+    short = driver.submit(1, 3)
+    driver.step(70)
+    assert [event.finish for event in driver.events[short[0]]] == [None, None, "length"]
+    assert [order in driver.engine.running for order in long] == [True] * 4 + [False] * 8
+
+
 def test_a_short_prompt_is_read_between_the_chunks_of_a_long_one(run, batch):
     driver = Driver(run, batch)
     long, short = driver.submit(1, 2, prompt=batch.chunk + 1), driver.submit(1, 2)
