@@ -20,6 +20,8 @@ def run(
     folder: Path, *, system: str | None, context: int | None, max_tokens: int, temperature: float, seed: int
 ) -> None:
     """Chats with the run in `folder` until the input ends."""
+    if sys.stdin is None:
+        raise InputError("Standard input is closed. Run `harness chat` at a terminal, or pipe messages into it.")
     system = system and terminal.well_formed(system)
     model = _load(folder, system, context)
     conversation = Conversation(model, system, max_tokens=max_tokens, temperature=temperature, seed=seed)

@@ -156,3 +156,9 @@ def test_at_a_terminal_ctrl_c_stops_a_reply_and_ctrl_d_leaves(edited):
             child.kill()
             os.close(ours)
             os.close(theirs)
+
+
+def test_a_closed_standard_input_is_refused(run, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", None)  # As Python leaves it after `<&-`.
+    assert cli.main(["chat", str(run)]) == 2
+    assert "Standard input is closed" in capsys.readouterr().err
