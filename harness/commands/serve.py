@@ -5,6 +5,7 @@ import contextlib
 import os
 
 from harness import commands, progress
+from harness.addresses import is_loopback
 from harness.commands import at_least
 from harness.errors import InputError
 
@@ -42,7 +43,7 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.port > 65535:
         raise InputError("--port can be 65535 at most.")
     with server.bind(arguments.host, arguments.port) as listener:
-        local = app.is_loopback(listener.getsockname()[0])
+        local = is_loopback(listener.getsockname()[0])
         if not local and not key:
             progress.say(f"Anyone who can reach this address can use the model. Set {_KEY} to require a key.")
         loaded = model.load(

@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import time
+import urllib.parse
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import pydantic
 
 from harness import progress, spec
+from harness.addresses import is_loopback
 from harness.errors import InputError
 from harness.quantities import MIB, format_size
 
@@ -132,6 +134,12 @@ class Server:
     def name(self) -> str:
         return Path(self.model).name  # A server may know a model by its path, which a report must not hold.
 
+    @property
+    def _direct_route(self) -> dict[str, None]:
+        """Exempts a server on this machine from the environment's proxy, which would get the key and not reach it."""
+        host = urllib.parse.urlsplit(self.base_url).hostname or ""
+        return {f"all://[{host}]" if ":" in host else f"all://{host}": None} if is_loopback(host) else {}
+
     def obstacle(self) -> str | None:
         """The list of models costs nothing. But llama.cpp answers to any name, and a key may be barred from lists."""
         seconds = min(self.timeout, _CHECK_SECONDS)
@@ -194,7 +202,7 @@ class Server:
         async def sending() -> bytes:
             # The client's own time-out is for each read, so a server that trickles would never meet it.
             options: Any = {"base_url": self.base_url, "api_key": _key(), "timeout": None, "max_retries": 0}
-            http = openai.DefaultAsyncHttpxClient(event_hooks={"response": [_skip_error]})
+            http = openai.DefaultAsyncHttpxClient(event_hooks={"response": [_skip_error]}, mounts=self._direct_route)
             async with openai.AsyncOpenAI(http_client=http, **options) as client:
                 api = client.with_streaming_response
                 async with asyncio.timeout(seconds):

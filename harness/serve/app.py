@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hmac
-import ipaddress
 import json
 import re
 import time
@@ -16,6 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from harness.addresses import is_loopback
 from harness.errors import InputError, explained
 from harness.serve import requests
 from harness.serve.intake import Intake
@@ -24,13 +24,6 @@ from harness.serve.orders import Event
 from harness.serve.replies import ChatWriter, CompletionWriter, Json, Writer
 from harness.serve.requests import ApiError
 from harness.serve.worker import Worker
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def application(model: Model, name: str, *, key: str | None, local: bool) -> Starlette:

@@ -101,6 +101,16 @@ def test_a_key_from_a_file_with_crlf(server, monkeypatch):
     assert (ask(server).reply, server.requests[0][1]) == ("{}", f"Bearer {KEY}")
 
 
+def test_a_proxy_never_sees_the_key_for_a_server_on_this_machine(server, monkeypatch):
+    server.reply = completion("{}")
+    with stand_in.serving() as proxy:
+        proxy.reply = completion('"proxied"')
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.server_port}")
+        assert (ask(server).reply, proxy.requests) == ("{}", [])
+
+
 def test_an_llm_in_process_is_checked_without_its_weights(llama, tmp_path, warning):
     base = shutil.copytree(llama, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.jinja"))
     with stand_in_hub.serving(tmp_path / "home") as hub:
