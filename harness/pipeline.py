@@ -268,10 +268,11 @@ def _evolve_and_ship(
     trials, swaps = min(settings.trials, effort.evaluations), list[refine.Swap]()
     emphasis: np.ndarray | float = 1.0
     search.run(effort.evaluations - trials, pool.measure(search.proxy.meter) if pool else None)
+    finals = Finals(search, job, proxy, planned.deployment)
     if early:
-        best, winner = Finals(search, job, proxy).challenge(early)
+        best, winner = finals.challenge(early)
     else:
-        best = Finals(search, job, proxy).winner(list(baselines.values()))
+        best = finals.winner(list(baselines.values()))
         best = Trials(search, job, proxy).winner(best, trials)
         assert best.recipe is not None
         emphasis, swaps = refine.swap(job, proxy, best.recipe, limits, effort.swaps)

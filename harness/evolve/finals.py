@@ -16,6 +16,7 @@ from harness.evaluate import statistics
 from harness.evolve import scoring, selection
 from harness.evolve.candidate import Candidate, Member
 from harness.evolve.search import Search
+from harness.plan.memory import Deployment
 
 _FEW_WINDOWS = 4
 _LEAST_RACE = 3 * _FEW_WINDOWS  # On a shorter text, reading a model twice costs more than a race saves.
@@ -26,19 +27,20 @@ class Finals:
     search: Search
     job: Job
     proxy: Proxy
+    deployment: Deployment
 
     def winner(self, beside: list[Compressed]) -> Candidate:
         """`beside` are other models to be packed, which can share the finalists' sweep."""
         search = self.search
-        finalists = {member.number: member for member in search.finalists()}
+        finalists = {member.number: member for member in search.finalists(self._fits_devices)}
         if len(finalists) == 1:
             return search.history.candidates[0]
-        scores = search.judged(f"race of {len(finalists)}", lambda: self._scores(finalists, beside))
+        scores = search.judged(self._name(f"race of {len(finalists)}"), lambda: self._scores(finalists, beside))
         return self._best(finalists, scores["kl"])
 
     def challenge(self, early: Compressed) -> tuple[Candidate, Compressed]:
         """No drafts: the proxy's best is built in full, and measured against the start, which is `early`."""
-        search, best = self.search, self.search.finalists()[0]
+        search, best = self.search, self.search.finalists(self._fits_devices)[0]
         if best.number == 0:
             return search.history.candidates[0], early
         finalists = {best.number: best, 0: search.history.members[0]}
@@ -48,8 +50,21 @@ class Finals:
             sweep(list(built.values()))
             return {"kl": [one.search_kl(f"Scoring candidate {n}").tolist() for n, one in built.items()]}
 
-        winner = self._best(finalists, search.judged("challenge", measure)["kl"])
+        winner = self._best(finalists, search.judged(self._name("challenge"), measure)["kl"])
         return winner, built[winner.number]
+
+    def _fits_devices(self, member: Member) -> bool:
+        """The limits count stored bytes, and a candidate's formats may divide among devices worse than the start's."""
+        if member.number == 0 or not self.deployment.depends_on_division:
+            return True
+        its = design(self.proxy, member.recipe, self.search.brief.limits)
+        return self.deployment.holds(its.formats.blocks, its.table_bits)
+
+    def _name(self, measurement: str) -> str:
+        """The name that a measurement is stored under. It lists the finalists if a better candidate did not fit."""
+        numbers = [member.number for member in self.search.finalists(self._fits_devices)]
+        is_usual = numbers == [member.number for member in self.search.finalists()]
+        return measurement if is_usual else f"{measurement} among {numbers}"
 
     def _best(self, finalists: Mapping[int, Member], scores: Sequence[Sequence[float]]) -> Candidate:
         """Records each one's KL by window, and picks among those that were measured on all."""

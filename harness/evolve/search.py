@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -140,10 +141,11 @@ class Search:
         """The result of a measurement that follows the rounds, and so depends on where they ended."""
         return self.desk.board.once("judge", f"{name} after {len(self.history.candidates) - 1}", GOAL, compute)
 
-    def finalists(self) -> list[Member]:
-        """The best by the proxy, and the start, which they must beat in a real measurement."""
+    def finalists(self, is_eligible: Callable[[Member], bool] | None = None) -> list[Member]:
+        """The best eligible ones by the proxy, and the start, which they must beat in a real measurement."""
         members = self.history.members
-        best = selection.ranked(list(members.values()), self.brief.objectives)[: self.spec.search.finalists]
+        ranked = selection.ranked(list(members.values()), self.brief.objectives)
+        best = list(itertools.islice(filter(is_eligible, ranked), self.spec.search.finalists))
         return best if members[0] in best else [*best, members[0]]
 
     def front(self) -> list[int]:

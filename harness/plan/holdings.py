@@ -90,7 +90,7 @@ def vectors(arch: Architecture, devices: int) -> int:
 
 
 def cache(arch: Architecture, devices: int, context: int, batch: int, packed: int | None = None) -> int:
-    """Keys and values in bfloat16, or else a share of a cache that has `packed` bytes on one device."""
+    """Keys and values at 16 bits, or else a share of a cache that has `packed` bytes on one device."""
     heads = partition(arch, devices).kv_heads
     if packed is not None:
         return caches.held(caches.extent(arch, context, batch), heads, packed)

@@ -147,6 +147,15 @@ class Deployment:
         """Bytes on each device."""
         return self._parts(self._blocks.held(block_bytes), table_bits or self.table_bits)
 
+    @property
+    def depends_on_division(self) -> bool:
+        """Whether two designs of one stored size can take different amounts of a device's memory."""
+        return self.count > 1 and self.footprint.excess == 1  # Another runtime divides its own formats.
+
+    def holds(self, blocks: holdings.BlockFormats, table_bits: int) -> bool:
+        """Returns whether each device has room for its share of a model with exactly these formats."""
+        return sum(self._parts(holdings.blocks(self.arch, self.count, blocks), table_bits).values()) <= self.capacity
+
     def _parts(self, held: int, table_bits: int) -> dict[str, int]:
         table = self.footprint.tables[table_bits]
         packed = self.cache_bytes if self.packs_cache else None

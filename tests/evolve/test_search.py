@@ -1,14 +1,22 @@
 """The engine as a whole, on the tiny model's real proxy."""
 
 import collections
+import dataclasses
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from harness import planning, spec_file
 from harness.compress import design
+from harness.compress.operators.residuals import Outliers
+from harness.compress.recipe import CLASSES, Steps
 from harness.evolve import scoring, status
+from harness.evolve.candidate import Member
+from harness.evolve.finals import Finals
+from harness.plan import holdings
 from harness.workspace import tasks
 
 BOTH = {"search__proposers": ("graph", "random")}
@@ -167,3 +175,24 @@ def test_the_gain_of_a_class_is_what_the_whole_model_gains_there(search):
     gains = [before.class_excess[t] - after.class_excess[t] for t in before.class_kl]
     expected = np.average(gains, weights=list(before.class_kl.values()))
     assert math.log(before.predicted_kl / after.predicted_kl) == pytest.approx(expected, rel=0.3)
+
+
+def test_a_candidate_that_would_overflow_one_of_two_devices_is_no_finalist(search, spec_path, llama, monkeypatch):
+    found = search(1)
+    start, arch = found.history.members[0], found.proxy.profile.arch
+    outliers = Steps.of([*start.recipe.down.root, Outliers(share=45)])  # Each device has room for all of them.
+    recipe = start.recipe.model_copy(update=dict.fromkeys(CLASSES, outliers))
+    metrics = start.metrics.model_copy(update={"predicted_kl": start.metrics.predicted_kl / 2})
+    monkeypatch.setattr(found.history, "members", {0: start, 1: Member(1, recipe, metrics)})
+    found.brief = found.brief.model_copy(update={"limits": dataclasses.replace(found.brief.limits, block_bytes=2**30)})
+
+    def finalists(spare):
+        flags = [f"model.source={llama}", "hardware.device=h100", "hardware.count=2", "budget.embedding_bits=8"]
+        roomy = planning.plan(spec_file.load(Path(spec_path), [f"--config.{flag}" for flag in flags])).deployment
+        held = holdings.blocks(arch, 2, design.design(found.proxy, start.recipe, found.brief.limits).formats.blocks)
+        needed = sum(roomy._parts(held, 8).values())
+        finals = Finals(found, None, found.proxy, dataclasses.replace(roomy, memory_limit=needed + spare))
+        return [member.number for member in found.finalists(finals._fits_devices)], finals._name("race")
+
+    assert finalists(2**20) == ([1, 0], "race")
+    assert finalists(0) == ([0], "race among [0]")
