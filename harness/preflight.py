@@ -64,15 +64,14 @@ def check_folders(out: Path, workspace_root: Path) -> None:
 def check_inputs(planned: Plan, out: Path, workspace_root: Path) -> None:
     spec, costs = planned.spec, planned.cost
     check_folders(out, workspace_root)
-    named = located(spec)
+    if spec.data.written_roles and not costs.can_write_text:
+        keys = " and ".join(f"c.data.{role}" for role in spec.data.written_roles)
+        raise InputError(f"The model is too large to write its own text here. Set {keys}.")
+    located(spec)  # It refuses a text that is not there.
     knowledge_file.load(spec.search.knowledge)
     llm_choice.check(spec)
     if spec.search.cluster:
         cluster.check(spec.search.cluster)
-    if not named.keys() >= {"calibration", "evaluation", "other"} and not costs.can_write_text:
-        raise InputError(
-            "The model is too large to write its own text here. Set c.data.calibration and c.data.evaluation."
-        )
     if spec.model.config:
         _check_config(planned)
     checkpoint.check(spec.model.source, spec.model.revision)

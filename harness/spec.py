@@ -129,6 +129,11 @@ class Data(_Section):
     generated_windows: Annotated[int, Field(ge=0, le=65_536)] | None = None
 
     @property
+    def written_roles(self) -> list[str]:
+        """The roles whose whole text the model must write itself."""
+        return [role for role in ("calibration", "evaluation", "other") if getattr(self, role) == SELF]
+
+    @property
     def mixed_in(self) -> int:
         """Windows of the model's own text beside a named calibration text, so that no one domain is all it knows."""
         if self.calibration == SELF:

@@ -180,3 +180,22 @@ def test_a_plan_that_left_room_for_its_run_replicates_on_a_larger_machine(harnes
     assert json.loads((tmp_path / "runs/spec/report.json").read_text())["record"]["device"]["hosts_run"]
     monkeypatch.setattr(planning, "here", lambda: with_cards("h200", 1))
     assert cli.main(["replicate", "runs/spec", "--out", "again", f"--config.model.source={tmp_path}"]) == 0
+
+
+@pytest.mark.parametrize("role", ["calibration", "evaluation", "other"])
+def test_a_model_too_large_to_write_its_text_here_does_not_fit_until_that_is_named(harness, plan, role):
+    overrides, on = [f"data.{role}=self", "budget.bits_per_weight=4"], with_cards("l40s", 1)
+    found = plan("deep", *overrides, on=on)
+    assert (found["fits"], found["result_fits"], found["run_on"]) == (False, True, "this machine")
+    status, text = harness("run", "deep", *overrides, on=on)
+    assert (status, f"Set c.data.{role}." in text) == (2, True)
+    (change,) = found["nearest"]
+    assert plan("deep", overrides[1], *overrides_in(change), on=on)["fits"]
+    assert plan("deep", *overrides, on=with_cards("h100", 1))["fits"]
+
+
+def test_the_command_for_another_machine_names_the_texts_that_it_needs_there(harness, plan):
+    text = harness("run", "deep", "hardware.device=l40s", "data.calibration=self")[1]
+    assert re.search(r"(?m)^Fits .* if you name its texts", text)
+    overrides = [word.removeprefix("--config.") for word in shlex.split(text.splitlines()[-1])[3:]]
+    assert plan("deep", *overrides, on=with_cards("l40s", 1))["fits"]

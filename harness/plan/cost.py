@@ -121,7 +121,7 @@ def estimate(
     long_tokens = reach * (LONG_WINDOWS if profiles_cache else bool(spec.long_windows or spec.retrieval_contexts))
 
     held = round(artifact * deployment.footprint.excess)
-    writes_text = can_write_text and bool(mixed_in or SELF in (spec.data.calibration, spec.data.evaluation))
+    writes_text = can_write_text and bool(mixed_in or spec.data.written_roles)
     host, card, compressing = _memory(deployment, machine, artifact, max(tokens, long_tokens), writes_text)
     if spec.hardware.device == "local" and are_timed(spec, arch):
         host = max(host, CPU_OVERHEAD + _TIMING_ARRAYS * machine.timing_bytes)

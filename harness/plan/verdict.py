@@ -11,9 +11,9 @@ from harness.plan.machine import Machine
 from harness.plan.memory import Deployment, largest, size_to_type
 from harness.plan.work import GPU_FLOPS, Method
 from harness.quantities import format_size
-from harness.spec import SELF, Spec
+from harness.spec import Spec
 
-_NAMED_TEXTS = "texts in c.data.calibration and c.data.evaluation"
+_EXAMPLE_TEXTS = {"calibration": "wikitext2-valid", "evaluation": "wikitext2-test", "other": "pride-and-prejudice"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,8 @@ class Verdict:
     @property
     def needs(self) -> list[str]:
         """What the run lacks on the machine of `cost`. If no result fits, only what no smaller model would mend."""
+        if self.deployment.fits and not self.missing_here and self._lacks_text(self.cost_here):
+            return ["named texts, as the model is too large to write its own here"]
         if hardware.has_unknown_kind(self.spec.hardware):
             return []
         cost, machine = self.cost, self.cost.machine
@@ -88,13 +90,26 @@ class Verdict:
             return []
         found = []
         if self._lacks_text(self.cost):
-            found.append(f"{_NAMED_TEXTS}: the model is too large to write its own there, and a run stops without them")
+            found.append(f"{self._named_texts}: the model is too large to write its own there")
         if self.cost.machine.cards and self.pace == 1:
             found.append(f"{GPU_FLOPS / 1e12:g} TFLOP/s for the run's time, as for any GPU, however fast this one is")
         return found
 
     def _lacks_text(self, cost: Cost) -> bool:
-        return SELF in (self.spec.data.calibration, self.spec.data.evaluation) and not cost.can_write_text
+        return bool(self.spec.data.written_roles) and not cost.can_write_text
+
+    @property
+    def _named_texts(self) -> str:
+        """The settings that spare the model from writing any text."""
+        settings = (f'c.data.{role} = "{_EXAMPLE_TEXTS[role]}"' for role in self.spec.data.written_roles)
+        return f"named texts, such as {' and '.join(settings)}"
+
+    def _completed(self, change: str, cost: Cost) -> str:
+        """Adds to a change the time and the texts that the run which it leads to would still lack."""
+        return change + f", with {_time_budget(cost)}" * bool(cost.missing_time) + self._with_texts(cost)
+
+    def _with_texts(self, cost: Cost) -> str:
+        return f", with {self._named_texts}" if self._lacks_text(cost) else ""
 
     def with_room_for_run(self) -> "Verdict":
         """Gives the weights fewer bits, if the run fails only because they would leave no memory for scoring them."""
@@ -113,8 +128,11 @@ class Verdict:
         if self.cost.missing_memory:
             return [*self._changes_to_spec(), *self._larger_machines()]
         if self.cost.missing_time:
-            return [_time_budget(self.cost)]
-        return ["free that much disk, or put --workspace, --out and HF_HOME on a larger one"]
+            return [_time_budget(self.cost) + self._with_texts(self.cost)]
+        if self.missing_disk:
+            change = "free that much disk, or put --workspace, --out and HF_HOME on a larger one"
+            return [change + self._with_texts(self.cost)]
+        return [self._named_texts]
 
     def _changes_to_spec(self) -> Iterator[str]:
         """Yields changes with which the run has enough memory."""
@@ -124,11 +142,11 @@ class Verdict:
             return dataclasses.replace(self, spec=self.spec.model_copy(update={"data": data})).with_room_for_run()
 
         if count := largest(self.spec.data.calibration_windows, lambda n: not with_windows(n).cost.missing_memory):
-            yield _in_time(f"c.data.calibration_windows = {count}", with_windows(count).cost)
+            yield self._completed(f"c.data.calibration_windows = {count}", with_windows(count).cost)
         larger = self._with_enough_device_memory()._with_enough_device_memory()  # With more, it may also write text.
         if larger is not self and not larger.cost.missing_memory:
             amount = size_to_type(larger.deployment.device.memory)
-            yield _in_time(f'a larger device, c.hardware.memory = "{amount}"', larger.cost)
+            yield self._completed(f'a larger device, c.hardware.memory = "{amount}"', larger.cost)
 
     def _with_enough_device_memory(self) -> "Verdict":
         device = self.deployment.device
@@ -141,19 +159,17 @@ class Verdict:
     def _larger_machines(self) -> Iterator[str]:
         """Yields machines that could do the run for this device, which then only serves the result."""
 
-        def advice(machine: str, cost: Cost) -> str:
-            described = ", with c.hardware describing this one" * (self.deployment.device.name == "local")
-            return f"do the run on {machine}{described}" + f", with {_NAMED_TEXTS}" * self._lacks_text(cost)
-
+        described = ", with c.hardware describing this one" * (self.deployment.device.name == "local")
         for card in sorted(devices.CATALOGUE.values(), key=lambda card: card.memory):
             if not (cost := self._cost_on(Machine(cards=1, card=card))).missing_memory:
                 machine = f"a machine with one {card.name} and {size_to_type(cost.host_bytes)} of host memory"
-                yield _in_time(advice(machine, cost), cost)
+                yield self._completed(f"do the run on {machine}{described}", cost)
                 break
         least = self._cost_on(Machine(host_memory=1)).host_bytes
         cost = self._cost_on(Machine(host_memory=least))  # With that much, the model may add text of its own.
         machine = f"a CPU with {size_to_type(cost.host_bytes)} of memory (JAX_PLATFORMS=cpu), which is far slower"
-        yield advice(machine, cost) + ", with no c.budget.time" * bool(self.spec.budget.time)
+        untimed = ", with no c.budget.time" * bool(self.spec.budget.time)
+        yield f"do the run on {machine}{described}{untimed}{self._with_texts(cost)}"
 
 
 def _time_budget(cost: Cost) -> str:
@@ -161,8 +177,3 @@ def _time_budget(cost: Cost) -> str:
     if cost.seconds > 2 * 3600:
         return f'c.budget.time = "{math.ceil(cost.seconds / 360) / 10:.1f} h"'
     return f'c.budget.time = "{math.ceil(cost.seconds / 60)} min"'
-
-
-def _in_time(change: str, cost: Cost) -> str:
-    """Adds a larger time budget to a change, if the run that it leads to needs one."""
-    return f"{change}, with {_time_budget(cost)}" if cost.missing_time else change

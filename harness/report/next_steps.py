@@ -50,16 +50,14 @@ def after_planned(plan: Section, spec: Path, flags: Sequence[str | Path]) -> lis
     there = "" if plan["run_on"] == THIS_MACHINE else f" on a machine with {plan['run_on']}"
     steps = instead(plan, spec)
     if plan["run_fits"] and there:
-        return [*steps, Step(f"Do this run{there}", ["run", spec, *flags])]
+        return [*steps, Step(f"Do this run{there}", _running(spec, flags, ", ".join(plan["run_assumes"])))]
     if plan["run_fits"] is None:
         return [
             *steps,
             Step("Plan it, if the device is a GPU", _planning(spec, [*flags, "--config.hardware.kind=gpu"])),
         ]
     if change := next((change for change in plan["nearest"] if change.startswith("c.")), None):
-        settings = {f"--config.{key}": value for key, value in _SETTING.findall(change)}
-        changed = ["run", spec, *_without(flags, settings), *(f"{flag}={value}" for flag, value in settings.items())]
-        return [Step(f"Do this run{there} with {change}", changed), *steps]
+        return [Step(f"Do this run{there} with {change}", _running(spec, flags, change)), *steps]
     return [*steps, Step("See whether another machine can do this run, by typing there", _planning(spec, flags))]
 
 
@@ -76,6 +74,12 @@ def text(steps: Sequence[Step]) -> str:
     """Lays the steps out, with each command on a line of its own."""
     lines = (f"  {step.purpose}:\n    {shlex.join([*_program(), *map(_word, step.arguments)])}" for step in steps)
     return "\n".join(["Next", *lines])
+
+
+def _running(spec: Path, flags: Sequence[str | Path], advice: str) -> list[str | Path]:
+    """Returns the arguments of `run` for its earlier flags, with the settings that a plan's advice names."""
+    settings = {f"--config.{key}": value for key, value in _SETTING.findall(advice)}
+    return ["run", spec, *_without(flags, settings), *(f"{flag}={value}" for flag, value in settings.items())]
 
 
 def _planning(spec: Path, flags: Sequence[str | Path]) -> list[str | Path]:

@@ -30,7 +30,8 @@ def _verdict(plan: Section) -> str:
     if plan["run_fits"] is None:
         return f"cannot tell: the result does, {bits}, but whether the run does depends on c.hardware.kind"
     if plan["run_on"] != THIS_MACHINE:
-        return f"yes, {bits}; the run fits {plan['run_on']}, but not this machine"
+        condition = " if you name its texts" * any("c.data." in one for one in plan["run_assumes"])
+        return f"yes, {bits}; the run fits {plan['run_on']}{condition}, but not this machine"
     return f"yes, {bits}; the run fits this machine"
 
 

@@ -115,6 +115,8 @@ def text(plan: Section) -> str:
         size = f"up to {run['bits_per_weight']:.2f} bits per weight"
         if run["missing"]:
             return f"{size}; it is only planned, as here it needs {'; '.join(run['missing'])}"
+        if run["run_needs"]:
+            return f"{size}; it cannot be done without {'; '.join(run['run_needs'])}"
         return f"{size}; {format_duration(run['seconds'])} and {format_size(run['host_bytes'])}"
 
     def of_test(test: Section) -> str:
