@@ -211,13 +211,17 @@ def test_another_recipe_reuses_nothing_stale_and_the_earlier_report_is_kept(undi
     assert (copy / "run" / "notes.txt").read_text() == "mine"
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 @pytest.mark.parametrize("name", ["report.json", "artifact/manifest.json"])
 def test_a_run_of_a_newer_format_is_left_alone(copy, command, capsys, name):
     tiny.edit_json(copy / "run" / name, format_version=99)
-    before = files.folder_digest(copy / "run")
+    before = contents(copy / "run")
     assert cli.main(command(copy)) == 2
     assert "format version 99" in capsys.readouterr().err
-    assert files.folder_digest(copy / "run") == before
+    assert contents(copy / "run") == before
 
 
 def test_memory_that_runs_out_and_a_path_that_cannot_be_get_no_traceback(copy, command, capsys, monkeypatch):

@@ -141,6 +141,24 @@ def test_what_cannot_be_published_changes_nothing(tmp_path, capsys):
     assert publish(site, new) == 2 and "format version 2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("key", ["search", "profile", "model", "method", "environment"])
+def test_a_report_that_lacks_a_part_with_no_scores_is_published(tmp_path, key):
+    report, secret = with_embedded_samples(None)
+    runs = stored(tmp_path / "malformed", report | {key: None}), tmp_path / "absent"
+    del report[key]
+    assert publish(site := tmp_path / "site", runs[0], stored(runs[1], report)) == 0
+    assert len(board(site)) == 2 and not holders(site, secret)
+
+
+def test_a_damaged_report_on_a_site_does_not_stop_others(tmp_path):
+    site = tmp_path / "site"
+    assert publish(site, saved(tmp_path / "a"), saved(tmp_path / "b", kl=0.3)) == 0
+    cut, malformed = site.glob("reports/*/report.json")
+    cut.write_text("{")
+    malformed.write_text(json.dumps(reading.read(malformed) | {"record": None, "model": None}))
+    assert publish(site, saved(tmp_path / "c", kl=0.5)) == 0 and len(board(site)) == 3
+
+
 def test_the_users_files_in_a_site_are_kept(tmp_path):
     site = tmp_path / "site"
     assert publish(site, saved(tmp_path / "run")) == 0

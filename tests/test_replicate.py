@@ -227,6 +227,11 @@ def test_a_forgery_that_agrees_with_itself_is_caught_by_measuring(report, attemp
     assert checks["quality.kl"]["found"] == pytest.approx(report["quality"]["kl"])
 
 
+def test_an_understated_size_is_caught_by_measuring(report, attempt):
+    status, checks = attempt(edited(report, "size.artifact_bytes", lambda size: int(size * 0.99)))
+    assert (status, differing(checks)) == (1, ["size.artifact_bytes"])
+
+
 def test_nothing_in_a_report_widens_a_tolerance(report):
     def tolerances(checks):
         return {name: check["tolerance"] for name, check in checks.items() if "[" not in name.rpartition(".")[2]}
@@ -263,6 +268,18 @@ def test_an_absent_peer_excuses_only_the_claims_against_it(report):
     checks = compared(theirs, found)
     assert differing(checks) == ["claims[rtn].verdict"]
     assert "not at hand" in checks["claims[far away].verdict"]["found"]
+
+
+@pytest.mark.parametrize("is_careful", [False, True])
+def test_a_flipped_verdict_fails_though_an_unrelated_peer_is_added(report, attempt, is_careful):
+    share = report["size"]["artifact_bytes"] / report["size"]["original_bytes"]
+    claim = {"name": "Small", "metric": "size", "at_most": share * 0.9998}
+    theirs = rederived(with_absent_peer({key: part for key, part in report.items() if key != "tasks"}), claim)
+    assert theirs["claims"][0]["verdict"] == "not reproduced"
+    if is_careful:  # The size moves within its tolerance, and the verdict follows from it.
+        theirs = rederived(edited(theirs, "size.artifact_bytes", lambda size: int(size * 0.9995)), claim)
+    status, checks = attempt(edited(theirs, "claims.0.verdict", "reproduced"))
+    assert (status, differing(checks)) == (1, ["claims[Small].verdict"])
 
 
 def leaderboard(tmp_path, *published):
@@ -427,6 +444,14 @@ def test_a_replication_keeps_the_users_files(report, attempt, nothing_rebuilt, t
         (tmp_path / "out" / name).write_text("mine")
     attempt(wrong)
     assert [(tmp_path / "out" / name).read_text() for name in ("earlier/index.html", "notes.txt")] == ["mine"] * 2
+
+
+def test_the_replication_of_another_report_is_kept(report, attempt, nothing_rebuilt, tmp_path):
+    first, second = (edited(report, "quality.kl", kl) for kl in (1.0, 2.0))
+    for one in (first, first, second):
+        attempt(one)
+    (kept,) = (tmp_path / "out" / "earlier").iterdir()
+    assert replicate.read(kept)["report_sha256"] == reading.digest(first)
 
 
 def test_a_local_models_samples_lie_beside_its_report(report, home):

@@ -17,6 +17,7 @@ from harness.replicate import result
 from harness.replicate.published import Published
 from harness.report import folder, page, reading, sections
 from harness.workspace import arrays, schema, store
+from reports import rederived
 
 ARCHIVES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"), key=lambda path: int(path.name.split(".")[0]))
 RESUMABLE = sorted((Path(__file__).parent / "samples" / "resumable").glob("*.tar.xz"))
@@ -126,6 +127,21 @@ def test_a_report_replicates_and_its_site_takes_the_replication(runs, name):
     assert set(Path().glob("site/reports/*/report.json")) == published
     (replication,) = Path("site/replications").iterdir()
     assert replication.name in Path("site/index.html").read_text()
+
+
+def test_a_claim_on_size_replicates_though_an_artifact_now_holds_more_files(runs):
+    report = reading.read(Path("runs/plain"))
+    share = report["size"]["artifact_bytes"] / report["size"]["original_bytes"]
+    Path("claimed.json").write_text(
+        json.dumps(rederived(report, {"name": "Small", "metric": "size", "at_most": share}))
+    )
+    Path("plain/additional_chat_templates").mkdir()
+    Path("plain/additional_chat_templates/tools.jinja").write_text("{{ tools }}")
+    inputs = ["model.source=plain", "data.evaluation=evaluation.txt", "data.calibration=calibration.txt"]
+    assert cli.main(["replicate", "claimed.json", "--out", "again", *(f"--config.{one}" for one in inputs)]) == 0
+    found = {check["name"]: check["found"] for check in replicate.read(Path("again"))["checks"]}
+    assert found["size.artifact_bytes"] == report["size"]["artifact_bytes"]
+    assert found["claims[Small].verdict"] == "reproduced"
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from harness.publish import admission, index
 from harness.publish.entries import ID_LENGTH, Entry
 from harness.publish.index import REPLICATIONS, REPORTS, Replication, Settings
 from harness.replicate.result import problem
-from harness.report import REPORT, private_text, reading
+from harness.report import MALFORMED, REPORT, private_text, reading
 from harness.report.folder import PAGE
 from harness.workspace import files, outputs
 
@@ -79,11 +79,19 @@ def _warn_of_samples(site: Path) -> None:
     for entry in _entries(site):
         place = site / REPORTS / entry.id
         paths = (place / row.path / REPORT for row in entry.rows if row.status == "measured")
-        if any(private_text.holds_local_samples(reading.read(path)) for path in filter(Path.is_file, paths)):
+        if any(map(_holds_local_samples, paths)):
             progress.say(
                 f"Warning: {place} holds text that a local model wrote, which may quote its training data. To withdraw "
                 "that text, delete the folder and publish the report again. Its address stays the same."
             )
+
+
+def _holds_local_samples(path: Path) -> bool:
+    """A report on the site that cannot be read is no reason to refuse another."""
+    try:
+        return private_text.holds_local_samples(reading.read(path))
+    except (InputError, *MALFORMED):
+        return False
 
 
 def _check(site: Path) -> None:

@@ -19,8 +19,8 @@ def of_data(report: Section, data: Section) -> Iterator[Check]:
         yield from whole[role].same()
 
 
-def of_measurements(report: Section, found: Section, replayed: bool, seal_bytes: int = 0) -> Iterator[Check]:
-    """Compares every measured section. `seal_bytes` is the size of the replica's seal, which older artifacts lack."""
+def of_measurements(report: Section, found: Section, replayed: bool) -> Iterator[Check]:
+    """Compares every measured section."""
     whole, share, data = Pair.of(report, found, "measured"), tolerances.REPLAYED_SIZE * replayed, found["data"]
     size, packs_cache = whole["size"], "cache" in found
     yield from _quality(whole["quality"], data, is_narrow=not (replayed or packs_cache))
@@ -28,7 +28,7 @@ def of_measurements(report: Section, found: Section, replayed: bool, seal_bytes:
     if not packs_cache and (same_bytes or _has_same_weights(whole["quality"])):
         yield from _of_same_weights(whole["quality"])
     yield size["bits_per_weight"].within(share + 1e-9)
-    yield size["artifact_bytes"].within(share + tolerances.ARTIFACT_BYTES, seal_bytes)
+    yield size["artifact_bytes"].within(share + tolerances.ARTIFACT_BYTES)
     yield from size["original_bytes"].same()
     yield size["artifact_sha256"].shown()
     for group in ("baselines", "peers"):

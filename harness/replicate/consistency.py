@@ -38,17 +38,12 @@ def part(name: str, reported: Section, found: Section) -> list[Check]:
 
 def of_run(report: Section) -> list[Check]:
     """Returns the checks of a measured or a planned run's report."""
-    declared = [
-        one if isinstance(one, str) else Claim.model_validate(one) for one in report["spec"].get("claims", PAPER_CLAIMS)
-    ]
     if report["status"] == "planned":
         return [
             *names.device_against_catalogue(report),
             *part("size", report["size"], {"bits_per_weight": report["plan"]["bits_per_weight"]}),
-            *Pair.of(report["claims"], claims.untested(declared), "arithmetic", "claims").same(),
+            *Pair.of(report["claims"], claims.untested(_declared(report)), "arithmetic", "claims").same(),
         ]
-    shape = _ModelShape(_experts_per_layer(report), report["plan"]["parameters"])
-    scope = claims.scope(shape, [report["speed"]["device"]] * min(report["speed"].get("devices", 1), 1024))
     return [
         *names.device_against_catalogue(report),
         *names.texts_against_hashes(report),
@@ -60,8 +55,20 @@ def of_run(report: Section) -> list[Check]:
         *(_tasks(report) if "tasks" in report else ()),
         *(_long_context(report["long_context"]) if "long_context" in report else ()),
         *(_retrieval(report["retrieval"]) if "retrieval" in report else ()),
-        *Pair.of(report["claims"], claims.section(declared, shape, report, scope), "arithmetic", "claims").same(),
+        *Pair.of(report["claims"], claims_from_scores(report), "arithmetic", "claims").same(),
     ]
+
+
+def claims_from_scores(report: Section) -> list[Section]:
+    """Returns the `claims` section that follows from a measured report's spec and scores."""
+    shape = _ModelShape(_experts_per_layer(report), report["plan"]["parameters"])
+    scope = claims.scope(shape, [report["speed"]["device"]] * min(report["speed"].get("devices", 1), 1024))
+    return claims.section(_declared(report), shape, report, scope)
+
+
+def _declared(report: Section) -> list[str | Claim]:
+    given = report["spec"].get("claims", PAPER_CLAIMS)
+    return [one if isinstance(one, str) else Claim.model_validate(one) for one in given]
 
 
 def of_study(study: Section, reports: dict[str, Section]) -> list[Check]:
@@ -93,7 +100,7 @@ def _rivals(report: Section) -> Iterator[Check]:
 
 def _size(report: Section) -> Iterator[Check]:
     """The winner's bits per weight follow from its widths in the record, and their sizes in the profile."""
-    if "record" not in report:
+    if "record" not in report or not isinstance(report.get("profile"), dict):
         return
     record, profile, experts = report["record"], report["profile"], max(_experts_per_layer(report), 1)
     slots = [matrix for matrix in MATRICES for _ in range(experts if matrix in MLP else 1)]

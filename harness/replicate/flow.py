@@ -8,7 +8,7 @@ from harness import pipeline, preflight, progress
 from harness.data.texts import Texts
 from harness.errors import InputError
 from harness.evaluate.judge import Judge
-from harness.models import artifact, seal, source
+from harness.models import artifact, source
 from harness.planning import Plan
 from harness.replicate import (
     agreement,
@@ -18,6 +18,7 @@ from harness.replicate import (
     independent,
     inputs,
     names,
+    older_artifacts,
     page,
     rebuild,
     result,
@@ -52,15 +53,21 @@ def replicate(path: Path, out: Path, options: Options) -> Section:
     if (out / REPLICATION).exists():
         reading.document(out, REPLICATION, result.FORMAT_VERSION)  # Refuses a newer one.
     made = _of_study(published, out, options) if reading.is_study(report) else _of_run(published, out, options)
-    _claim(out)
+    _claim(out, made["report_sha256"])
     outputs.write(out, {folder.PAGE: page.render(made), REPLICATION: as_json(made)})
     return made
 
 
-def _claim(out: Path) -> None:
-    """An earlier verdict must not stand beside another replica's artifact."""
+def _claim(out: Path, report_sha256: str | None) -> None:
+    """Marks the folder as a replication's, and withdraws its earlier verdict, which may not fit the new artifact.
+
+    The verdict on another report than `report_sha256` moves to `earlier/`, since this command does not replace it.
+    """
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
+    if outputs.is_unchanged(out, REPLICATION) and result.read(out)["report_sha256"] != report_sha256:
+        kept = outputs.move_to_free_name(out / REPLICATION, out / outputs.EARLIER / REPLICATION)
+        progress.say(f"The replication of another report is kept as {kept}.")
     outputs.remove(out, [REPLICATION, folder.PAGE])
     for name in (REPLICATION, folder.PAGE):
         if (out / name).exists():
@@ -124,7 +131,7 @@ def _stages(
 
     if missing := made.cost.missing:
         raise InputError(f"This machine cannot repeat the run, which needs {'; and '.join(missing)}.")
-    _claim(out)
+    _claim(out, reading.digest(report))
     preflight.check_disk(made, out, workspace)
     fetched = source.fetch(model.source, model.revision)
     yield [] if is_here else inputs.of_model(published, fetched, workspace)
@@ -142,8 +149,8 @@ def _stages(
     progress.say(f"The inputs are the report's, and it agrees with itself. {'Replaying' if replay else 'Rebuilding'}.")
     work = rebuild.replayed if replay else rebuild.rebuilt
     found = pipeline.mending(lambda: work(published, made, workspace, checkpoint, out))
-    seal_bytes = (out / folder.ARTIFACT / seal.SEAL).stat().st_size
-    checks = list(agreement.of_measurements(report, found, replay, seal_bytes))
+    found = older_artifacts.counted_as_reported(found, out / folder.ARTIFACT, kept)
+    checks = list(agreement.of_measurements(report, found, replay))
     try:
         independent.check(checkpoint.arch)
         checks += _in_transformers(report, found, job.judge, texts, out / folder.ARTIFACT)
@@ -187,11 +194,11 @@ def _of_study(published: Published, out: Path, options: Options) -> Section:
         for run in found.values():  # So that the last run's missing input shows before the first is rebuilt.
             Published(run.path, run.report).spec_here(options.overrides, replay=False)
     for stale in out.glob(f"{RUNS}/*/{_MARKER}"):
-        _claim(stale.parent)
+        _claim(stale.parent, found[name].sha256 if (name := stale.parent.name) in found else None)
     notes = [] if all(check.agrees for check in checks) else ["No run was replicated, as the study's report differs."]
     for number, (name, run) in enumerate(() if notes else found.items(), 1):
         progress.say(f"\nRun {number} of {len(found)}: {name}")
-        _claim(out)
+        _claim(out, reading.digest(study))
         samples = options.samples and options.samples / RUNS / name
         made = replicate(run.path, out / RUNS / name, dataclasses.replace(options, samples=samples))
         checks.append(Pair("agrees", page.verdict(made), "runs", f"runs[{name}]").judged(made["agrees"]))

@@ -8,7 +8,7 @@ import numpy as np
 from harness.data import pinned, sources, tasks
 from harness.errors import InputError
 from harness.evaluate import peers
-from harness.models import seal, source
+from harness.models import artifact_files, seal, source
 from harness.replicate.pairs import Pair
 from harness.replicate.published import Published
 from harness.replicate.result import Check
@@ -47,8 +47,8 @@ def check_sampled(published: Published, written: Mapping[str, np.ndarray]) -> No
     found = {role: store.array_digest(tokens) for role, tokens in written.items()}
     if published.record.samples() is None and found != {r: its.sha256 for r, its in published.record.written.items()}:
         raise InputError(
-            f"The report leaves out its model's samples, and the model wrote other text on this machine. Ask for the "
-            f"run's {SAMPLES}, and put it beside the report or name it in --samples."
+            "The report leaves out its model's samples, and the model wrote other text on this machine. In --samples, "
+            f"name the run's {SAMPLES}; if the run has none, name the {REPORT} in its own folder."
         )
 
 
@@ -78,9 +78,9 @@ def of_model(published: Published, model: Path, workspace: store.Workspace) -> l
         raise InputError(f"{model / source.INDEX} names files in other folders. Restore it.")
     named = source.support_files(model) | {shard.name: shard for shard in shards}
     there = {name: path for name, path in named.items() if path.is_file()}
-    unused = {"vocab.json", "merges.txt"} if "tokenizer.json" in there else set()
     # Older reports list no named chat template.
-    used = {name for name in there.keys() - unused if not name.startswith(source.NAMED_TEMPLATES)}
+    used = {name for name in artifact_files.support(model) if not name.startswith(source.NAMED_TEMPLATES)}
+    used |= {shard.name for shard in shards if shard.is_file()}
     checks = []
     for name in [*reported, *sorted(used - reported.keys())]:
         found = workspace.file_digest(there[name]) if name in there else None

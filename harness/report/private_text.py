@@ -25,13 +25,14 @@ def withheld(report: Section) -> tuple[Section, Samples]:
         return access.is_hub_id(name) if is_screened else access.is_public(name)
 
     taken = {role: sample for role, sample in samples.in_report(report).items() if sample.windows}
-    if taken and report["model"]["revision"] and is_public(report["spec"]["model"]["source"]):
+    if taken and _is_from_hub(report) and is_public(report["spec"]["model"]["source"]):
         taken = {}
     if taken:
         hashes = {role: sample.section() | {"windows": None} for role, sample in taken.items()}
         report = report | {"record": report["record"] | {"written": report["record"]["written"] | hashes}}
 
-    llm, candidates = report["spec"]["llm"], report["search"].get("candidates", [])
+    llm, search = report["spec"]["llm"], report.get("search")
+    candidates = search.get("candidates", []) if isinstance(search, dict) else []
     writers = {exchange["model"] for one in candidates for exchange in one.get("exchanges", ())}
     if writers and not llm.get("replay"):  # A replay's replies were in a report already.
         # A resumed search may hold the replies of an earlier LLM, of which nothing is known.
@@ -43,8 +44,11 @@ def withheld(report: Section) -> tuple[Section, Samples]:
 
 def holds_local_samples(report: Section) -> bool:
     """Whether a measured report of a local model has the tokens of its samples."""
-    written = report.get("record", {}).get("written", {})
-    return not report.get("model", {}).get("revision") and any(sample.get("windows") for sample in written.values())
+    return not _is_from_hub(report) and any(sample.windows for sample in samples.in_report(report).values())
+
+
+def _is_from_hub(report: Section) -> bool:
+    return isinstance(model := report.get("model"), dict) and bool(model.get("revision"))
 
 
 def _without_prose(candidate: Section, shown: set[str]) -> Section:

@@ -116,12 +116,8 @@ def can_link(source: Path, folder: Path) -> bool:
     return True
 
 
-def _files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
-
-
 def folder_size(folder: Path) -> int:
-    """A run may be removing parts of it meanwhile."""
+    """Returns the bytes of a folder's files. A run may be removing some of them meanwhile."""
     size = 0
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -135,10 +131,6 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def folder_digest(folder: Path) -> str:
-    """The SHA-256 of a `sha256sum` listing of the folder's files."""
-    return listing_digest({path.relative_to(folder).as_posix(): file_digest(path) for path in _files(folder)})
-
-
 def listing_digest(digests: Mapping[str, str]) -> str:
+    """Returns the SHA-256 of a `sha256sum` listing of files, given their digests by name."""
     return hashlib.sha256(os.fsencode("".join(f"{its}  {name}\n" for name, its in digests.items()))).hexdigest()
