@@ -282,6 +282,11 @@ def test_a_flipped_verdict_fails_though_an_unrelated_peer_is_added(report, attem
     assert (status, differing(checks)) == (1, ["claims[Small].verdict"])
 
 
+def test_a_peer_that_has_no_scores_on_the_tasks_is_named(report, attempt, nothing_rebuilt):
+    status, checks = attempt(with_absent_peer(report))
+    assert (status, differing(checks)) == (1, ["tasks.models (their names)"])
+
+
 def leaderboard(tmp_path, *published):
     assert cli.main(["publish", *map(str, published), "--site", str(tmp_path / "site")]) == 0
     with (tmp_path / "site" / "tables" / "leaderboard.csv").open(newline="") as file:

@@ -174,6 +174,8 @@ def _tasks(report: Section) -> list[Check]:
         entrants.append(Entrant(one["name"], "baseline", one["bits_per_weight"], unscored, manual))
     entrants += [Entrant(one["name"], "peer", one["bits_per_weight"], unscored, True) for one in report["peers"]]
     marks = {one["name"]: {task: _marks(its) for task, its in one["by_item"].items()} for one in theirs["models"]}
+    if unscored_names := [one.name for one in entrants if one.name not in marks]:
+        return Pair(list(marks), [*marks, *unscored_names], "arithmetic", "tasks.models (their names)").same()
     found = tasks.section(entrants, marks)
     return Pair.of({key: theirs.get(key) for key in found}, found, "arithmetic", "tasks").same(_ITEM_ROUNDING)
 
