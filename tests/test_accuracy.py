@@ -174,6 +174,7 @@ def test_requests_are_cut_as_lm_eval_cuts_them(llama):
     (request,) = tasks.requests(Item(0, "it was\n", ("the",), 0), tokenizer, arch)
     assert tokenizer.decode(request.tokens) == "it was\n the"
     assert tokenizer.decode(request.tokens[-request.scored :]) == "\n the"
+    tokenizer = Tokenizer(llama)
     tokenizer.backend.bos_token, tokenizer.backend.add_bos_token = "<end>", True
     for context in ("it", "<end>it"):
         (request,) = tasks.requests(Item(0, context, ("was",), 0), tokenizer, arch)

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is dep
 
 # These take seconds each. Run as a script, triton_compiler.py compiles them all for both cards.
 CACHE_CASES = {"sm_80": "cache-layers", "sm_90": "cache-decode-kivi"}
+CUBLAS_WORKSPACE = {"sm_80": 4 * 2**20, "sm_90": 32 * 2**20}  # What XLA sets aside for a product, whatever its size.
 
 
 @functools.cache
@@ -44,7 +45,8 @@ def test_compiles_without_spills_or_copies(card):
             assert report.temporary_bytes < len(x) * words.size // len(words) * words.dtype.itemsize / 4, name
     report = reports(card)[CACHE_CASES[card]]
     assert (report.error, report.spilled_bytes) == (None, [0])
-    assert report.temporary_bytes < 8 * 2**20  # Less than any array of the cache, or one side's bases.
+    # Less than any array of the cache, or one side's bases.
+    assert report.temporary_bytes - CUBLAS_WORKSPACE[card] < 4 * 2**20
 
 
 def test_a_packed_cache_is_updated_in_place():
