@@ -14,7 +14,10 @@ from harness.models import artifact, source, tokenizer_files
 from harness.models.tokenizer import Tokenizer
 from harness.workspace.arrays import Arrays
 
-_IS_BYTE_LEVEL = {"LlamaTokenizer": False, "GPT2Tokenizer": True, "Qwen2Tokenizer": True}  # By transformers' class.
+_IS_BYTE_LEVEL = {  # By transformers' class.
+    **dict.fromkeys(("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer"), False),
+    **dict.fromkeys(("GPT2Tokenizer", "Qwen2Tokenizer"), True),
+}
 
 
 def write(

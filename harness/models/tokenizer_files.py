@@ -80,7 +80,10 @@ def _round_trip(tokenizer: Any, text: str) -> str:
 
 
 def _is_lossless(tokenizer: Any) -> bool:
-    return _round_trip(tokenizer, _MIXED_TEXT) == _MIXED_TEXT
+    try:
+        return _round_trip(tokenizer, _MIXED_TEXT) == _MIXED_TEXT
+    except Exception:  # The wrong class may want an <unk> that the vocabulary lacks. The library raises the bare type.
+        return False
 
 
 def _keeps_spaces(tokenizer: Any) -> bool:

@@ -27,6 +27,13 @@ def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_spaces(model_t
     assert tokenizer.decode(core.encode(TEXT).ids) == TEXT
 
 
+@pytest.mark.parametrize("named", ["CodeLlamaTokenizerFast", "GemmaTokenizer"])
+def test_a_class_that_cannot_encode_with_a_byte_level_vocabulary_is_passed_over(named, tmp_path):
+    core = tokenizers.ByteLevelBPETokenizer()
+    core.train_from_iterator([TEXT], special_tokens=["<s>", "</s>"], show_progress=False)  # It has no <unk>.
+    assert loaded(tmp_path, core, tokenizer_class=named).encode(TEXT) == core.encode(TEXT).ids
+
+
 @pytest.mark.parametrize("named", ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer"])
 def test_a_sentencepiece_tokenizer_keeps_its_spaces_whichever_class_it_names(named, tmp_path):
     core = tiny_tokenizers.sentencepiece()
