@@ -192,7 +192,7 @@ def load(folder: Path, *, as_shipped: bool = False) -> PackedModel:
         raise arrays.DamagedError(f"{folder / MANIFEST} does not fit {source.CONFIG} ({error})") from None
     blocks = [inventory.of_block(folder / "blocks" / str(i), arch, its) for i, its in enumerate(formats.blocks)]
     ends = inventory.of_ends(folder / "ends", arch, tables, said.turns_stream)
-    if not cache and (folder / "cache").exists():
+    if not cache and (folder / "cache" / arrays.INDEX).exists():
         raise arrays.DamagedError(f"{folder / MANIFEST} gives no format for the cache that lies beside it")
     codec = codecs.read(folder / "cache", arch, cache) if cache else None
 

@@ -71,10 +71,12 @@ def test_the_digest_is_that_of_a_sha256sum_listing_without_the_seal_and_the_user
     own = sorted(file for file in path.rglob("*") if file.is_file() and file.name != "seal.json")
     listing = "".join(f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.relative_to(path)}\n" for file in own)
     size = files.folder_size(path)
-    for name in ("LICENSE", "blocks/.DS_Store"):
+    (path / "cache").mkdir()
+    for name in ("LICENSE", "blocks/.DS_Store", "cache/notes.txt"):
         (path / name).write_text("mine")
     assert seal.digest(path) == artifact.check(path).digest == hashlib.sha256(listing.encode()).hexdigest()
     assert seal.size(path) == size
+    assert artifact.load(path).codec is None
 
 
 @both_releases
