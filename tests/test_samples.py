@@ -58,7 +58,8 @@ def test_an_artifact_gives_the_logits_that_it_gave(sample, name):
     expected = json.loads((sample / "expected.json").read_text())
     generator = generation.Generator(artifact.load(sample / "study" / "runs" / name / "artifact").decoder(), 512, 1)
     found = generator.start(np.array(expected["tokens"], np.int32))[0]
-    np.testing.assert_allclose(found, expected["logits"][name], atol=0.01)
+    # The dense one has a packed cache, where a token's last bits can flip a code. Without its codec it is off by 0.12.
+    np.testing.assert_allclose(found, expected["logits"][name], atol=0.04 if name == "dense" else 0.01)
 
 
 def test_a_workspace_has_its_entries_tasks_and_graph(sample, capsys):
