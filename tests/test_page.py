@@ -74,7 +74,7 @@ def test_a_published_report_has_its_sections_in_order(name, no_plots):
     report = reports.published(name)
     text = page.render(report, strict=True)
     if report["status"] == "measured":
-        order = ORDER if report["spec"]["claims"] else ORDER[1:]
+        order = ORDER if report["claims"] else ORDER[1:]
         assert re.findall("<h2>(.*?)</h2>", text)[: len(order)] == order
         assert f"{report['quality']['kl']:.4f}" in text.partition("<h2>")[0]
     assert "harness replicate report.json" in Parsed(text).text
