@@ -24,7 +24,9 @@ class Dense(Module):
         """[batch, m, columns] -> [batch, m, rows], by matrix `index[b]`. A negative index gives zeros."""
 
         def product(rows: jax.Array, i: jax.Array | int) -> jax.Array:
-            return jnp.einsum("...k,nk->...n", rows, self.weight[i].astype(jnp.float32), precision="highest")
+            # A CPU multiplies in float32 either way, and with "highest" jax 0.12.2 takes thrice as long over one row.
+            precision = None if rows.size == rows.shape[-1] and kernels.default_backend() == "cpu" else "highest"
+            return jnp.einsum("...k,nk->...n", rows, self.weight[i].astype(jnp.float32), precision=precision)
 
         def product_or_zeros(rows: jax.Array, i: jax.Array) -> jax.Array:
             return jax.lax.cond(i >= 0, product, lambda *_: jnp.zeros((len(rows), self.weight.shape[1])), rows, i)
