@@ -252,6 +252,21 @@ def test_nothing_in_a_report_widens_a_tolerance(report):
     assert differing(compared(report | {"cache": {"bytes": 1}}, report)) == ["cache"]
 
 
+def test_a_real_model_may_be_another_draw_unless_this_machine_computes_as_the_first_did():
+    """The honest differences are those of a SmolLM2-135M report that was rebuilt on another release of jax."""
+    found = reports.published("protocol_w_3.3")
+    redrawn = edited(scaled(found, "quality.other.windows.kl", 0.95), "size.artifact_sha256", "0" * 64)
+    redrawn = forged(redrawn, 0.954)
+    assert "quality.kl (for the same weights)" in differing(compared(redrawn, found))
+
+    elsewhere = edited(redrawn, "profile.sensitivity.k.0", lambda value: 5 * value)
+    assert differing(compared(elsewhere, found)) == []
+    assert compared(elsewhere, found)["quality.kl"]["tolerance"] == compared(found, found)["quality.kl"]["tolerance"]
+    assert "quality.kl" in differing(compared(forged(elsewhere, 0.9), found))
+    inflated = edited(found, "profile.sensitivity.k", lambda values: [5 * value for value in values])
+    assert [name.partition("[")[0] for name in differing(compared(inflated, found))] == ["profile.sensitivity.k"]
+
+
 def with_absent_peer(report):
     peer = report["baselines"][0] | {"name": "far away", "sha256": {"model.safetensors": "0" * 64}}
     return edited(report | {"peers": [peer]}, "spec.evaluation.peers", ["far_away"])

@@ -23,10 +23,10 @@ def of_measurements(report: Section, found: Section, replayed: bool) -> Iterator
     """Compares every measured section."""
     whole, share, data = Pair.of(report, found, "measured"), tolerances.REPLAYED_SIZE * replayed, found["data"]
     size, packs_cache = whole["size"], "cache" in found
-    yield from _quality(whole["quality"], data, is_narrow=not (replayed or packs_cache))
-    same_bytes = size["artifact_sha256"].reported == size["artifact_sha256"].found
-    if not packs_cache and (same_bytes or _has_same_weights(whole["quality"])):
-        yield from _of_same_weights(whole["quality"])
+    is_narrow = not (replayed or packs_cache or found["plan"]["parameters"] >= tolerances.REDRAWN_FROM)
+    yield from _quality(whole["quality"], data, is_narrow)
+    if not packs_cache and _has_same_winner(whole, replayed):
+        yield from _of_same_weights(whole["quality"], has_narrow_kl=is_narrow)
     yield size["bits_per_weight"].within(share + 1e-9)
     yield size["artifact_bytes"].within(share + tolerances.ARTIFACT_BYTES)
     yield from size["original_bytes"].same()
@@ -73,17 +73,28 @@ def _quality(model: Pair, data: Section, is_narrow: bool) -> Iterator[Check]:
         yield windows["original_loss"].near(tolerances.ORIGINAL_LOSS)
 
 
+def _has_same_winner(whole: Pair, replayed: bool) -> bool:
+    """Whether the rebuilt winner must be the report's: by its hash, by its scores, or by how this machine computes.
+
+    A machine that gives the report's profile to the last digit also gives its weights, unless it searches anew.
+    """
+    digest, profile = whole["size"]["artifact_sha256"], whole["profile"]["sensitivity"]
+    computes_alike = not replayed and profile.reported == profile.found
+    return digest.reported == digest.found or computes_alike or _has_same_weights(whole["quality"])
+
+
 def _has_same_weights(model: Pair) -> bool:
     """Whether the scores show that the rebuilt weights are the report's: on one text, every window has the same KL."""
     return any(its["windows"]["kl"].within(tolerances.SAME_SCORES).agrees for its in (model, model["other"]))
 
 
-def _of_same_weights(model: Pair) -> Iterator[Check]:
-    """Holds a model's other means to the narrow tolerance too. These checks are extra, and replace none."""
+def _of_same_weights(model: Pair, has_narrow_kl: bool = False) -> Iterator[Check]:
+    """Holds a model's means to the narrow tolerance, unless one already has it. These checks replace none."""
     for its in (model, model["other"]):
         narrow = tolerances.narrow_kl(its["kl"].found)
-        for check in (its["kl"].near(narrow), its["perplexity"].within(np.expm1(tolerances.ORIGINAL_LOSS + narrow))):
-            if not check.agrees and check.name != "quality.kl":
+        checks = [] if has_narrow_kl and its is model else [its["kl"].near(narrow)]
+        for check in (*checks, its["perplexity"].within(np.expm1(tolerances.ORIGINAL_LOSS + narrow))):
+            if not check.agrees:
                 yield check.model_copy(update={"name": f"{check.name} (for the same weights)"})
 
 
@@ -160,7 +171,7 @@ def _retrieval(retrieval: Pair) -> Iterator[Check]:
 
 
 def _predicted(tables: Iterable[Pair]) -> Check:
-    """The check of the entry that is nearest to its tolerance."""
+    """The check of the entry that is nearest to its tolerance, once each table's few outliers are passed over."""
 
     def used(check: Check) -> float:
         if isinstance(check.reported, int | float) and isinstance(check.found, int | float) and check.tolerance:
@@ -168,7 +179,8 @@ def _predicted(tables: Iterable[Pair]) -> Check:
         return np.inf
 
     floors = ((table, tolerances.SLIGHT * np.median(np.abs(table.found)) + 1e-12) for table in tables)
-    return max((table.within(tolerances.PREDICTION, floor) for table, floor in floors), key=used)
+    share, outliers = tolerances.PREDICTION, tolerances.PREDICTION_OUTLIERS
+    return max((table.within(share, floor, outliers) for table, floor in floors), key=used)
 
 
 def _predictions(whole: Pair) -> Iterator[Check]:

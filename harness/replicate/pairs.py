@@ -78,20 +78,24 @@ class Pair:
     def shown(self) -> Check:
         return self.judged(None)
 
-    def near(self, allowed: ArrayLike) -> Check:
-        """Of lists of numbers, the check is that of the entry which uses most of what it is allowed."""
+    def near(self, allowed: ArrayLike, outliers: float = 0.0) -> Check:
+        """Of lists of numbers, the check is that of the entry which uses most of what it is allowed.
+
+        `outliers` is the share of the entries that may be further off, and are passed over.
+        """
         theirs, ours = _numbers(self.reported), np.array(self.found)
         if theirs is None or theirs.shape != ours.shape:
             return self.judged(False, 0.0)
         limits, errors = np.broadcast_to(np.asarray(allowed, float), ours.shape), np.abs(theirs.astype(float) - ours)
-        worst = np.unravel_index(np.argmax(errors / np.maximum(limits, 1e-30)), ours.shape)
+        used = np.nan_to_num(errors / np.maximum(limits, 1e-30), nan=np.inf)
+        worst = np.unravel_index(np.argsort(-used, axis=None, kind="stable")[int(outliers * ours.size)], ours.shape)
         name = self.name + "".join(f"[{index}]" for index in worst)
         entry = Pair(theirs[worst].item(), ours[worst].item(), self.stage, name)
         return entry.judged(bool(errors[worst] <= limits[worst]), float(limits[worst]))
 
-    def within(self, share: ArrayLike, floor: ArrayLike = 0.0) -> Check:
+    def within(self, share: ArrayLike, floor: ArrayLike = 0.0, outliers: float = 0.0) -> Check:
         """The share is of what was found, so that the report has no say in it."""
-        return self.near(np.multiply(share, np.abs(self.found)) + floor)
+        return self.near(np.multiply(share, np.abs(self.found)) + floor, outliers)
 
     def same(self, rounding: float = _ROUNDING) -> list[Check]:
         """A check for each of the first few values that differ at any depth, or else one for the whole."""
