@@ -9,6 +9,7 @@ from pathlib import Path
 import made_up
 import numpy as np
 import pytest
+import reports
 import stand_in
 import stand_in_hub
 import tiny
