@@ -3,7 +3,7 @@
     harness run specs/quickstart.py
     harness chat runs/quickstart
 
-On 2 CPU cores it takes about 6 minutes, and under 4 GiB. reports/quickstart has the result.
+On 2 CPU cores it takes 5 to 6 minutes, and under 4 GiB. reports/quickstart has the result.
 """
 
 from ml_collections import ConfigDict

@@ -33,7 +33,8 @@ def _problems(result: dict[str, Any]) -> Iterator[str]:
 def _timings(result: dict[str, Any]) -> Iterator[str]:
     for case in (case for step in result["steps"] if step["name"] == "timings" for case in step["cases"]):
         if figures := case.get("figures"):
-            share = f"  {figures['bandwidth_share']:.0%} of the memory's speed" if "bandwidth_share" in figures else ""
+            is_notable = figures.get("bandwidth_share", 0) >= 0.01  # Below that, arithmetic sets the time.
+            share = f"  {figures['bandwidth_share']:.0%} of the memory's speed" if is_notable else ""
             yield f"{figures['seconds'] * 1e6:>12,.1f} µs  {case['name']}{share}"
 
 
