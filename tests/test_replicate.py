@@ -9,7 +9,6 @@ from pathlib import Path
 import made_up
 import numpy as np
 import pytest
-import reports
 import stand_in
 import stand_in_hub
 import tiny
@@ -23,7 +22,7 @@ from harness.replicate import agreement, rebuild
 from harness.report import long_context, private_text, reading
 from harness.report.record import Written
 from harness.study import comparing
-from reports import edited, rederived, scaled
+from reports import edited, published, rederived, scaled
 
 SPECS = Path(__file__).parents[1] / "specs"
 SEARCHED = {
@@ -255,7 +254,7 @@ def test_nothing_in_a_report_widens_a_tolerance(report):
 
 def test_a_real_model_may_be_another_draw_unless_this_machine_computes_as_the_first_did():
     """The honest differences are those of a SmolLM2-135M report that was rebuilt on another release of jax."""
-    found = reports.published("protocol_w_3.3")
+    found = published("protocol_w_3.3")
     redrawn = edited(scaled(found, "quality.other.windows.kl", 0.95), "size.artifact_sha256", "0" * 64)
     redrawn = forged(redrawn, 0.954)
     assert "quality.kl (for the same weights)" in differing(compared(redrawn, found))
