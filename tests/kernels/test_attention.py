@@ -152,6 +152,8 @@ def test_bad_arguments_are_refused():
         empty_cache(1, 1, 20, 3, 8)
     with pytest.raises(ValueError, match="bfloat16 or float32"):
         empty_cache(1, 1, 16, 3, 8, jnp.float16)
+    with pytest.raises(ValueError, match="two channels or more"):
+        empty_cache(1, 1, 16, 3, 1)
     with pytest.raises(ValueError, match="divisor of heads"):
         attention(q, k[:, :, :2], v[:, :, :2], 4)
     with pytest.raises(ValueError, match="not made for"):

@@ -117,7 +117,8 @@ def test_attention_with_and_without_a_cache(rng):
     q, k, v = tokens(rng, batch, length(rng, 100), heads, kv_heads, dim)
     window, capacity = pick(rng, 2**30, length(rng, 80)), 16 * pick(rng, 1, 3, 8, 70)
     assert_alike(in_every_build(attend.attention, q, k, v, window))
-    cache = empty_cache(2, batch, capacity, kv_heads, dim, pick(rng, jnp.bfloat16, jnp.float32))
+    dtype = pick(rng, jnp.bfloat16, jnp.float32)
+    cache = empty_cache(2, batch, capacity, kv_heads, dim, dtype if dim > 1 else jnp.float32)
     start = max(capacity - pick(rng, 0, 1, q.shape[1], length(rng, capacity)), 0)  # Some tokens are past the end.
     assert_alike([mixed for mixed, _ in in_every_build(attend.cached_attention, q, k, v, window, cache, 1, start)])
 

@@ -49,6 +49,8 @@ def empty_cache(
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
         raise ValueError(f"a cache's dtype is bfloat16 or float32, not {jnp.dtype(dtype)}")
     stored = jnp.int16 if jnp.dtype(dtype) == jnp.bfloat16 else jnp.float32
+    if stored == jnp.int16 and head_dim < 2:
+        raise ValueError("a 16-bit cache needs heads of two channels or more; use float32")
     outer = (layers, batch, kv_heads, capacity // PAGE)
     return Cache(
         *(jnp.zeros((*outer, *page), stored, device=sharding) for page in ((head_dim, PAGE), (PAGE, head_dim)))
