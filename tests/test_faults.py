@@ -153,7 +153,7 @@ def test_cleaning_frees_the_caches_and_keeps_the_results(undisturbed, copy, comm
         assert cli.main(clean) == 2
     assert cli.main([*clean, "--keep", f"{size // 2} B"]) == 0
     assert 0 < files.folder_size(copy / "workspace" / "entries") <= size // 2
-    (copy / "workspace" / "entries" / "block" / ".left.partial").mkdir()
+    (copy / "workspace" / "entries" / "block" / ".left.partial").mkdir(parents=True)  # No block may have been kept.
     assert cli.main(clean) == 0
     assert not list(copy.glob("workspace/entries/*/*"))
     assert cli.main(["generate", str(copy / "run"), "--prompt", "it", "--max-tokens", "1"]) == 0
