@@ -51,8 +51,7 @@ class Corpus:
     version: int = VERSION  # Of the rules for reading. Only a replication asks for an older one.
 
     def __post_init__(self) -> None:
-        names = {*model_files.SUPPORT_FILES, *model_files.support_files(self.model)}
-        self.workspace.watch(self.model / name for name in sorted(names))
+        self.workspace.watch(self.model / name for name in model_files.support_names(self.model))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -66,7 +66,11 @@ class Batch:
     def reset(self) -> None:
         """Frees all slots and makes new caches. A call that fails takes its caches with it."""
         self._caches: list[AnyCache] = []
-        self._caches.extend(self._empty_cache() for _ in range(self.size))
+        first = self._decoder.empty_cache(1, self.capacity)  # All slots are alike, so only one is scanned.
+        self._blank, self.is_paged = paging.blank_arrays(first), paging.is_paged(first)
+        self._slot_bytes = sum(array.nbytes for array in jax.tree.leaves(first))
+        paging.discard(first, self._blank)
+        self._caches += [first, *(self._empty_cache() for _ in range(self.size - 1))]
         self._held: list[list[int]] = [[] for _ in range(self.size)]
         self.free = list(range(self.size))  # The one that has been free for longest comes first.
 
@@ -155,8 +159,6 @@ class Batch:
 
     def _empty_cache(self) -> AnyCache:
         cache = self._decoder.empty_cache(1, self.capacity)
-        self._blank, self.is_paged = paging.blank_arrays(cache), paging.is_paged(cache)
-        self._slot_bytes = sum(array.nbytes for array in jax.tree.leaves(cache))
         paging.discard(cache, self._blank)
         return cache
 

@@ -38,8 +38,7 @@ class Checkpoint:
     def __init__(self, folder: Path, shards: int = 1) -> None:
         self.folder = folder
         self.bytes_read = 0
-        names = {*source.SUPPORT_FILES, *source.support_files(folder)}
-        self._support = {name: InputFile(folder / name) for name in sorted(names)}  # One may also appear later.
+        self._support = {name: InputFile(folder / name) for name in source.support_names(folder)}
         self.support_files = list(artifact_files.support(folder).values())  # The config and the tokenizer.
         with self._support[source.CONFIG].reading():
             self.config = source.config_in(folder)

@@ -75,6 +75,11 @@ def support_files(folder: Path) -> dict[str, Path]:
     return {name: folder / name for name in (*SUPPORT_FILES, *templates) if os.path.lexists(folder / name)}
 
 
+def support_names(folder: Path) -> list[str]:
+    """Returns the names of the support files that a model has, and of those that may yet appear in its folder."""
+    return sorted({*SUPPORT_FILES, *support_files(folder)})
+
+
 def generation_settings(folder: Path) -> Path:
     """Returns the file with a model's generation settings. Older models keep them in their config."""
     return folder / (GENERATION_CONFIG if (folder / GENERATION_CONFIG).exists() else CONFIG)

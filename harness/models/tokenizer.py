@@ -56,11 +56,9 @@ class Tokenizer:
         """Encodes a plain prompt for the model to continue. The result is never empty."""
         return self.encode_document(text) or [self.start_token]
 
-    def encode_chat(
-        self, messages: Messages, variables: Mapping[str, Any] = {}, *, tools: Tools | None = None
-    ) -> list[int]:
+    def encode_chat(self, messages: Messages, variables: Mapping[str, Any] = {}) -> list[int]:
         """Encodes the prompt for the assistant's next turn. As in transformers, only the template adds a BOS."""
-        return self.encode(self.chat_text(messages, variables, tools=tools)) or [self.start_token]
+        return self.encode(self.chat_text(messages, variables)) or [self.start_token]
 
     def chat_text(
         self,

@@ -69,14 +69,15 @@ def publish(
                 if place in entries:
                     outputs.write(building, {_ENTRY: entries[place].model_dump_json(indent=1) + "\n"})
                 building.rename(place)
-        index.write(site, settings, _entries(site), _replications(site))
-    _warn_of_samples(site)
+        listed = _entries(site)
+        index.write(site, settings, listed, _replications(site))
+    _warn_of_samples(site, listed)
     return [pages[path] / PAGE for path in paths]
 
 
-def _warn_of_samples(site: Path) -> None:
+def _warn_of_samples(site: Path, entries: list[Entry]) -> None:
     """Names the reports in which an earlier version of harness published a local model's samples."""
-    for entry in _entries(site):
+    for entry in entries:
         place = site / REPORTS / entry.id
         paths = (place / row.path / REPORT for row in entry.rows if row.status == "measured")
         if any(map(_holds_local_samples, paths)):

@@ -18,9 +18,8 @@ REPLAYED_SIZE = 0.03  # As a share. A replay solves for the widths again.
 PREDICTION = 0.25  # As a share, for the profile and all that is predicted from it.
 SLIGHT = 0.1  # Beside that, of a table's median: an entry far below it is mostly noise.
 PREDICTION_OUTLIERS = 0.1  # The share of a table that may be further off: one sampled token can sway a whole layer.
-REDRAWN_FROM = (
-    10_000_000  # Parameters. From this size on, a rebuild on another machine is taken to be a whole new draw.
-)
+# Parameters. From this size on, a rebuild on another machine is taken to be a whole new draw.
+REDRAWN_FROM = 10_000_000
 ROUTING = 0.02  # Of the share of routes that agree, beside the luck of the sample.
 SPEED_FACTOR = 4.0  # A speed is contradicted if it is more than this many times the replica's fastest round.
 
