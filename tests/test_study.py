@@ -62,6 +62,28 @@ def test_named_runs_are_made_at_every_point_of_the_sweep(tmp_path):
     assert (only.name, only.spec.seed, only.spec.budget.bits_per_weight) == ("two_a-b.txt", 3, 8.0)
 
 
+@pytest.mark.parametrize(
+    ("line", "overrides", "runs"),
+    [
+        ("c.target = ('vllm', 'llama.cpp')", (), ["vllm", "llama.cpp"]),
+        ("c.target = ['harness', 'vllm', 'harness']", (), ["harness", "vllm"]),
+        ("c.target = 'vllm'", ("--config.target=llama.cpp,harness",), ["llama.cpp", "harness"]),
+        ("c.target = 'vllm, harness'\nc.study.sweep = {'seed': (4,)}", (), ["seed-4_vllm", "seed-4_harness"]),
+    ],
+)
+def test_several_targets_make_a_run_for_each(tmp_path, line, overrides, runs):
+    study = load(tmp_path, line, *overrides)
+    assert [(run.name, run.spec.target) for run in study.runs] == [(name, name.rpartition("_")[2]) for name in runs]
+
+
+def test_one_target_makes_one_run_and_a_wrong_one_is_named(tmp_path):
+    assert load(tmp_path, "c.target = ('vllm',)").target == "vllm"
+    assert load(tmp_path, "c.target = ('vllm', 'harness')", "--config.target=llama.cpp").target == "llama.cpp"
+    for wrong in ("('vllm', 'ollama')", "()", "3", "('vllm', ['x'])"):
+        with pytest.raises(InputError, match=r"c\.target = .*'llama\.cpp'"):
+            load(tmp_path, f"c.target = {wrong}")
+
+
 def test_names_are_distinct_folders_and_a_repeated_value_is_run_once(tmp_path):
     runs = load(tmp_path, "c.study.sweep = {'model.source': ('a/M', 'b/m', 'a/M', 'c/..', 'd/<i>')}").runs
     assert [run.name for run in runs] == ["M", "m-2", "run", "i"]

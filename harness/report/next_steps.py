@@ -37,14 +37,22 @@ def after_run(run: Path, target: str) -> list[NextStep]:
     serve = NextStep("Serve it with OpenAI's API", ["serve", run])
     if target == runtimes.OWN:
         return [first, serve, NextStep("Write it, dequantized, for transformers", ["export", run, _beside(run, "hf")])]
+    return [first, _export(run, target, "it"), serve]
+
+
+def _export(run: Path, target: str, what: str) -> NextStep:
     format = next(runtime.export for name, runtime in runtimes.RUNTIMES.items() if name == target)
-    return [first, NextStep(f"Write it for {target}", ["export", run, _beside(run, format), "--format", format]), serve]
+    return NextStep(f"Write {what} for {target}", ["export", run, _beside(run, format), "--format", format])
 
 
 def after_study(study: Path, measured: Sequence[tuple[Path, str]]) -> list[NextStep]:
-    """Returns how to publish a study, and how to use the first of its measured runs, given with their targets."""
+    """Returns how to use a study's first measured run, export one for each other target, and publish the study."""
     publish = NextStep("Put the study on a static site", ["publish", study, "--site", _beside(study, "site")])
-    return [*(after_run(*measured[0]) if measured else ()), publish]
+    if not measured:
+        return [publish]
+    first_of = {target: next(run for run, same in measured if same == target) for _, target in measured}
+    others = (target for target in first_of if target not in (measured[0][1], runtimes.OWN))
+    return [*after_run(*measured[0]), *(_export(first_of[target], target, "a run") for target in others), publish]
 
 
 def after_planned(plan: AnySection, spec: Path, flags: Sequence[str | Path]) -> list[NextStep]:

@@ -30,7 +30,9 @@ _HUB_MODEL = re.compile(
 def load(path: Path, overrides: Sequence[str] = ()) -> schema.Spec:
     """Returns the checked spec of one run. `overrides` are flags such as `--config.budget.bits_per_weight=3.3`."""
     if isinstance(loaded := load_any(path, overrides), grid.StudyGrid):
-        raise InputError(f"{path} is a study, and this takes the spec of one run. Remove its c.study.")
+        raise InputError(
+            f"{path} is a study, and this takes the spec of one run. Remove its c.study, and name one c.target."
+        )
     return loaded
 
 
@@ -60,10 +62,17 @@ def _expanded(
         _override(config, overrides)
         return config
 
+    def checked(settings: Mapping[str, Any]) -> schema.Spec:
+        named = schema.targets(config := changed(settings))
+        config.target = named[0] if len(named) == 1 else settings["target"]
+        return schema.check(config)
+
     study = schema.check_study((plain := changed({})).study.to_dict())
-    if study == schema.Study():
-        return schema.check(plain)
-    return grid.expand(name, study, _overridden_keys(overrides), lambda settings: schema.check(changed(settings)))
+    overridden = set(_overridden_keys(overrides))
+    if len(targets := schema.targets(plain)) > 1:
+        study = study.model_copy(update={"sweep": (study.sweep or {}) | {"target": targets}})
+        overridden.discard("target")
+    return checked({}) if study == schema.Study() else grid.expand(name, study, overridden, checked)
 
 
 def overriding(overrides: Sequence[str]) -> dict[str, Any]:

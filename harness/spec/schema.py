@@ -383,7 +383,8 @@ class Spec(_Section):
     """What the report gives verdicts on: the paper's claims by name, and your own as dicts."""
     search: Search
     target: Target = "harness"
-    """The runtime that is to load the result. It confines the run to that runtime's formats."""
+    """The runtime that is to load the result. It confines the run to that runtime's formats. Several make a study
+    with a run for each, and these share one profile."""
     instead: Name | None = None
     """A spec to suggest where this one can only be planned."""
     llm: Llm
@@ -476,7 +477,17 @@ def defaults() -> config_dict.ConfigDict:
     """Every key with its default. It is locked, so a misspelt key is an error with a suggestion."""
     config = _defaults_of(Spec)
     config.study = _defaults_of(Study)
+    target = config.target
+    del config.target
+    config.target = config_dict.FieldReference(target, field_type=object)  # One name, or several.
     return config.lock()
+
+
+def targets(config: config_dict.ConfigDict) -> tuple[Any, ...]:
+    """Returns what a config names as its target or targets. They are not checked."""
+    given = config.target
+    names = _names((given,) if isinstance(given, str) else given)
+    return tuple(names) if isinstance(names, tuple | list) and names else (given,)
 
 
 def check(config: config_dict.ConfigDict) -> Spec:
