@@ -26,6 +26,7 @@ from harness.compress.operators import feedback, statistics, transforms, wavefro
 from harness.compress.operators.base import Importance, Problem
 from harness.compress.sensitivity import fisher, importance, profile
 from harness.compress.tuning import block_tuning
+from harness.compress.tuning.gains import no_gains
 from harness.evaluate import quality
 from harness.models import families, sharding
 from harness.models.architecture import Architecture
@@ -150,7 +151,7 @@ def layer_programs(arch: Architecture, peaks: dict[str, int]) -> Iterator[Progra
         return Block.of(arch, 0, matrices, {name: jnp.zeros(arch.vectors[name]) for name in declaration.vectors})
 
     block = jax.eval_shape(whole_block)
-    gains = jax.eval_shape(functools.partial(block_tuning.no_gains, arch.shapes))
+    gains = jax.eval_shape(functools.partial(no_gains, arch.shapes))
     resident = 4 * sum(m.rows * m.columns for m in declaration.matrices.values() if not m.experts)
     arguments = gains, block, states, states, floats(arch.hidden)
     yield Program("tune", block_tuning._gradient, arguments, resident, peaks["tuning"])

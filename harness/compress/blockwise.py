@@ -27,6 +27,7 @@ from harness.compress.quantize import HessianStats, QuantizeTask
 from harness.compress.sensitivity import profile
 from harness.compress.sensitivity.importance import at_distance, is_broad
 from harness.compress.tuning import block_tuning, distillation
+from harness.compress.tuning.gains import BlockGains
 from harness.models.mixed_matrix import MixedMatrix
 from harness.models.sublayers import Layer, Moe, Sublayer
 from harness.models.weights import Matrix
@@ -278,7 +279,8 @@ def _sweep_sequential(model: Compressed) -> None:
                     squares = np.square(post.gains(layer.block.vectors))
                     weights = weights / np.maximum(squares, _LEAST_GAIN_SHARE * squares.mean() + 1e-30)
                 known.clear()
-                matrices = block_tuning.tune_block(layer, matrices, state["ours"], goal, weights, tuning, job.seed)
+                to_tune = BlockGains.of(model.allocation.recipe, job.arch, number, matrices)
+                matrices = block_tuning.tune_block(layer, to_tune, state["ours"], goal, weights, tuning, job.seed)
             if hook:
                 known.clear()
                 layer, matrices = quantizer.refined(matrices, layer, state["ours"], goal)

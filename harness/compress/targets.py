@@ -1,7 +1,8 @@
 """Confines a recipe to what its target runtime can load.
 
-What is left costs that runtime nothing: statistics, clipping, feedback, allocation, channel scales that a norm can
-absorb, and rotations that fold into the weights. vLLM can also rotate inputs at run time, if a recipe asks for that.
+What is left costs that runtime nothing: statistics, clipping, feedback, allocation, tuning, channel scales that
+a norm can absorb, and rotations that fold into the weights. vLLM can also rotate inputs at run time, if a recipe asks
+for that.
 """
 
 import math
@@ -9,7 +10,7 @@ import math
 from harness.compress.custom import files
 from harness.compress.operators import Clip, Correct, Grid, PlainHadamard, Pool, Scale, Shrink, Sinks
 from harness.compress.operators.base import Operator, Rounding
-from harness.compress.recipe import CLASSES, FURTHER_RATES, GROUPINGS, UNREFINED, Recipe, Steps, shipped
+from harness.compress.recipe import CLASSES, FURTHER_RATES, GROUPINGS, Recipe, Steps, shipped
 from harness.models.architecture import Architecture
 from harness.models.sublayers import GatedMlp
 from harness.plan.runtimes import FLOATS, OWN, RUNTIMES
@@ -17,8 +18,8 @@ from harness.spec.schema import Target
 
 _FREE = (Pool, Shrink, Correct, Sinks, Clip, Rounding)
 _USUAL_GRID = Grid(clip="outputs")  # In place of a codebook that no other runtime has.
-# A matrix has one scheme of whole bits for all its experts and rows, and tuning would give scales that it lacks.
-_FIXED = UNREFINED | dict.fromkeys(
+# A matrix has one scheme of whole bits for all its experts and rows, and a hook could store what that scheme lacks.
+_FIXED = dict.fromkeys(("block_hook", "model_hook")) | dict.fromkeys(
     ("expert_allocation", "expert_protection", "expert_pruning", *FURTHER_RATES, "salient_rows"), False
 )
 

@@ -29,6 +29,7 @@ Numbers = Literal["integers", "marlin", "fp8", "nvfp4"]
 FLOATS = ("fp8", "nvfp4")
 HALF_STEP = 2.0**-24  # Every float16 is a multiple of this.
 _SUPER_BLOCK = 256
+_BFLOAT16_MANTISSA = 7
 _EMBEDDING_WIDTHS = (2, 4, 8)  # vLLM's lookup cannot read a code that lies in two words.
 # The families whose embedding vLLM builds with the model's quantization, and that no MTP head shares.
 _WITH_PACKED_EMBEDDING = ("llama", "mistral", "ministral3", "qwen3", "qwen3_moe", "granite")
@@ -46,7 +47,7 @@ class Scheme:
     multiples: tuple[int, int] | None = None  # The range of a group's scale, in units that its block shares.
     finest: float = HALF_STEP  # Every scale is a multiple of this.
     is_float: bool = False  # Whether the runtime stores the levels as floats. Scales are then positive.
-    scale_mantissa: int = 7  # The bits of a scale after its first.
+    scale_mantissa: int = _BFLOAT16_MANTISSA  # The bits of a scale after its first.
 
     @property
     def bits(self) -> int:
@@ -56,6 +57,11 @@ class Scheme:
     def is_even(self) -> bool:
         """Whether the levels are evenly spaced, one apart."""
         return self.levels[-1] - self.levels[0] == len(self.levels) - 1
+
+    @property
+    def has_fine_scales(self) -> bool:
+        """Whether a scale can be any bfloat16 that is a multiple of `finest`, and so can take a row's tuned gain."""
+        return self.multiples is None and self.scale_mantissa == _BFLOAT16_MANTISSA
 
     @property
     def format(self) -> Format:

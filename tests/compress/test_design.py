@@ -14,7 +14,7 @@ from harness.compress.allocation.bit_allocation import allocate_bits
 from harness.compress.operators import Grid, Hadamard, LowRank, Nearest, Outliers, RowHadamard, Scale, Trellis
 from harness.compress.recipe import Steps, shipped
 from harness.compress.sensitivity.proxy import Proxy
-from harness.compress.tuning import block_tuning
+from harness.compress.tuning.gains import with_gains
 from harness.evolve import swaps
 from harness.models.mixed_matrix import MixedMatrix
 
@@ -88,7 +88,7 @@ def test_gains_are_stored_in_the_same_format(operators):
     packed, _ = quantize.quantize(Steps.of([*operators, Nearest()]), rng.normal(size=(41, 200)), None, 3, 0)
     gains = {"rows": rng.normal(0, 0.3, (1, 41)), "columns": rng.normal(0, 0.3, (1, 200))}
     expected = np.exp(gains["rows"].T + gains["columns"]) * kernels.dequantize(packed)
-    tuned = block_tuning.with_gains(MixedMatrix.of([packed]), gains).expert(0)
+    tuned = with_gains(MixedMatrix.of([packed]), gains).expert(0)
     tuned.check()
     np.testing.assert_allclose(kernels.dequantize(tuned), expected, rtol=0.02, atol=0.02)
 

@@ -27,6 +27,8 @@ from harness.plan import runtimes
 from harness.plan.memory import Limits
 from harness.report import summary
 from harness.spec import loading
+from harness.storage import artifact
+from harness.study import child
 from harness.workspace import store
 
 ROOT = Path(__file__).parents[2]
@@ -79,6 +81,32 @@ def test_a_folded_run_for_vllm_has_its_reported_kl_and_size_in_transformers(spec
     assert f"{report['quality']['kl']:.4f}" in (tmp_path / "out" / card.NAME).read_text()
 
 
+def test_several_targets_share_a_profile_and_export_their_tuned_weights(spec_path, llama, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(child, "attempt", lambda work: work() and None)  # A process for each would compile again.
+    untuned = {"like": "rtn", "with": [{"op": "scale"}]}
+    tuning = {"passes": 2, "rate": 0.005}
+    (tmp_path / "untuned.json").write_text(json.dumps(untuned))
+    (tmp_path / "tuned.json").write_text(json.dumps(untuned | {"block_tuning": tuning, "distillation": tuning}))
+    settings = {"target": "vllm,llama.cpp", "budget__bits_per_weight": 5.0}
+    settings |= {"search__start": tmp_path / "tuned.json", "evaluation__baselines": tmp_path / "untuned.json"}
+    places = ["--out", str(tmp_path / "study"), "--workspace", str(tmp_path / "workspace")]
+    assert cli.main(["run", spec_path, *places, *flags(**settings)]) == 0
+    said = capfd.readouterr()
+    assert said.err.count("Profiling, backwards: done") == 1
+    assert "--format gguf" in said.out and "--format compressed-tensors" in said.out
+
+    runs = {target: tmp_path / "study/runs" / target for target in ("vllm", "llama.cpp")}
+    reports = {target: json.loads((run / "report.json").read_text()) for target, run in runs.items()}
+    assert all(report["quality"]["kl"] < report["baselines"][0]["kl"] for report in reports.values())
+    assert cli.main(["export", str(runs["vllm"]), str(tmp_path / "vllm"), "--format", "compressed-tensors"]) == 0
+    kl = kl_in_transformers(llama, tmp_path / "vllm", spec_path)
+    assert kl == pytest.approx(reports["vllm"]["quality"]["kl"], rel=0.02)  # It rounds the folded scales again.
+    assert cli.main(["export", str(runs["llama.cpp"]), str(tmp_path / "model.gguf"), "--format", "gguf"]) == 0
+    down = next(t for t in gguf.GGUFReader(tmp_path / "model.gguf").tensors if t.name == "blk.0.ffn_down.weight")
+    measured = artifact.load(artifact.find(runs["llama.cpp"])).block(0)[0]["down"].dequantize(0)
+    np.testing.assert_array_equal(gguf.dequantize(down.data, down.tensor_type)[:, : measured.shape[1]], measured)
+
+
 def test_a_search_for_llama_cpp_keeps_to_its_types_and_counts_its_bytes(spec_path, tmp_path):
     search = {"search__evaluations": 4, "search__proposers": "graph,random", "search__finalists": 1}
     settings = {"target": "llama.cpp", "budget__bits_per_weight": 5.4, "evaluation__baselines": "rtn"}
@@ -101,7 +129,7 @@ def test_every_shipped_recipe_and_every_edit_stays_within_the_target(target, fam
     for name in SHIPPED:
         own = targets.confined(recipe.shipped(name), arch, target)
         assert reviewer.objection(own) is None
-        assert not (own.fold or own.expert_allocation or own.distillation)
+        assert not (own.fold or own.expert_allocation)
         for matrix in arch.matrices:
             format = own.fitted(arch, matrix).format(4)
             assert (format.row_hadamard, format.outliers, format.rank) == (1, 0, 0)

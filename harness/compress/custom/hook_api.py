@@ -19,6 +19,7 @@ from harness.compress.operators import Pool
 from harness.compress.operators.base import AnyArray
 from harness.compress.quantize import QuantizeTask
 from harness.compress.tuning import block_tuning
+from harness.compress.tuning.gains import with_gains
 from harness.models.architecture import Architecture
 from harness.models.block import Block
 from harness.models.linear import Dense
@@ -63,7 +64,7 @@ class PackedBlock:
         }
         if logs["columns"].any() and not all(format.scaled for format in matrix.stacks):
             raise MethodError(f"{name} stores no factors for its columns. Give the recipe the operator `scale`")
-        self.matrices[name] = block_tuning.with_gains(matrix, logs)
+        self.matrices[name] = with_gains(matrix, logs)
 
     def _arrays(self, like: Arrays) -> Arrays:
         """Returns all that is stored of the layer, with the vectors in the types of `like`."""

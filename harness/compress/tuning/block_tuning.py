@@ -1,6 +1,5 @@
-"""Tunes a gain for each row and column of a block's packed matrices. The scales absorb them, so they cost no bytes."""
+"""Tunes the gains of a block's packed matrices, on the error of its output."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 
@@ -11,6 +10,7 @@ import optax
 
 import harness_kernels as kernels
 from harness.compress.recipe import Tuning
+from harness.compress.tuning.gains import BlockGains, Gains, no_gains, tied
 from harness.models.block import Block
 from harness.models.linear import Dense, Gained
 from harness.models.mixed_matrix import MixedMatrix
@@ -19,24 +19,6 @@ from harness.runtime.streamed_block import StreamedBlock
 
 BATCH = 2  # Windows in a step of a block's tuning.
 ADAM = optax.scale_by_adam(b2=0.99, eps=1e-20)
-
-Gains = dict[str, dict[str, jax.Array]]  # By matrix: the logs of its "rows" and "columns", each [experts, n].
-
-
-def no_gains(shapes: Mapping[str, tuple[int, int, int]]) -> Gains:
-    """Returns gains that change nothing, for matrices of these counts, rows and columns."""
-    return {
-        name: {"rows": jnp.zeros((count, rows)), "columns": jnp.zeros((count, columns))}
-        for name, (count, rows, columns) in shapes.items()
-    }
-
-
-def movable(matrices: Mapping[str, MixedMatrix]) -> Gains:
-    """Returns a mask for the gains, with 0 for those that a format has nowhere to store."""
-    return {
-        name: {"rows": jnp.ones(()), "columns": jnp.array([[float(bool(f and f.scaled))] for f in matrix.formats])}
-        for name, matrix in matrices.items()
-    }
 
 
 def run(block: Block, gains: Gains, x: jax.Array) -> jax.Array:
@@ -67,31 +49,6 @@ def schedule(settings: Tuning, windows: np.ndarray, seed: int, batch: int = BATC
     return [(order[i * batch : (i + 1) * batch], settings.rate * (1 - i / steps)) for i in range(steps)]
 
 
-def with_gains(matrix: MixedMatrix, gains: Mapping[str, jax.Array]) -> MixedMatrix:
-    """Returns the matrix times its gains, in the same formats."""
-    rows, columns = (np.exp(np.asarray(gains[axis])) for axis in ("rows", "columns"))
-    return matrix.map(lambda stack, experts: _scale_packed(stack, rows[experts], columns[experts]))
-
-
-def _scale_packed(matrix: kernels.Packed, rows: np.ndarray, columns: np.ndarray) -> kernels.Packed:
-    """Multiplies a packed matrix's rows and columns by factors, through its scales and residuals."""
-    padded_rows = np.pad(rows, ((0, 0), (0, -matrix.rows % kernels.TILE)), constant_values=1)
-    factors = {
-        "multipliers": np.pad(columns, ((0, 0), (0, -matrix.columns % kernels.CHUNK)), constant_values=1),
-        "left": rows[..., None],
-        "right": columns[:, None],
-    }
-    if matrix.row_multipliers is None:
-        factors["scales"] = padded_rows.reshape(matrix.count, -1, 1, kernels.TILE)
-    else:
-        factors["row_multipliers"] = padded_rows
-    if matrix.outlier_places is not None:
-        row, column = np.divmod(np.asarray(matrix.outlier_places), matrix.columns)
-        factors["outlier_values"] = np.take_along_axis(rows, row, 1) * np.take_along_axis(columns, column, 1)
-    arrays = ((name, np.asarray(array)) for name, array in matrix.arrays().items() if name in factors)
-    return dataclasses.replace(matrix, **{name: (array * factors[name]).astype(array.dtype) for name, array in arrays})
-
-
 def _loss(gains: Gains, block: Block, x: jax.Array, goal: jax.Array, weights: jax.Array) -> jax.Array:
     """Returns the block's output error. Each token's is relative to its own size, as the norms that follow see it."""
     output, goal = (part[:, : block.arch.hidden] for part in (run(block, gains, x), goal))
@@ -104,7 +61,7 @@ _gradient = jax.jit(jax.grad(_loss))
 
 def tune_block(
     layer: StreamedBlock,
-    matrices: Mapping[str, MixedMatrix],
+    packed: BlockGains,
     states: np.ndarray,
     goals: np.ndarray,
     weights: np.ndarray,
@@ -115,7 +72,7 @@ def tune_block(
 
     Args:
         layer: the matrices, dequantized.
-        matrices: the packed ones.
+        packed: the packed ones.
         states: the block's inputs [windows, t, hidden].
         goals: the original's outputs.
         weights: how much each channel of the output counts.
@@ -123,18 +80,18 @@ def tune_block(
         seed: for the windows' order.
     """
     every = np.arange(len(states))
-    start = no_gains({name: matrix.shape for name, matrix in matrices.items()})
-    free = movable(matrices)
+    start = no_gains({name: matrix.shape for name, matrix in packed.matrices.items()})
+    free = packed.movable()
     held_out, used = (every[[0, -1]], every[1:-1]) if len(every) > 2 * BATCH else (every, every)
     block = layer.whole()
     gains = start
     state = ADAM.init(start)
     for batch, rate in schedule(settings, used, seed):
-        gradients = [_gradient(gains, block, states[i], goals[i], weights) for i in batch]
+        gradients = [tied(_gradient(gains, block, states[i], goals[i], weights), packed.sharing) for i in batch]
         gains, state = descend(gains, state, gradients, free, rate)
-    tuned = {name: with_gains(matrix, gains[name]) for name, matrix in matrices.items()}
+    tuned = packed.applied(gains)
     before = sum(_value(start, block, states[i], goals[i], weights) for i in held_out)
     del block  # It may hold all of a layer's experts.
     as_stored = layer.replaced({name: matrix.dequantize for name, matrix in tuned.items()}).whole()
     after = sum(_value(start, as_stored, states[i], goals[i], weights) for i in held_out)
-    return tuned if after < before else matrices
+    return tuned if after < before else packed.matrices

@@ -17,7 +17,7 @@ import numpy as np
 import harness_kernels as kernels
 from harness.compress.compressed import Compressed, block_entry
 from harness.compress.tuning import block_tuning
-from harness.compress.tuning.block_tuning import Gains
+from harness.compress.tuning.gains import BlockGains, Gains, no_gains, tied
 from harness.evaluate.quality import LOGIT_ROWS
 from harness.models.block import Block
 from harness.plan import local, run_memory
@@ -35,8 +35,13 @@ _WHOLE_RATE = 2.5  # Its step, over that of a row. Larger steps for the rows add
 _NORM = "norm"  # The final norm is tuned like a matrix with a row for each channel.
 
 
-def _with_whole(gains: Gains, value: float = 0.0) -> Gains:
-    return {name: axes | {_WHOLE: jnp.full((len(axes["columns"]), 1), value)} for name, axes in gains.items()}
+def _with_whole(gains: Gains) -> Gains:
+    return {name: axes | {_WHOLE: jnp.zeros((len(axes["columns"]), 1))} for name, axes in gains.items()}
+
+
+def _step_sizes(movable: Gains) -> Gains:
+    """Adds the whole matrices to a mask of the gains. One can move if its rows can."""
+    return {name: axes | {_WHOLE: _WHOLE_RATE * axes["rows"].max()} for name, axes in movable.items()}
 
 
 def _merged(gains: Gains) -> Gains:
@@ -80,8 +85,8 @@ def distil(compressed: Compressed) -> None:
 
     def tuned(layer: int) -> Arrays:
         matrices, vectors = model.block(layer)
-        gains = _merged(block_gains[layer])
-        return block_entry({name: block_tuning.with_gains(m, gains[name]) for name, m in matrices.items()}, vectors)
+        packed = BlockGains.of(compressed.allocation.recipe, job.arch, layer, matrices)
+        return block_entry(packed.applied(_merged(block_gains[layer])), vectors)
 
     norm = job.arch.final_norm
     untuned_norm = {norm.name: np.asarray(model.bound_ends().vectors[norm.name])}
@@ -128,13 +133,16 @@ class _Training:
     def __post_init__(self) -> None:
         job = self.compressed.job
         self._layers = range(job.arch.layers)
-        start = _with_whole(block_tuning.no_gains(job.arch.shapes))
+        start = _with_whole(no_gains(job.arch.shapes))
         self._blocks = _Stacked(start, len(self._layers))
-        self._norm = _Stacked(_with_whole(block_tuning.no_gains({_NORM: (1, job.arch.hidden, 1)})), 1)
+        self._norm = _Stacked(_with_whole(no_gains({_NORM: (1, job.arch.hidden, 1)})), 1)
         fixed = jax.tree.map(lambda _: jnp.zeros(()), start)  # For a matrix that a layer lacks.
-        self._free = [
-            fixed | _with_whole(block_tuning.movable(self.model.block(n)[0]), _WHOLE_RATE) for n in self._layers
-        ]
+        self._free = []
+        self._sharing = []
+        for layer in self._layers:
+            packed = BlockGains.of(self.compressed.allocation.recipe, job.arch, layer, self.model.block(layer)[0])
+            self._free.append(fixed | _step_sizes(packed.movable()))
+            self._sharing.append(packed.sharing)
         self._ends = as_float32(self.model.bound_ends(lambda table: exact(kernels.dequantize(table))))
         self._original_head = job.checkpoint.float32_head()
         self._block: Callable[[int], Block] = lambda layer: self.model.layer(layer).whole()
@@ -186,13 +194,13 @@ class _Training:
             for layer in reversed(self._layers):
                 spill.seek(offsets[layer])
                 at_gains, gradient = _backward(self._block(layer), self._blocks.gains(layer), np.load(spill), gradient)
-                self._blocks.descend(layer, [at_gains], self._free[layer], rate)
+                self._blocks.descend(layer, [tied(at_gains, self._sharing[layer])], self._free[layer], rate)
 
     def _step_at_head(self, x: np.ndarray, reference: np.ndarray, rate: float) -> jax.Array:
         """Moves the final norm's gains, and returns the KL's gradient at `x`. It takes a few rows of logits at once."""
         gains = self._norm.gains(0)
         parts = (slice(i, i + LOGIT_ROWS) for i in range(0, len(x), LOGIT_ROWS))
         results = [_head_backward(self._ends, self._original_head, gains, x[part], reference[part]) for part in parts]
-        free = _with_whole(jax.tree.map(jnp.ones_like, gains), _WHOLE_RATE)
+        free = _step_sizes(jax.tree.map(jnp.ones_like, gains))
         self._norm.descend(0, [at_gains for at_gains, _ in results], free, rate)
         return jnp.concatenate([at_x for _, at_x in results])
