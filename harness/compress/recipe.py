@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from harness.common.errors import InputError, choices
+from harness.common.settings import Settings
 from harness.compress.allocation.prior import PRIOR
 from harness.compress.operators import (
     NAMEABLE,
@@ -173,24 +174,19 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
         return " > ".join(map(call, self.without(Nearest) if self.has(Encode) else self.root))
 
 
-class Tuning(pydantic.BaseModel):
+class Tuning(Settings):
     """Gradient descent on the multipliers of the packed matrices' rows and columns."""
-
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     passes: float = pydantic.Field(gt=0, le=100)  # Over the calibration text.
     rate: float = pydantic.Field(gt=0, le=1)  # Adam's first step size, as a share of each multiplier.
     # If set, distillation's rate is for a model with this KL. It grows with the root of the KL, as the errors do.
     at_kl: float = pydantic.Field(default=0, ge=0)
     least_tokens: int = pydantic.Field(default=0, ge=0)  # With a shorter calibration text, a run leaves the tuning out.
-
-    @pydantic.model_serializer(mode="wrap")
-    def _without_unset(self, plain: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {name: value for name, value in plain(self).items() if value}
+    left_out_if_default = ("at_kl", "least_tokens")
 
 
-class Recipe(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+class Recipe(Settings):
+    """How a model's weights are compressed."""
 
     # The same bits for all matrices; each its own from the profile; or by how often each expert is chosen.
     allocation: Literal["uniform", "profile", "frequency"]
@@ -218,14 +214,7 @@ class Recipe(pydantic.BaseModel):
     target: Target = OWN  # The runtime that it is confined to: see `targets`.
     numbers: Numbers = "integers"  # The formats that it may use if that is vLLM.
     kept: tuple[tuple[str, Keep], ...] = ()  # The matrices that keep their published codes. The plan sets it.
-
-    @pydantic.model_serializer(mode="wrap")
-    def _without_unset(self, plain: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leaves out the fields that few recipes set, where they have their defaults. Recipes are in workspace keys."""
-        unset = {"target": self.target == OWN, "numbers": self.numbers == "integers", "kept": not self.kept}
-        unset |= {"block_hook": not self.block_hook, "model_hook": not self.model_hook}
-        unset |= {name: not getattr(self, name) for name in (*FURTHER_RATES, "salient_rows")}
-        return {name: value for name, value in plain(self).items() if not unset.get(name)}
+    left_out_if_default = ("target", "numbers", "kept", "block_hook", "model_hook", *FURTHER_RATES, "salient_rows")
 
     @pydantic.field_validator("prior")
     @classmethod

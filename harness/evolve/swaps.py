@@ -81,6 +81,7 @@ class _SwapSpace(ScoredSpace[Moves]):
         self._base = allocate_bits(proxy, recipe, limits)
         self._recipe = recipe
         self._limits = building.at_own_size(self._base, limits)
+        self._allocations: dict[Moves, BitAllocation] = {(): self._base}
         self.singles = list(itertools.islice(filter(self.changed, ((name,) for name in self._factors)), count))
         self._first_round = [self._allocation(moves) for moves in [(), *self.singles]]
         models = [Compressed(job, proxy.profile, allocation).key for allocation in self._first_round]
@@ -103,7 +104,9 @@ class _SwapSpace(ScoredSpace[Moves]):
         return factors / np.average(factors, weights=self._base.losses + 1e-30)
 
     def _allocation(self, moves: Moves) -> BitAllocation:
-        return allocate_bits(self._proxy, self._recipe, self._limits, self.emphasis(moves)) if moves else self._base
+        if moves not in self._allocations:
+            self._allocations[moves] = allocate_bits(self._proxy, self._recipe, self._limits, self.emphasis(moves))
+        return self._allocations[moves]
 
     def changed(self, moves: Moves) -> int:
         """Returns the number of matrices to which some moves give another option."""

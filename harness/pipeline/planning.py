@@ -13,7 +13,7 @@ from harness.compress import sizes, targets
 from harness.compress.custom import files as recipe_files
 from harness.compress.kv_cache import recipe as cache_recipe
 from harness.compress.kv_cache.recipe import CacheRecipe
-from harness.compress.operators import Correct, Gptq, feedback
+from harness.compress.operators import Correct, Gptq, Trellis, feedback
 from harness.compress.recipe import CLASSES, Recipe, Steps
 from harness.goal import analyst
 from harness.goal.constraints import ParsedGoal
@@ -487,7 +487,8 @@ def _schedule(steps: Steps, matrix: Matrix) -> gpu.Schedule:
         return gpu.Schedule(matrix.columns)
     along_rows = (rounding.outputs and matrix.is_attention) or (rounding.broad and matrix.has_correlated_rows)
     band = feedback.band_rows(round_up(matrix.rows, TILE), rounding.broad) if along_rows else None
-    return gpu.Schedule(rounding.block, band, dict(steps.codebook).get("lookahead", gpu.LOOKAHEAD))
+    lookahead = steps.codebook.lookahead if isinstance(steps.codebook, Trellis) else gpu.LOOKAHEAD
+    return gpu.Schedule(rounding.block, band, lookahead)
 
 
 def method(recipe: Recipe, arch: Architecture) -> work.Method:

@@ -9,6 +9,7 @@ import numpy as np
 import pydantic
 from jaxtyping import Float, Int, Shaped
 
+from harness.common.settings import Settings
 from harness.models.architecture import Architecture
 from harness_kernels import Format
 
@@ -102,22 +103,12 @@ def setting(default: Any, choices: list[Any], description: str, **limits: Any) -
     return pydantic.Field(default=default, examples=choices, description=description, **limits)
 
 
-class Operator(pydantic.BaseModel, abc.ABC):
+class Operator(Settings, abc.ABC):
     """One step of a quantization recipe. Subclasses narrow `op` to a literal, their name in a recipe."""
-
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     op: str = ""
     order: ClassVar[int]  # Lower ones apply first. Codebooks start at 200, roundings at 300 and repairs at 400.
     searched: ClassVar[bool] = True  # False if a sample of rows cannot show its effect: the search leaves it as it is.
-    # Settings that few recipes change. Operators are in workspace keys and in reports, which then stay as they are.
-    left_out_if_default: ClassVar[tuple[str, ...]] = ()
-
-    @pydantic.model_serializer(mode="wrap")
-    def _without_defaults(self, plain: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = type(self).model_fields
-        usual = [name for name in self.left_out_if_default if getattr(self, name) == fields[name].default]
-        return {name: value for name, value in plain(self).items() if name not in usual}
 
     @property
     def sort_key(self) -> tuple[int, str]:
