@@ -17,6 +17,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from compressed_tensors.transform import TransformConfig, apply_transform_config
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness import cli
@@ -61,13 +62,21 @@ def in_llama_cpp(folder: Path, window: list[int]) -> torch.Tensor | None:
     return torch.tensor(found["logits"]).reshape(len(window), -1) if found["tokens"].tolist() == window else None
 
 
+def in_transformers(folder: Path) -> torch.nn.Module:
+    """Loads an export, and adds the rotations of its inputs that vLLM would, which transformers leaves out."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if rotations := json.loads((folder / "config.json").read_bytes())["quantization_config"].get("transform_config"):
+        apply_transform_config(model, TransformConfig.model_validate(rotations))
+    return model
+
+
 scored = {}
 with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
     if status := cli.main(["export", str(arguments.run), scratch, "--format", RUNTIMES[target].export]):
         sys.exit(status)
     nbytes = sum(path.stat().st_size for path in Path(scratch).iterdir())
     original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    export = None if arguments.llama_cpp else AutoModelForCausalLM.from_pretrained(scratch, dtype=torch.float32)
+    export = None if arguments.llama_cpp else in_transformers(Path(scratch))
     for i in range(0, len(windows), arguments.every):
         row = torch.tensor(windows[i])
         logits = export(row[None]).logits[0] if export else in_llama_cpp(Path(scratch), row.tolist())
