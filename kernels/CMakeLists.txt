@@ -37,10 +37,11 @@ endif()
 set(arithmetic cpu/activations.cc cpu/attend.cc cpu/encode.cc cpu/hadamard.cc cpu/kv.cc cpu/kv_coded.cc cpu/kv_pack.cc
                cpu/kv_side.cc cpu/layers.cc cpu/online.cc cpu/panel.cc cpu/product.cc cpu/product_grid.cc
                cpu/product_mapped.cc cpu/product_trellis.cc cpu/read.cc)
+list(APPEND arithmetic cpu/exl3.cc)
 set_source_files_properties(cpu/product_trellis.cc PROPERTIES COMPILE_OPTIONS -fwrapv SKIP_PRECOMPILE_HEADERS ON)
 add_library(cpu_kernels MODULE cpu/attend_call.cc cpu/encode_call.cc cpu/hadamard_call.cc cpu/kv_call.cc
             cpu/layers_call.cc cpu/product_call.cc cpu/program_call.cc cpu/read_call.cc cpu/stack_call.cc
-            cpu/workers.cc ${arithmetic})
+            cpu/workers.cc cpu/exl3_call.cc ${arithmetic})
 set_target_properties(cpu_kernels PROPERTIES SUFFIX ".so")
 # Each build parses these once, and not once for each file.
 set(standard_headers <algorithm> <cmath> <functional> <memory> <string> <vector>)

@@ -235,7 +235,7 @@ def retrieval() -> Iterator[Row]:
 
 
 def large_plans() -> Iterator[Row]:
-    names = [f"qwen235b_{name}" for name in ("dualA100", "singleA100", "dualA100_vllm")]
+    names = [f"qwen235b_{name}" for name in ("dualA100", "singleA100", "dualA100_vllm", "dualA100_exl3")]
     plans = [_report(name)["plan"] for name in names]
 
     def with_range(key: str, unit: float = 1, digits: int = 0) -> Callable[[Section], str]:
@@ -250,7 +250,7 @@ def large_plans() -> Iterator[Row]:
         "Attention, experts, embedding": lambda plan: ", ".join(f"{b:.1f}" for b in plan["bits_by_class"].values()),
         "Weight memory cut by": lambda plan: f"{plan['memory_cut']:.1%}",
         "Memory on each card, to serve": lambda plan: f"{plan['device_bytes'][0] / GIB:.1f} GiB",
-        "Tokens/s in harness, at first": with_range("decode_tokens_per_second"),
+        "Tokens/s, at first": with_range("decode_tokens_per_second"),
         "With the context half full": with_range("half_context_tokens_per_second"),
         "Hours for a run, with the download": with_range("seconds", 3600, 1),
         "Evaluations that the time budget buys": lambda plan: str(plan["evaluations"]),

@@ -48,7 +48,7 @@ SLOW = [
     *("test_run_folder", "test_samples", "test_experts", "test_llm_proposer", "test_task_suite", "test_formats"),
     *("test_devices", "test_large_keys", "test_accuracy", "test_compare", "test_still_works", "test_targets"),
     *("test_design", "test_study", "test_bench", "test_claims", "test_q_enhance", "test_mosaic"),
-    *("test_mosaic_compile", "test_try", "test_methods_in_runs", "test_campaign"),
+    *("test_mosaic_compile", "test_try", "test_methods_in_runs", "test_campaign", "test_exl3_runs"),
 ]
 SPEC = """
 from harness import spec

@@ -65,7 +65,7 @@ def test_the_search_reaches_the_operator(found):
 
 def test_the_family_has_the_logits_of_transformers_and_fits_the_targets(found):
     np.testing.assert_allclose(found["logits"], found["expected"], atol=1e-4)
-    assert found["objections"] == [None, None]
+    assert found["objections"] == [None, None, "it does not load the family granite"]
 
 
 def test_a_family_that_names_no_gguf_architecture_is_refused_for_llama_cpp(monkeypatch):

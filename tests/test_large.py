@@ -108,7 +108,7 @@ def test_a_slower_pace_gives_up_the_search_and_still_makes_the_model(monkeypatch
     assert low < planned.cost.seconds / 3600 < 12 < high
 
 
-@pytest.mark.parametrize("name", ["dualA100", "singleA100", "dualA100_vllm"])
+@pytest.mark.parametrize("name", ["dualA100", "singleA100", "dualA100_vllm", "dualA100_exl3"])
 def test_the_shipped_reports_predict_what_a_plan_does_today(name, monkeypatch):
     monkeypatch.setattr(planning, "here", lambda: LAPTOP)
     shipped = json.loads((SPECS.parent / f"reports/qwen235b_{name}/report.json").read_text())["plan"]

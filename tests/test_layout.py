@@ -17,7 +17,7 @@ ORDERS = {
     ],
     "harness_kernels": [
         *("cards", "native", "backends", "memory", "formats", "layout", "trellis", "slicing", "samples", "mosaic"),
-        *("rotate", "packing", "encode", "product", "attend", "kv", "glue", "instructions", "layers"),
+        *("rotate", "encode", "exl3", "packing", "product", "attend", "kv", "glue", "instructions", "layers"),
     ],
 }
 MOST_MODULES_IN_A_FOLDER = 27

@@ -21,7 +21,7 @@ from harness.storage import artifact, inventory
 from harness.storage.checkpoint import StreamedModel
 from harness.workspace.arrays import Arrays
 
-_ROWS = 8192  # At a time, to bound memory. A multiple of the tile.
+_ROWS = 8192  # At a time, to bound memory. A multiple of the tile, and of any rotation of rows.
 _READ_WEIGHT = 0.25  # A token that is read counts as much as a prediction can: the largest p (1 - p).
 
 
@@ -116,13 +116,17 @@ def pack_ends(
     sample_of = {name: samples[name][0] for name in ("embedding", arch.head_table) if samples}
     if signs is not None:
         stored, sample_of = _fold_rotation(stored, sample_of, signs)
+    formats = arch.table_formats(sizes.table_format(bits, steps))
+    if "head" in formats and arch.tied:
+        stored = stored | {"head": stored["embedding"]}
+        sample_of |= {"head": sample_of["embedding"]} if sample_of else {}
     for name, value in stored.items():
-        if name not in arch.tables:
+        if name not in formats:
             weights[name] = value
-        elif bits == 16:
+        elif not formats[name]:
             weights[name] = value if value.itemsize == 2 else value.astype(jnp.bfloat16)
         else:
-            strip = kernels.round_up(-(-_ROWS * arch.hidden // arch.tables[name]), kernels.TILE)
+            strip = kernels.round_up(-(-_ROWS * arch.hidden // arch.table_columns(name)), kernels.TILE)
             settings = bits, sample_of.get(name), sizes.steps_for(name, steps), strip
             weights[name] = packed = _pack_table(value[0], *settings)
             if salient and name in salient:

@@ -17,6 +17,7 @@ from harness.compress.operators.base import TINY, Alphabet, AnyArray, Importance
 from harness.compress.operators.sparsity import Pruning
 from harness.compress.recipe import Steps
 from harness.plan import run_memory
+from harness_kernels import packing
 
 _CHECKED_ROWS = 32
 _PLAIN_GROUP = 128
@@ -184,9 +185,8 @@ def error(solution: Solution) -> Float[jax.Array, "rows columns"]:
     problem = solution.problem
     rows, columns = solution.problem.shape
     blocks = (problem.format.row_hadamard_block(rows), problem.format.hadamard_block(columns))
-    return _error(solution.rounded.values, problem.weight, problem.multipliers, problem.row_multipliers, blocks)[
-        :rows, :columns
-    ]
+    errors = _error(solution.rounded.values, problem.weight, problem.multipliers, problem.row_multipliers, blocks)
+    return packing.unpad(packing.unpad(errors, problem.format, "rows", 0, rows), problem.format, "columns", 1, columns)
 
 
 @functools.partial(jax.jit, static_argnames="blocks")
@@ -333,7 +333,7 @@ def pack_in_strips(
     bits: int,
     strip: int,
 ) -> kernels.Packed:
-    """Quantizes `strip` rows at a time, a multiple of the tile, to a format that stores its rows apart.
+    """Quantizes `strip` rows at a time, a multiple of the tile and of any rotation of rows.
 
     All strips get the same statistics, and so the same multipliers.
     """
@@ -341,7 +341,7 @@ def pack_in_strips(
         jax.device_get(pack(steps, *solve(steps, weight[i : i + strip], rms, moment, [bits], 0)))
         for i in range(0, len(weight), strip)
     ]
-    by_row = parts[0].arrays().keys() & {"words", "scales", "zeros"}
+    by_row = parts[0].arrays().keys() & {"words", "scales", "zeros", "row_multipliers"}
     joined: dict[str, Any] = {field: np.concatenate([getattr(part, field) for part in parts], 1) for field in by_row}
     return dataclasses.replace(parts[0], **joined, rows=len(weight))
 

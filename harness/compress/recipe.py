@@ -14,8 +14,10 @@ import pydantic
 
 from harness.common.errors import InputError, choices
 from harness.common.settings import Settings
+from harness.compress import exl3_steps
 from harness.compress.allocation.prior import PRIOR
 from harness.compress.operators import (
+    FOR_EXL3,
     NAMEABLE,
     OPERATORS,
     AnyOperator,
@@ -33,10 +35,11 @@ from harness.compress.operators import (
 )
 from harness.compress.operators.base import Codebook, Operator, Repair, Rounding, Transform
 from harness.compress.operators.custom import Encode, FromFile
+from harness.compress.operators.exl3 import Exl3
 from harness.models.architecture import Architecture
 from harness.models.partition import partition
 from harness.models.weights import Role
-from harness.plan.runtimes import OWN, RUNTIMES, Numbers
+from harness.plan.runtimes import EXLLAMA, OWN, RUNTIMES, Numbers
 from harness.spec.schema import Target, is_recipe_file
 from harness_kernels import RATES, WIDTHS, Format
 
@@ -155,12 +158,14 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
 
     def format(self, bits: int | float) -> Format:
         """Returns the packed format that the steps give at `bits`. Only a trellis has half bits, or fewer than 2."""
-        bare = Format(bits, code="trellis" if self.codebook.op == "trellis" else "grid")
+        bare = Format(bits, code="trellis" if isinstance(self.codebook, Trellis) else "grid")
         return functools.reduce(lambda format, step: step.shape_format(format), self.root, bare)
 
     def widths(self, wanted: Iterable[float] = WIDTHS) -> list[float]:
         """Returns the bits that each of `wanted` really gives: the next higher, where the codebook lacks one."""
         codebook = self.codebook
+        if isinstance(codebook, Exl3):
+            return list(map(codebook.rate, wanted))
         if isinstance(codebook, Trellis):
             return list(wanted)
         return [codebook.shape_format(Format(max(math.ceil(bits), WIDTHS[0]))).whole_bits for bits in wanted]
@@ -231,6 +236,8 @@ class Recipe(Settings):
     def _leaves_schemes_to_its_target(self) -> Self:
         if any(self.steps(tensors).has(Native) for tensors in CLASSES):
             raise ValueError("a recipe cannot name `native`: it takes a grid's place when c.target is another runtime")
+        if any(self.steps(tensors).has(kind) for tensors in CLASSES for kind in FOR_EXL3):
+            raise ValueError(f'a recipe cannot name the operators of EXL3: c.target = "{EXLLAMA}" puts them in')
         if any(self.steps(tensors).has(Keep) for tensors in CLASSES):
             raise ValueError("a recipe cannot name `keep`: the plan gives it to matrices that were published quantized")
         return self
@@ -273,6 +280,8 @@ class Recipe(Settings):
         steps = self.steps(arch.matrices[matrix].role).variant(variant)
         if keep := dict(self.kept).get(matrix):
             steps = Steps.of([keep, Nearest()])
+        if self.target == EXLLAMA:
+            return Steps.of(exl3_steps.fitted(steps.root, arch, matrix))
         if self.target != OWN:
             return steps.native(self.target, arch, matrix, self.numbers)
         if arch.shards == 1:

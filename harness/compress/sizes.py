@@ -4,14 +4,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from harness.compress import exl3_steps
 from harness.compress.operators import Gptq, Grid, Hadamard, Native, Nearest, Scale, Shrink
 from harness.compress.recipe import Recipe, Steps, Variant
-from harness.models.architecture import Architecture
+from harness.models.architecture import Architecture, head_among
 from harness.models.sublayers.per_layer_input import PER_LAYER_EMBEDDING
 from harness.plan.memory import Footprint
 from harness.plan.rates import ASSUMED_DECODING, Decoding
-from harness.plan.runtimes import OWN, RUNTIMES
+from harness.plan.runtimes import EXLLAMA, OWN, RUNTIMES
 from harness.spec.schema import Target
+from harness.storage import exl3_layout
 from harness_kernels import TILE, WIDTHS, Format, round_up
 
 # A token's row must be read by itself, which rules out a trellis and a rotation of the rows.
@@ -20,6 +22,7 @@ QUICK_STEPS = Steps.of([Hadamard(block=128), Grid(group=128, clip="none"), Neare
 _ROWS_PER_SALIENT = 32
 _PRECISE_BITS = 8  # A table's loss is then too small to be worth a second matmul.
 _EXCESS = 1.06  # An artifact gives each group a whole scale and zero: up to a quarter of a bit more, at four bits.
+_EXL3_EXCESS = 1.001  # An artifact has a scale for each tile of rows too.
 _NATIVE_TABLE_STEPS = Steps.of([Shrink(strength=2), Grid(group=128), Gptq(block=4)])
 
 
@@ -29,7 +32,8 @@ def _nbytes(arch: Architecture, target: Target, matrix: str, steps: Steps, bits:
         count, rows, columns = RUNTIMES[target].shape(arch, matrix)
         return codebook.scheme(int(bits)).nbytes(count * rows, columns)
     count, rows, columns = arch.shapes.get(matrix, (1, arch.vocabulary, arch.tables.get(matrix, arch.hidden)))
-    return steps.format(bits).nbytes(rows, columns, count)
+    format = steps.format(bits)
+    return (exl3_layout.nbytes if format.is_exl3 else Format.nbytes)(format, rows, columns, count)
 
 
 def layer(arch: Architecture, recipe: Recipe, variant: Variant = "own") -> np.ndarray:
@@ -64,7 +68,9 @@ def totals(arch: Architecture, recipe: Recipe) -> list[int]:
 
 
 def table_steps(arch: Architecture, target: Target = OWN) -> Steps:
-    """Returns the operators for the embedding and the head."""
+    """Returns the operators for the embedding and the head. For exllamav3 only the head is packed."""
+    if target == EXLLAMA:
+        return Steps.of(exl3_steps.of_head(arch))
     return TABLE_STEPS if target == OWN else _NATIVE_TABLE_STEPS.native(target, arch, "embedding")
 
 
@@ -98,10 +104,18 @@ def salient_rows(arch: Architecture, bits: int, recipe: Recipe) -> int:
 
 
 def tables(arch: Architecture, bits: int, recipe: Recipe) -> dict[str, int]:
-    """Returns the bytes of each of `arch.tables`, with any residuals."""
+    """Returns the bytes of each table that is stored, with any residuals."""
+    if recipe.target == EXLLAMA and bits < 16:
+        return {"embedding": table(arch, 16), "head": table(arch, bits, recipe.target, "head")}
     if count := salient_rows(arch, bits, recipe):
         return arch.table_bytes(table_format(bits), count)
     return {name: table(arch, bits, recipe.target, name) for name in arch.tables}
+
+
+def head(arch: Architecture, bits: int, recipe: Recipe) -> int:
+    """Returns the bytes of the table that gives the logits."""
+    by_name = tables(arch, bits, recipe)
+    return by_name[head_among(by_name)]
 
 
 def by_kind(arch: Architecture, recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
@@ -157,9 +171,9 @@ def footprint(
         stored=totals(arch, recipe),
         times=np.interp(recipe.widths, (ends_as or recipe).widths, times(ends_as or recipe)).tolist(),
         least_time=max(min(float(times(recipe, variant)[0]) for variant in variants), totals(arch, recipe)[0]),
-        tables={bits: by_name[arch.head_table] for bits, by_name in table_sizes.items()},
+        tables={bits: by_name[head_among(by_name)] for bits, by_name in table_sizes.items()},
         table_sizes=table_sizes,
         formats={name: formats(name) for name in arch.matrices},
         gaps=_gaps(arch, recipe),
-        excess=1.0 if recipe.target == OWN else _EXCESS,
+        excess={OWN: 1.0, EXLLAMA: _EXL3_EXCESS}.get(recipe.target, _EXCESS),
     )

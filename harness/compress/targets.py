@@ -7,13 +7,14 @@ for that.
 
 import math
 
+from harness.compress import exl3_steps
 from harness.compress.custom import files
 from harness.compress.operators import Clip, Correct, Grid, PlainHadamard, Pool, Scale, Shrink, Sinks
 from harness.compress.operators.base import Operator, Rounding
 from harness.compress.recipe import CLASSES, FURTHER_RATES, GROUPINGS, Recipe, Steps, shipped
 from harness.models.architecture import Architecture
 from harness.models.sublayers import GatedMlp
-from harness.plan.runtimes import FLOATS, OWN, RUNTIMES
+from harness.plan.runtimes import EXLLAMA, FLOATS, OWN, RUNTIMES
 from harness.spec.schema import Target
 
 _FREE = (Pool, Shrink, Correct, Sinks, Clip, Rounding)
@@ -47,6 +48,8 @@ def confined_steps(recipe: Recipe, arch: Architecture, tensors: str, steps: Step
     """Returns the nearest steps that the recipe's target can load. All classes get the same group size."""
     if recipe.target == OWN:
         return steps
+    if recipe.target == EXLLAMA:
+        return Steps.of(exl3_steps.confined(steps.root))
     operators: list[Operator] = [step for step in steps.root if isinstance(step, _FREE)]
     if _follows_a_norm(arch, tensors):  # Matrices that share a norm must get the same scales, whatever their weights.
         operators += [step.model_copy(update={"weight": 0.0}) for step in steps.root if isinstance(step, Scale)]
@@ -72,22 +75,24 @@ def confined(recipe: Recipe, arch: Architecture, target: Target) -> Recipe:
         return recipe
     recipe = recipe.model_copy(update={"target": target})
     steps = {tensors: confined_steps(recipe, arch, tensors, recipe.steps(tensors)) for tensors in CLASSES}
-    group_size = dict(steps[CLASSES[0]].codebook)["group"] or math.inf
-    has_groups = recipe.numbers not in FLOATS
+    group_size = dict(steps[CLASSES[0]].codebook).get("group") or math.inf
+    has_groups = recipe.numbers not in FLOATS and target != EXLLAMA
     fields = {
         "alternatives": tuple(name for name, group in GROUPINGS.items() if has_groups and group < group_size),
         "allocation": "uniform" if recipe.allocation == "frequency" else recipe.allocation,
         "fold": recipe.fold and not arch.tied,  # The final norm would go into the head, and untie it.
     }
-    return recipe.model_copy(update=steps | fields | _FIXED)
+    if target == EXLLAMA:  # It has a trellis's further rates, and rotates every matrix by itself.
+        fields |= {name: getattr(recipe, name) for name in FURTHER_RATES} | {"fold": False}
+    return recipe.model_copy(update=steps | _FIXED | fields)
 
 
 def _resolve_name(name: str, arch: Architecture, target: Target) -> Recipe:
     """Returns the recipe that a name stands for.
 
-    The default recipe depends on rotations and a trellis, so another runtime has a default of its own.
+    The default recipe depends on rotations and a trellis, so a runtime without those has a default of its own.
     """
-    if name == "default" and target != OWN:
+    if name == "default" and target not in (OWN, EXLLAMA):
         return shipped(("vllm" if target == "vllm" else "portable") + ("-moe" if arch.experts else ""))
     return files.weights_recipe(name)
 

@@ -1,5 +1,6 @@
 """A dequantized folder that transformers loads like the original."""
 
+import dataclasses
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ def export(folder: Path, destination: Path, dtype_name: str, report: card.Report
             for name, residual in model.residuals().items():
                 weights[name] = refined = _dequantize(tables[name], np.dtype(np.float32))
                 refined[0, residual.tokens] += np.asarray(kernels.dequantize(residual.rows))
-            names = tensor_names.ends(arch, naming)
+            names = tensor_names.ends(dataclasses.replace(arch, tied="head" not in tables), naming)
         if signs is not None and layer < arch.layers:
             exact = {name: _dequantize(weight, np.dtype(np.float32)) for name, weight in weights.items()}
             weights = dict(rotation.rotate_weights(arch.declarations[layer], exact, signs, back=True))
@@ -65,7 +66,9 @@ def export(folder: Path, destination: Path, dtype_name: str, report: card.Report
     is_multimodal = families.wrapper_of(source.read_json(folder / source.CONFIG))
     use = card.in_transformers("AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM")
     model_card = card.text(report, "transformers", about, use)
-    settings = {"dtype": dtype_name, "torch_dtype": dtype_name}
-    pretrained.write(
-        folder, destination, shard, arch.layers + 1, arch.parameters * dtype.itemsize, settings, model_card, others
-    )
+    settings: dict[str, object] = {"dtype": dtype_name, "torch_dtype": dtype_name}
+    nbytes = arch.parameters * dtype.itemsize
+    if arch.tied and "head" in tables:  # It was packed apart from the embedding.
+        settings["tie_word_embeddings"] = False
+        nbytes += arch.vocabulary * arch.hidden * dtype.itemsize
+    pretrained.write(folder, destination, shard, arch.layers + 1, nbytes, settings, model_card, others)

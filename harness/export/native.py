@@ -14,10 +14,11 @@ import numpy as np
 
 import harness_kernels as kernels
 from harness.common.errors import InputError
+from harness.models.architecture import Architecture
 from harness.models.mixed_matrix import ExpertFormats, MixedMatrix
 from harness.models.weights import Computes
 from harness.plan.runtimes import OWN, RUNTIMES, SCHEMES, Numbers, Runtime, Scheme
-from harness.storage import artifact, source, tensor_names
+from harness.storage import artifact, manifest, tensor_names
 from harness.workspace.arrays import Arrays, DamagedError
 from harness_kernels import layout
 
@@ -65,6 +66,20 @@ def unpack(scheme: Scheme, packed: kernels.Packed, rows: int, columns: int) -> C
     return CodedMatrix(scheme, _zero_padded(codes, rows, columns), _zero_padded(scales, rows, groups))
 
 
+def checked_recipe(folder: Path, arch: Architecture, runtime: Runtime) -> dict[str, Any]:
+    """Returns the recipe in an artifact's manifest. Raises `InputError` unless it was made for this runtime."""
+    recipe = manifest.read(folder).recipe
+    if (target := recipe.get("target", OWN)) == runtime.name:
+        return recipe
+    if objection := runtime.objection(arch):
+        raise InputError(f"{runtime.name} cannot run this model packed: {objection}. Export with --format hf.")
+    also = f" or --format {RUNTIMES[target].export}" if target in list(RUNTIMES) else ""
+    raise InputError(
+        f"This run was made for {target}, and the {runtime.export} format cannot hold its weights. Run the "
+        f'spec again with c.target = "{runtime.name}", or export this run with --format hf{also}.'
+    )
+
+
 class NativeModel:
     """An artifact in a runtime's schemes. Opening one refuses, from the manifest, what the runtime cannot load."""
 
@@ -74,15 +89,7 @@ class NativeModel:
         self.arch = runtime.padded(self._model.arch)
         self.is_padded = self.arch != self._model.arch
         formats = self._model.formats
-        recipe = source.read_json(folder / artifact.MANIFEST).get("recipe")
-        if (target := recipe.get("target", OWN) if isinstance(recipe, dict) else OWN) != runtime.name:
-            if objection := runtime.objection(self._model.arch):
-                raise InputError(f"{runtime.name} cannot run this model packed: {objection}. Export with --format hf.")
-            also = f" or --format {RUNTIMES[target].export}" if target in list(RUNTIMES) else ""
-            raise InputError(
-                f"This run was made for {target}, and the {runtime.export} format cannot hold its weights. Run the "
-                f'spec again with c.target = "{runtime.name}", or export this run with --format hf{also}.'
-            )
+        recipe = checked_recipe(folder, self._model.arch, runtime)
         self.schemes = [
             {name: self._scheme(name, experts) for name, experts in block.items()} for block in formats.blocks
         ]
@@ -101,7 +108,7 @@ class NativeModel:
                 raise DamagedError(
                     f"The manifest gives {', '.join(names)} several formats, and {runtime.name} needs one"
                 )
-        self.is_folded = isinstance(recipe, dict) and bool(recipe.get("fold"))
+        self.is_folded = bool(recipe.get("fold"))
         self.table_scheme = formats.tables and self._scheme("embedding", (formats.tables,))
 
     def _scheme(self, matrix: str, formats: ExpertFormats) -> Scheme:

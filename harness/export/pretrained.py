@@ -18,7 +18,8 @@ from harness.storage.tensor_files import Outgoing
 from harness.storage.tokenizer import Tokenizer
 from harness.workspace.arrays import Arrays
 
-_OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config")  # transformers reads them from a wrapper's own config.
+# transformers reads these from a wrapper's own config.
+_OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "architectures")
 _IS_BYTE_LEVEL = {  # By transformers' class.
     **dict.fromkeys(("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer"), False),
     **dict.fromkeys(("GPT2Tokenizer", "Qwen2Tokenizer"), True),
@@ -81,8 +82,9 @@ def _config(original: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[st
     if not families.wrapper_of(config):
         return config | dict(settings)
     outer = {key: value for key, value in settings.items() if key in _OUTER_KEYS}
-    inner = {key: value for key, value in settings.items() if key not in methods.CONFIG_KEYS}
-    outer["tie_word_embeddings"] = families.from_config(config).tied  # A wrapper has a default of its own.
+    inner = {key: value for key, value in settings.items() if key not in (*methods.CONFIG_KEYS, "architectures")}
+    # A wrapper has a default of its own.
+    outer["tie_word_embeddings"] = settings.get("tie_word_embeddings", families.from_config(config).tied)
     return config | outer | {TEXT_CONFIG: _config(config[TEXT_CONFIG], inner)}
 
 

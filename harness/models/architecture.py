@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +22,11 @@ from harness_kernels import Format
 UNLIMITED = 2**30  # The window of a layer that sees everything.
 
 Rotaries = tuple[Rotary, ...]  # One for each of `Architecture.ropes`.
+
+
+def head_among(tables: Container[str]) -> str:
+    """Returns which of a model's stored tables gives the logits."""
+    return "head" if "head" in tables else "embedding"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -351,13 +356,27 @@ class Architecture:
         """Those of `tables` whose salient rows can have a residual: the embedding and the head."""
         return [name for name in self.tables if name != PER_LAYER_EMBEDDING]
 
+    def table_formats(self, format: Format | None) -> dict[str, Format | None]:
+        """Returns the tables that a packed model stores, each with its format, or None for 16-bit floats.
+
+        No row can be looked up in a format that mixes rows. Only the head then has it, even if the model ties that.
+        """
+        if format and not format.rows_apart:
+            return {**dict.fromkeys(self.tables), "head": format}
+        return dict.fromkeys(self.tables, format)
+
+    def table_columns(self, name: str) -> int:
+        """Returns the columns of one of `table_formats`."""
+        return self.tables.get(name, self.hidden)
+
     def table_bytes(self, format: Format | None, salient_rows: int = 0) -> dict[str, int]:
-        """Returns the stored size of each of `tables`. Without a format they have 16 bits."""
-        if not format:
-            return {name: 2 * self.vocabulary * columns for name, columns in self.tables.items()}
-        sizes = {name: format.nbytes(self.vocabulary, columns) for name, columns in self.tables.items()}
-        for name in self.refinable_tables if salient_rows else ():
-            sizes[name] += format.nbytes(salient_rows, self.hidden) + 4 * salient_rows  # With their tokens.
+        """Returns the stored size of each of `table_formats`."""
+        sizes = {}
+        for name, stored in self.table_formats(format).items():
+            shape = self.vocabulary, self.table_columns(name)
+            sizes[name] = stored.nbytes(*shape) if stored else 2 * math.prod(shape)
+            if stored and salient_rows and name in self.refinable_tables:
+                sizes[name] += stored.nbytes(salient_rows, self.hidden) + 4 * salient_rows  # With their tokens.
         return sizes
 
     @property

@@ -78,7 +78,7 @@ class Formats:
     """The format of every packed matrix of a model."""
 
     blocks: tuple[Mapping[str, ExpertFormats], ...]  # For each layer, the matrices that it has.
-    tables: kernels.Format | None  # None keeps the embedding and the head in 16-bit floats.
+    tables: kernels.Format | None  # None keeps the embedding and the head in 16-bit floats. See `table_formats`.
     salient_rows: int = 0  # How many rows of each of those have a residual, in the same format.
 
     @classmethod

@@ -11,6 +11,7 @@ from harness.models.states import RecurrentState, State
 from harness.models.sublayers import TokenMixer
 from harness.models.weights import Vector
 from harness_kernels import CHUNK, TILE, Format, round_up, slicing
+from harness_kernels.formats import Axis
 from harness_kernels.trellis import SEGMENT
 
 
@@ -21,7 +22,7 @@ class Cut:
     Device `d` computes `share` rows or columns from `firsts[d]`. Any that lie past the end are padding.
     """
 
-    axis: slicing.Axis
+    axis: Axis
     rows: int
     columns: int
     share: int

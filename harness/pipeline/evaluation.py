@@ -19,6 +19,7 @@ from harness.pipeline.compilation import CompiledModel
 from harness.pipeline.compression import CompressedModels
 from harness.pipeline.planning import Plan
 from harness.plan import generating, hardware, machine, rates
+from harness.plan.runtimes import EXLLAMA
 from harness.report import answers, claims, comparisons, experts, kinds, sections, verdict
 from harness.report.schema.quality import AnswerItem, Answers, KindFigures, PeerEntry, PeerFiles, Quality
 from harness.report.schema.run import Measurements, Scored
@@ -32,6 +33,7 @@ from harness.storage.tokenizer import Tokenizer
 from harness.task_suite.suite import Suite, packed_entrant
 from harness.workspace import store
 
+_NOT_TIMED = "Decoding was not timed. harness multiplies EXL3 without a kernel, far more slowly than exllamav3 does."
 _STREAMED = (
     "The packed model is too large for this machine's GPU, so it was scored a layer at a time, from its dequantized "
     "weights. What needs the whole model is left out: its speed, and its answers to the checked prompts."
@@ -140,6 +142,7 @@ def measure(
         "notes": [
             *sections.better_baseline_notes(scored["baselines"], bits),
             *streaming_notes,
+            *[_NOT_TIMED] * (spec.target == EXLLAMA),
             *task_notes,
             *long_notes,
         ],
@@ -187,7 +190,7 @@ def _speed(spec: Spec, evaluator: Evaluator, compiled: CompiledModel) -> Speed:
     key = store.key("tuned", 1, compiled.key, [(entry["problem"], entry["winner"]) for entry in compiled.variants])
     token_bytes = rates.read_per_token(arch, formats.blocks, formats.tables, salient_rows=formats.salient_rows)
     token_bytes = round(token_bytes + rates.state_traffic(arch, speed.MEAN_CONTEXT))
-    decoder = None if scored_model.is_streamed(compiled.model) else compiled.decoder
+    decoder = None if scored_model.is_streamed(compiled.model) or spec.target == EXLLAMA else compiled.decoder
     timings = cast(SpeedTimings, evaluator.speed(key, decoder, devices, token_bytes))
     timings = {**timings, "bytes_per_token": token_bytes, "devices": devices}
     peak = hardware.device(spec.hardware).bandwidth * spec.hardware.count

@@ -1,13 +1,16 @@
 """Settles, while planning, what the starting recipe may use of another runtime's formats and kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from harness.compress.operators import Native, PlainHadamard
 from harness.compress.recipe import CLASSES, Recipe
-from harness.plan import runtimes, vllm_kernels
+from harness.models.architecture import Architecture
+from harness.plan import exl3_limits, exl3_time, runtimes, vllm_kernels
 from harness.plan.memory import Deployment
 from harness.spec.schema import Spec
 from harness.storage.published import Published
+from harness_kernels import EXL3_BLOCK
 
 
 def starting_recipe(
@@ -31,6 +34,21 @@ def starting_recipe(
     codebooks = {matrix: start.fitted(deployment.arch, matrix).codebook for matrix in deployment.arch.matrices}
     choices = {matrix: codebook.schemes for matrix, codebook in codebooks.items() if isinstance(codebook, Native)}
     return start, [*notes, vllm_kernels.note(deployment.arch, choices, deployment.device)]
+
+
+def exl3_notes(config: Mapping[str, Any], arch: Architecture) -> list[str]:
+    """Returns notes on a model under the target exllamav3. Raises `InputError` if that does not load its type."""
+    exl3_limits.checked_class(config)
+    notes = ["For exllamav3 the embedding has 16 bits. It is counted here, though exllamav3 keeps it on the host."]
+    stored = sum(
+        arch.occurrences[name] * n * exl3_time.padded_weights(*shape) for name, (n, *shape) in arch.shapes.items()
+    )
+    if stored > arch.block_weights:
+        notes.append(
+            f"EXL3 pads matrices to multiples of {EXL3_BLOCK}, which adds {stored / arch.block_weights - 1:.1%} to the "
+            "blocks' weights. Sizes and bits per weight include that."
+        )
+    return notes
 
 
 def readers(start: Recipe, deployment: Deployment) -> list[str]:

@@ -22,13 +22,13 @@ from harness.models import families
 from harness.models.architecture import Architecture
 from harness.models.weights import Matrix
 from harness.pipeline import custom_methods, other_runtime, source_format
-from harness.plan import disk, gpu, hardware, memory, rates, runtimes, tasks, work
+from harness.plan import disk, exl3_time, gpu, hardware, memory, rates, runtimes, tasks, work
 from harness.plan.cost import Cost
 from harness.plan.devices import Device
 from harness.plan.feasibility import PUBLIC_TEXTS, Feasibility
 from harness.plan.machine import Machine, here
 from harness.spec import testable_claims
-from harness.spec.schema import CONFIG_OWNER, SELF, Spec, recipe_name
+from harness.spec.schema import CONFIG_OWNER, SELF, Spec, Target, recipe_name
 from harness.storage import published, source
 from harness.storage.published import Published
 from harness.workspace import files, store
@@ -263,6 +263,8 @@ def plan(spec: Spec, workspace_root: Path | None = None) -> Plan:
         raise InputError(f'The recipe {start_name} asks for {start.numbers}, which needs c.target = "vllm".')
     if spec.target != runtimes.OWN:
         notes += _target_notes(spec, arch)
+        if spec.target == runtimes.EXLLAMA:
+            notes += other_runtime.exl3_notes(config, arch)
     elif not arch.can_rotate_stream:
         folding = (name for name, each in {start_name: start, **baselines}.items() if each.fold)
         notes += [
@@ -323,7 +325,8 @@ def _target_notes(spec: Spec, arch: Architecture) -> list[str]:
             f"{target} computes what this model does only up to {limit} tokens. Keep c.workload.context and "
             f'c.evaluation.window within that, or set c.target = "{runtimes.OWN}".'
         )
-    notes = [f"Sizes are those of the {runtime.export} export. Speeds are harness's own: {target} has not been timed."]
+    speeds = "assume kernels that keep up with memory" if target == runtimes.EXLLAMA else "are harness's own"
+    notes = [f"Sizes are those of the {runtime.export} export. Speeds {speeds}: {target} has not been timed."]
     for name in dict.fromkeys((spec.search.start, *spec.evaluation.baselines)):
         lost = targets.losses(name, arch, target)
         if recipe_files.kv_recipe(name):
@@ -480,12 +483,14 @@ def _embedding_bit_options(spec: Spec, arch: Architecture) -> list[int]:
     return allowed[-1:] if spec.budget.bits_per_weight else allowed
 
 
-def _schedule(steps: Steps, matrix: Matrix) -> gpu.Schedule:
+def _schedule(steps: Steps, matrix: Matrix, target: Target) -> gpu.Schedule | exl3_time.TileSchedule:
     """Returns the order in which a GPU rounds a matrix."""
     rounding = steps.rounding
     if not isinstance(rounding, Gptq):
-        return gpu.Schedule(matrix.columns)
+        return exl3_time.TileSchedule(False, False) if target == runtimes.EXLLAMA else gpu.Schedule(matrix.columns)
     along_rows = (rounding.outputs and matrix.is_attention) or (rounding.broad and matrix.has_correlated_rows)
+    if target == runtimes.EXLLAMA:
+        return exl3_time.TileSchedule(True, along_rows)
     band = feedback.band_rows(round_up(matrix.rows, TILE), rounding.broad) if along_rows else None
     lookahead = steps.codebook.lookahead if isinstance(steps.codebook, Trellis) else gpu.LOOKAHEAD
     return gpu.Schedule(rounding.block, band, lookahead)
@@ -499,6 +504,7 @@ def method(recipe: Recipe, arch: Architecture) -> work.Method:
         variants=len(recipe.variants) if recipe.allocation == "profile" else 0,
         block_passes=recipe.block_tuning.passes if recipe.block_tuning else 0,
         model_passes=recipe.distillation.passes if recipe.distillation else 0,
-        schedules={name: _schedule(recipe.steps(matrix.role), matrix) for name, matrix in arch.matrices.items()},
+        schedules={name: _schedule(recipe.steps(m.role), m, recipe.target) for name, m in arch.matrices.items()},
         corrected=frozenset(name for name, matrix in arch.matrices.items() if recipe.steps(matrix.role).has(Correct)),
+        is_exl3=recipe.target == runtimes.EXLLAMA,
     )

@@ -40,7 +40,7 @@ def starting_recipe(spec: Spec, start: Recipe, published: Published, deploy: Cal
         if (deployment := deploy(keeping)).fits and deployment.block_bytes >= needed:
             return keeping
     is_met = plain.fits and plain.block_bytes >= published.block_bytes
-    if is_met and spec.target != "llama.cpp" and not spec.budget.decode_speed:  # llama.cpp cannot load it as it is.
+    if is_met and spec.target in (OWN, "vllm") and not spec.budget.decode_speed:  # The others cannot load it as it is.
         raise InputError(_nothing_to_gain(arch, published, needed))
     return start
 

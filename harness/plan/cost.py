@@ -13,6 +13,7 @@ from harness.plan.machine import Machine
 from harness.plan.memory import Deployment
 from harness.plan.rates import are_timed, kv_bytes_per_token, sequence_bytes
 from harness.plan.run_memory import WORKING_BYTES
+from harness.plan.runtimes import EXLLAMA
 from harness.plan.work import DOWNLOAD_RATE, LONG_WINDOWS, READ_RATE, SAMPLED_CACHE_LAYERS, WRITING_BATCH, Method, Work
 from harness.spec.schema import SELF, Spec
 from harness.storage import source
@@ -37,6 +38,7 @@ _SAMPLE_COPIES = 8  # The profile keeps a Hessian and a Fisher for each matrix o
 _PASSAGE_TOKENS = {"evaluation": 20 * 512, "budget": 12 * 512}
 _TOKENS_PER_ROUND = 1200  # Of one passage of each kind.
 _CHECKED_PROMPTS = 24
+_WHOLE_CURVE = 4, 5  # The layers and the widths at which a recipe is tried for its allocation.
 _CHECKED_TOKENS = 48, 50  # The mean lengths of a checked prompt and of its answer.
 _TIMING_ARRAYS = 3  # That are held at once while the kernels are timed.
 
@@ -341,7 +343,7 @@ def _verdict_seconds(spec: Spec, work: Work, artifact: int) -> float:
     seconds = work.forward(tokens) + (1 + peers) * (work.scoring(tokens) + work.reading) + artifact / READ_RATE
     if run_memory.is_streamed(work.arch, artifact, work.machine, work.window):
         return seconds
-    seconds += generating.seconds(work, replies, *_CHECKED_TOKENS, artifact)
+    seconds += generating.seconds(work, replies, *_CHECKED_TOKENS, artifact, is_exl3=spec.target == EXLLAMA)
     if generating.form_of(work.arch, work.machine) != "streamed":
         seconds += generating.seconds(work, replies, *_CHECKED_TOKENS)
     return seconds
@@ -378,7 +380,9 @@ def _seconds(spec: Spec, work: Work, methods: Sequence[Method], mixed_in: int, a
     built = [*methods, *[start] * _rebuilds(spec)]
     for method in built:
         fixed += work.sweep(method, calibration) + reading if method.sequential else work.rounding(method)
-        fixed += max(method.variants, 1) * work.curve
+        fixed += max(method.variants, 1) * work.curve + method.is_exl3 * work.exl3_curve(*_WHOLE_CURVE)
+    if start.is_exl3 and spec.budget.embedding_bits < 16:
+        fixed += work.exl3_encoding(arch.vocabulary, arch.hidden)
     drafts = work.statistics(work.draft_tokens(calibration)) + work.rounding(start) + 2 * (scoring + reading)
     with_trellis = dataclasses.replace(start, trellis=True)  # A search may find one.
     rounding = work.rounding(with_trellis)
@@ -398,7 +402,7 @@ def _seconds(spec: Spec, work: Work, methods: Sequence[Method], mixed_in: int, a
         evaluation=_PROPOSAL_SECONDS
         + _SOLVER_SECONDS * arch.matrix_count
         + (_LLM_SECONDS if "llm" in spec.proposers else 0)
-        + work.curve * (3 if spec.search.thorough else 1),
+        + (work.curve + start.is_exl3 * work.exl3_curve()) * (3 if spec.search.thorough else 1),
     )
 
 

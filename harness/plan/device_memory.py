@@ -92,7 +92,7 @@ def tables(arch: Architecture, devices: int, stored: Mapping[str, int]) -> int:
     if devices == 1:
         return sum(stored.values())
     tokens = partition(arch, devices).tokens
-    return sum(-(-stored[name] * tokens // arch.vocabulary) + 2 * columns for name, columns in arch.tables.items())
+    return sum(-(-size * tokens // arch.vocabulary) + 2 * arch.table_columns(name) for name, size in stored.items())
 
 
 def vectors(arch: Architecture, devices: int) -> int:

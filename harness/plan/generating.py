@@ -53,7 +53,15 @@ def slots(arch: Architecture, machine: Machine, weight_bytes: int, positions: in
     return int(max(min(most, fitting), 1))
 
 
-def seconds(work: Work, replies: int, prompt_tokens: int, reply_tokens: int, packed_bytes: int | None = None) -> float:
+def seconds(
+    work: Work,
+    replies: int,
+    prompt_tokens: int,
+    reply_tokens: int,
+    packed_bytes: int | None = None,
+    *,
+    is_exl3: bool = False,
+) -> float:
     """Predicts one model's time for replies of these mean lengths: a packed one of that size, or else the original."""
     arch, machine = work.arch, work.machine
     if not replies:
@@ -74,4 +82,5 @@ def seconds(work: Work, replies: int, prompt_tokens: int, reply_tokens: int, pac
         between_matmuls = replies * reply_tokens * arch.layers * _SLOT_LAYER_SECONDS
     reading = steps * (one_reading if streamed else weight_bytes / bandwidth)
     matmuls = work.generation_matmuls(replies * prompt_tokens, replies * reply_tokens)
+    matmuls += work.exl3_decoding(steps + replies, batch) if is_exl3 else 0
     return (weight_bytes / READ_RATE if packed_bytes else work.reading) + reading + between_matmuls + matmuls

@@ -43,6 +43,9 @@ CONSTANTS = {
     "search_latency_cycles": Constant(
         "cycles from one weight of that search to the next", 800, "assumed", ends=(600, 1100)
     ),
+    "exl3_instructions": Constant(
+        "instructions for one window of EXL3's search, which XLA compiles", 8, "assumed", ends=(6, 14)
+    ),
     "launch_seconds": Constant(
         "a small kernel, from its launch to the next",
         3,
@@ -91,6 +94,7 @@ class Figures:
     step_launches: float
     search_cycles: float
     search_latency_cycles: float
+    exl3_instructions: float
     launch_seconds: float
     all_reduce_seconds: float
     decoding_share: float
@@ -131,6 +135,11 @@ class Gpu:
         """The float32 operations that it does in a second, over a whole run."""
         lanes = self.multiprocessors * (self.card.chip or A100).float32_lanes
         return self.figures.float32_share * 2 * lanes * self.hertz
+
+    @property
+    def instruction_rate(self) -> float:
+        """The instructions of single threads that a long kernel issues in a second."""
+        return self.figures.decoding_share * self.multiprocessors * _ISSUED_PER_CYCLE * self.hertz
 
     @property
     def bytes_per_instruction(self) -> float:

@@ -16,12 +16,13 @@ from harness.models.architecture import Architecture
 from harness.models.families import FAMILIES
 from harness.models.states import KvState
 from harness.models.sublayers import Attention, GatedMlp
-from harness.plan import gguf_limits
+from harness.plan import exl3_limits, gguf_limits
 from harness.spec.schema import Target
-from harness.storage import gguf_layout
+from harness.storage import exl3_layout, gguf_layout
 from harness_kernels import CHUNK, WIDTHS, Format, round_up
 
 OWN: Target = "harness"
+EXLLAMA: Target = "exllamav3"
 GROUPS = (128, 64, 32, 0)  # Of vLLM's integers. With 0, a whole row has one scale.
 MARLIN_WIDTHS = (4, 8)
 # Which of vLLM's formats a recipe may use: integers of any width, those that Marlin runs, FP8, or NVFP4 beside FP8.
@@ -277,7 +278,32 @@ class _LlamaCpp(Runtime):
         return self._misaligned(arch)
 
 
-RUNTIMES: Mapping[str, Runtime] = {runtime.name: runtime for runtime in (_Vllm(), _LlamaCpp())}
+class _Exllama(Runtime):
+    name = EXLLAMA
+    export = "exl3"
+    groups = (0,)
+
+    def schemes(self, arch: Architecture, matrix: str, group: int, numbers: Numbers = "integers") -> tuple[str, ...]:
+        """It has no levels and scales: its one format is a trellis."""
+        return ()
+
+    def padded(self, arch: Architecture) -> Architecture:
+        """Its format pads each matrix."""
+        return arch
+
+    def fused(self, arch: Architecture) -> tuple[tuple[str, ...], ...]:
+        """Its kernels for experts take one rate for the matrices that read the stream."""
+        readers = tuple(matrix.name for matrix in arch.routed if matrix.reads_stream)
+        return exl3_layout.joined(arch) + (readers,) * bool(readers)
+
+    def longest_context(self, arch: Architecture) -> int | None:
+        return exl3_limits.longest_context(arch)
+
+    def objection(self, arch: Architecture) -> str | None:
+        return exl3_limits.objection(arch)
+
+
+RUNTIMES: Mapping[str, Runtime] = {runtime.name: runtime for runtime in (_Vllm(), _LlamaCpp(), _Exllama())}
 
 
 def check(target: Target, arch: Architecture) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from harness.models.architecture import Architecture
 from harness.models.weights import Matrix
-from harness.plan import gpu, rates, run_memory
+from harness.plan import exl3_time, gpu, rates, run_memory
 from harness.plan.devices import GB
 from harness.plan.machine import Machine
 from harness.runtime.prefill import CHUNK_ROWS
@@ -64,8 +64,9 @@ class Method:
     variants: int  # Among which the profile chooses; 0 if all matrices get the same bits.
     block_passes: float
     model_passes: float
-    schedules: Mapping[str, gpu.Schedule]  # By matrix.
+    schedules: Mapping[str, gpu.Schedule | exl3_time.TileSchedule]  # By matrix.
     corrected: frozenset[str]  # The matrices whose Hessians are diagonalized, to correct earlier errors.
+    is_exl3: bool = False  # Whether the trellis is that of exllamav3.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,12 +200,16 @@ class Work:
         """Returns the time to quantize all matrices, given their Hessians."""
         arch = self.arch
         card = self._gpu
-        per_weight = self._flops_per_entry + (_FLOPS_TO_ENCODE if method.trellis and not card else 0)
+        per_weight = self._flops_per_entry + (
+            _FLOPS_TO_ENCODE if method.trellis and not (card or method.is_exl3) else 0
+        )
         seconds = self.factoring + self._seconds(
             per_weight * arch.block_weights, moved=self._hessian_entries + arch.block_weights
         )
         if not card:
-            return seconds
+            counts = (arch.occurrences[name] * m.count for name, m in arch.matrices.items())
+            shapes = zip(counts, arch.shapes.values(), strict=True)
+            return seconds + method.is_exl3 * sum(count * self.exl3_encoding(*shape[1:]) for count, shape in shapes)
         on_card = card.figures.matrix_seconds * arch.matrix_count / self._expert_cards
         for name, (_, rows, columns) in arch.shapes.items():
             lanes, batches = self._lanes_and_batches(name)
@@ -217,6 +222,22 @@ class Work:
             batch_seconds = serial_seconds + lanes * matrix_seconds
             on_card += arch.occurrences[name] * batches * batch_seconds
         return seconds + self.pace * on_card
+
+    def exl3_encoding(self, rows: int, columns: int) -> float:
+        """Returns the time of EXL3's searches for one matrix, with feedback along its columns."""
+        if card := self._gpu:
+            return self.pace * exl3_time.TileSchedule(True, False).seconds(card, rows, columns)
+        return self._seconds(alone=exl3_time.FLOPS_TO_ENCODE * exl3_time.padded_weights(rows, columns))
+
+    def exl3_curve(self, layers: int = _CURVE_LAYERS, widths: int = 2) -> float:
+        """Returns what EXL3's searches add to the proxy's time for one recipe. By default it is a search's."""
+        return layers * widths * sum(self.exl3_encoding(_CURVE_ROWS, shape[2]) for shape in self.arch.shapes.values())
+
+    def exl3_decoding(self, steps: float, batch: int) -> float:
+        """Returns the time that so many steps of generation spend on decoding a model in EXL3."""
+        arch = self.arch
+        weights = sum(count * arch.active_share(name, batch) for name, count in arch.weight_counts.items())
+        return self._seconds(alone=exl3_time.FLOPS_TO_MULTIPLY * steps * (weights + arch.vocabulary * arch.hidden))
 
     def _lanes_and_batches(self, matrix: str) -> tuple[int, int]:
         """Returns how many of a layer's matrices of one name a card rounds side by side, and how often it does so."""

@@ -165,6 +165,7 @@ def _split_ends(ends: EmbedAndHead, mesh: Mesh) -> EmbedAndHead:
         else:
             assert isinstance(table, Quantized)
             (packed,) = jax.device_get(table.stacks)
+            size = packed.format.padded("rows", size)
             rows = mixed_matrix.join(
                 [slicing.window(packed, "rows", device * size, size) for device in range(mesh.size)]
             )

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 import harness_kernels as kernels
 from harness.models import rotation
-from harness.models.architecture import Architecture
+from harness.models.architecture import Architecture, head_among
 from harness.models.block import Block
 from harness.models.module import Module
 from harness.models.partition import partition
@@ -79,7 +79,8 @@ class EmbedAndHead(Module):
 
     def head(self, normed: jax.Array) -> jax.Array:
         """Maps the result of `normed` to logits."""
-        logits = self.tables[self.arch.head_table](normed.reshape(1, -1, self.arch.hidden), jnp.zeros(1, jnp.int32))
+        head = self.tables[head_among(self.tables)]
+        logits = head(normed.reshape(1, -1, self.arch.hidden), jnp.zeros(1, jnp.int32))
         logits = logits.reshape(*normed.shape[:-1], -1) / self.arch.logit_divisor
         return cap * jnp.tanh(logits / cap) if (cap := self.arch.logit_cap) else logits
 

@@ -87,7 +87,7 @@ def problems(arch: Architecture, formats: Formats, devices: int, batch: int) -> 
                 formats.tables, parts.tokens if devices > 1 else arch.vocabulary, arch.hidden, 1, batch
             )
             costs[problem] += problem.nbytes
-        costliest += [problem for problem, _ in costs.most_common(most)]
+        costliest += [problem for problem, _ in costs.most_common(most) if problem.format.has_kernels]
     return costliest
 
 

@@ -34,7 +34,7 @@ _USUAL_CONTEXTS = 2
 
 Objective = Literal["kl", "decode_speed", "size", "long_context"]
 ProposerName = Literal["graph", "llm", "random"]
-Target = Literal["harness", "vllm", "llama.cpp"]
+Target = Literal["harness", "vllm", "llama.cpp", "exllamav3"]
 DeviceKind = Literal["gpu", "cpu", "mac"]
 PaperClaim = Literal["MoE-Salient-AQ", "Q-Enhance", "Deployment"]
 Metric = Literal[

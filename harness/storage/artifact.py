@@ -128,10 +128,9 @@ class PackedModel:
         """Reads the tables, the vectors outside the layers, and the signs of the stream's rotation if there is one."""
         arch = self.arch
         stored = self._ends()
-        format = self.formats.tables
         tables = {
-            name: _packed_stack(stored, name, format, (1, arch.vocabulary, columns)) if format else stored[name]
-            for name, columns in arch.tables.items()
+            name: _packed_stack(stored, name, f, (1, arch.vocabulary, arch.table_columns(name))) if f else stored[name]
+            for name, f in arch.table_formats(self.formats.tables).items()
         }
         return tables, {vector.name: stored[vector.name] for vector in arch.end_vectors.values()}, stored.get("signs")
 

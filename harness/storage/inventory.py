@@ -104,12 +104,12 @@ def of_encoded_block(blocks: Path, arch: Architecture, layer: int, lengths: Mapp
 
 
 def of_ends(
-    folder: Path, arch: Architecture, format: Format | None, rotates_stream: bool, salient_rows: int = 0
+    folder: Path, arch: Architecture, tables: Format | None, rotates_stream: bool, salient_rows: int = 0
 ) -> Inventory:
     """Returns the inventory of the embedding, the head, the final norm and the rotation's signs."""
     items = {vector.name: ExpectedArray(vector.shape) for vector in arch.end_vectors.values()}
-    for name, columns in arch.tables.items():
-        shape = arch.vocabulary, columns
+    for name, format in arch.table_formats(tables).items():
+        shape = arch.vocabulary, (columns := arch.table_columns(name))
         items |= _packed(name, format, *shape) if format else {name: ExpectedArray((1, *shape))}
         if format and salient_rows and name in arch.refinable_tables:
             items |= _packed(RESIDUAL + name, format, salient_rows, columns)

@@ -60,10 +60,10 @@ class _Formats(_Part):
 
     @pydantic.model_validator(mode="after")
     def _has_rows_to_look_up(self) -> Self:
-        if self.tables and not self.tables.rows_apart:
+        if self.tables and not (self.tables.rows_apart or self.tables.is_exl3):
             raise ValueError("the tables' format does not store their rows apart")
-        if self.salient_rows and not self.tables:
-            raise ValueError("tables of floats have no salient rows")
+        if self.salient_rows and not (self.tables and self.tables.rows_apart):
+            raise ValueError("tables of floats or in EXL3 have no salient rows")
         return self
 
 

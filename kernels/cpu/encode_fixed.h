@@ -9,60 +9,15 @@
 #include <cmath>
 
 #include "encode.h"
-#include "simd.h"
+#include "saturating.h"
 
 namespace harness::HARNESS_ISA::fixed {
 
 constexpr int kMostPairBits = 8;  // Above 4 bits a weight, a typical squared error would be under 5 units.
 constexpr int kWindows = 1 << WindowBits(kMostPairBits);
-constexpr int kShorts = 2 * kLanes;
-constexpr int kPartShorts = 8;  // A vector is made of 128-bit parts, and shuffles within them are the cheap ones.
 constexpr int kLineShorts = 32;
 constexpr int kLargest = 32767;    // Of values, targets and their differences.
 constexpr int kSaturated = 65535;  // Of costs.
-
-using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
-
-#if defined(HARNESS_BUILDING_AVX512)
-
-HARNESS_INLINE Signed SaturatingSub(Signed a, Signed b) { return Signed(_mm512_subs_epi16(__m512i(a), __m512i(b))); }
-HARNESS_INLINE Shorts SaturatingAdd(Shorts a, Shorts b) { return Shorts(_mm512_adds_epu16(__m512i(a), __m512i(b))); }
-HARNESS_INLINE Shorts ZipLow(Shorts a, Shorts b) { return Shorts(_mm512_unpacklo_epi16(__m512i(a), __m512i(b))); }
-HARNESS_INLINE Shorts ZipHigh(Shorts a, Shorts b) { return Shorts(_mm512_unpackhi_epi16(__m512i(a), __m512i(b))); }
-
-template <int kPart>
-HARNESS_INLINE __m128i Part(Shorts value) {
-  return _mm512_extracti32x4_epi32(__m512i(value), kPart);
-}
-
-#else
-
-HARNESS_INLINE Signed SaturatingSub(Signed a, Signed b) { return Signed(_mm256_subs_epi16(__m256i(a), __m256i(b))); }
-HARNESS_INLINE Shorts SaturatingAdd(Shorts a, Shorts b) { return Shorts(_mm256_adds_epu16(__m256i(a), __m256i(b))); }
-
-// These interleave the low halves, or the high halves, of each part of `a` and of `b`.
-HARNESS_INLINE Shorts ZipLow(Shorts a, Shorts b) { return Shorts(_mm256_unpacklo_epi16(__m256i(a), __m256i(b))); }
-HARNESS_INLINE Shorts ZipHigh(Shorts a, Shorts b) { return Shorts(_mm256_unpackhi_epi16(__m256i(a), __m256i(b))); }
-
-template <int kPart>
-HARNESS_INLINE __m128i Part(Shorts value) {
-  return kPart ? _mm256_extracti128_si256(__m256i(value), 1) : _mm256_castsi256_si128(__m256i(value));
-}
-
-#endif
-
-HARNESS_INLINE Shorts Cheaper(Shorts a, Shorts b) { return a < b ? a : b; }
-
-// Transposes each part of `kRows` vectors: lane 0 of all rows comes first, then lane 1, and so on.
-template <int kRows, int kRounds = kRows>
-HARNESS_INLINE void Interleave(Shorts* rows) {
-  if constexpr (kRounds > 1) {
-    Shorts zipped[kRows];
-    Unroll<kRows>([&](auto i) { zipped[i] = (i % 2 ? ZipHigh : ZipLow)(rows[i / 2], rows[(i + kRows) / 2]); });
-    Unroll<kRows>([&](auto i) { rows[i] = zipped[i]; });
-    Interleave<kRows, kRounds / 2>(rows);
-  }
-}
 
 // A target, as the nearest int16 and twice what is left over. With `miss = near - value`, its squared error is
 // `miss * (miss + beyond)` plus a constant.

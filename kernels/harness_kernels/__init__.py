@@ -13,7 +13,19 @@ from harness_kernels.backends import (
     uses_pallas,
 )
 from harness_kernels.encode.api import ANY_STATE, best_path
-from harness_kernels.formats import CHUNK, LARGEST_LEVEL, RATES, TILE, WIDTHS, Format, MixedStacks, Packed, round_up
+from harness_kernels.formats import (
+    CHUNK,
+    EXL3_BLOCK,
+    EXL3_RATES,
+    LARGEST_LEVEL,
+    RATES,
+    TILE,
+    WIDTHS,
+    Format,
+    MixedStacks,
+    Packed,
+    round_up,
+)
 from harness_kernels.kv.api import packed_attention
 from harness_kernels.kv.format import CacheFormat, Codec, PackedCache
 from harness_kernels.packing import PRUNED, dequantize, pack, take_rows
@@ -25,6 +37,8 @@ __all__ = [
     "ANY_STATE",
     "CACHE_HEAD_AXIS",
     "CHUNK",
+    "EXL3_BLOCK",
+    "EXL3_RATES",
     "LARGEST_LEVEL",
     "PRUNED",
     "RATES",

@@ -25,11 +25,14 @@ their others: the even chunk in the low byte of each half, and the odd one in th
 
 A sparse grid keeps two of each four columns of a row, and is zero elsewhere. The kept codes, left to
 right, are packed as a matrix of half the columns, and so are their 2-bit `positions` among the four.
+
+EXL3 is exllamav3's trellis, whose words `exl3.code` describes. It pads both axes to blocks of 128, and those are the
+blocks of both rotations. The padding is at the end, unless the code spreads that of one axis over all its blocks.
 """
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple, get_args
+from typing import Final, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +42,14 @@ TILE = 16
 CHUNK = 32
 WIDTHS = (2, 3, 4, 5, 6, 7, 8)  # The bits per weight that every code has.
 RATES = (1, 1.5, 2, 2.5, 3, 3.5, 4, 4.5, 5, 5.5, 6, 6.5, 7, 7.5, 8)  # Those of a trellis.
+EXL3_RATES = (1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8)
+EXL3_BLOCK: Final = 128
 LARGEST_LEVEL = 255  # The largest magnitude in a lookup table. Integers this small are exact in bfloat16.
 
-Code = Literal["grid", "table", "trellis", "trellis_v1"]  # The last has the codebooks of earlier artifacts.
+Axis = Literal["rows", "columns"]
+Exl3Code = Literal["exl3", "exl3_spread_rows", "exl3_spread_columns"]
+# "trellis_v1" has the codebooks of earlier artifacts.
+Code = Literal["grid", "table", "trellis", "trellis_v1", Exl3Code]
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -78,7 +86,9 @@ class Format:
     rank: int = 0  # The rank of the low-rank correction.
 
     def __post_init__(self) -> None:
-        if self.bits not in (RATES if self.code == "trellis" else WIDTHS) or (
+        if self.is_exl3:
+            self._check_exl3()
+        if self.bits not in (RATES if self.code == "trellis" or self.is_exl3 else WIDTHS) or (
             isinstance(self.bits, float) and self.bits.is_integer()
         ):
             raise ValueError(f"bits must be an integer from 2 to 8, or for a trellis also 1 or a half, not {self.bits}")
@@ -97,8 +107,25 @@ class Format:
         if not (0 <= self.outliers <= 10_000 and self.rank >= 0):
             raise ValueError(f"outliers must be from 0 to 10000 and rank at least 0, not {self.outliers}, {self.rank}")
 
+    def _check_exl3(self) -> None:
+        if self.bits not in EXL3_RATES:
+            raise ValueError(f"the bits of EXL3 must be one of {EXL3_RATES}, not {self.bits}")
+        extras = self.group or self.sparse or self.outliers or self.rank
+        if extras or not (self.scaled and self.hadamard == self.row_hadamard == EXL3_BLOCK):
+            raise ValueError(f"EXL3 has multipliers and rotations of {EXL3_BLOCK} on both sides, and nothing else")
+
+    @property
+    def is_exl3(self) -> bool:
+        return self.code in get_args(Exl3Code)
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether the compiled kernels multiply it. XLA multiplies any other format, by dequantizing it."""
+        return not self.is_exl3
+
     @property
     def is_trellis(self) -> bool:
+        """Whether it is harness's own trellis."""
         return self.code in ("trellis", "trellis_v1")
 
     @property
@@ -117,7 +144,7 @@ class Format:
     @property
     def tile_scales(self) -> bool:
         """Whether a tile's 16 rows share a scale, which they can once a Hadamard rotation has made them alike."""
-        return self.is_trellis and self.row_hadamard > 1
+        return (self.is_trellis or self.is_exl3) and self.row_hadamard > 1
 
     @property
     def rows_apart(self) -> bool:
@@ -134,26 +161,30 @@ class Format:
         """The zero point of a symmetric grid."""
         return (2**self.bits - 1) / 2
 
+    def padded(self, axis: Axis, length: int) -> int:
+        """Returns how many rows or columns are stored for so many."""
+        return round_up(length, EXL3_BLOCK if self.is_exl3 else TILE if axis == "rows" else CHUNK)
+
     def group_size(self, columns: int) -> int:
         """Returns how many columns share a scale in a matrix with this many columns."""
-        padded = round_up(columns, CHUNK)
+        padded = self.padded("columns", columns)
         return min(self.group or padded, padded)
 
     def hadamard_block(self, columns: int) -> int:
         """Returns the block size of the input's Hadamard rotation."""
-        return math.gcd(self.hadamard, round_up(columns, CHUNK))
+        return math.gcd(self.hadamard, self.padded("columns", columns))
 
     def row_hadamard_block(self, rows: int) -> int:
         """Returns the block size of the output's Hadamard rotation."""
-        return math.gcd(self.row_hadamard, round_up(rows, TILE))
+        return math.gcd(self.row_hadamard, self.padded("rows", rows))
 
     def outlier_count(self, rows: int, columns: int) -> int:
         return -(-rows * columns * self.outliers // 10_000)
 
     def arrays(self, rows: int, columns: int, count: int = 1) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the shapes and dtypes of the arrays that hold `count` matrices, by their field in `Packed`."""
-        tiles = round_up(rows, TILE) // TILE
-        padded = round_up(columns, CHUNK)
+        tiles = self.padded("rows", rows) // TILE
+        padded = self.padded("columns", columns)
         per_group = (count, tiles, -(-padded // self.group_size(columns)), 1 if self.tile_scales else TILE)
         chunks = round_up(padded // 2 if self.sparse else padded, CHUNK) // CHUNK
         arrays = {

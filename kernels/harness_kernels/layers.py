@@ -122,7 +122,7 @@ class _Assembler:
 
 def can_run(formats: Iterable[Format]) -> bool:
     """Says whether the kernel runs matrices of these formats here. Outliers and low-rank terms are XLA's work."""
-    return default_backend() == "cpu" and not any(format.outliers or format.rank for format in formats)
+    return default_backend() == "cpu" and all(f.has_kernels and not (f.outliers or f.rank) for f in formats)
 
 
 def run(

@@ -11,7 +11,17 @@ from typing import Any
 import jax
 
 _LIBRARY = "libcpu_kernels.so"
-_KERNELS = ("matmul", "attention", "cached_attention", "packed_attention", "encode", "hadamard", "layers", "read")
+_KERNELS = (
+    "matmul",
+    "attention",
+    "cached_attention",
+    "packed_attention",
+    "encode",
+    "exl3",
+    "hadamard",
+    "layers",
+    "read",
+)
 _REMEDY = (
     "install GCC or Clang (on Debian or Ubuntu: apt install g++), then reinstall harness with "
     "pip's --force-reinstall --no-deps --no-cache-dir"

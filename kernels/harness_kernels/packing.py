@@ -5,14 +5,48 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, Integer
 
 from harness_kernels import layout, trellis
 from harness_kernels.backends import Backend
-from harness_kernels.formats import CHUNK, TILE, Format, Packed, round_up
+from harness_kernels.exl3 import code as exl3
+from harness_kernels.formats import CHUNK, EXL3_BLOCK, TILE, Axis, Format, Packed, round_up
 from harness_kernels.rotate.api import hadamard
 
 PRUNED = -1  # In place of a code, where a sparse grid is zero.
+
+
+def _is_spread(format: Format, side: Axis) -> bool:
+    return format.code == f"exl3_spread_{side}"
+
+
+def places(format: Format, side: Axis, length: int) -> Int[np.ndarray, " length"]:
+    """Returns where each of a matrix's rows, or columns, lies among the padded ones."""
+    if not _is_spread(format, side):
+        return np.arange(length)
+    by_block = np.array_split(np.arange(length), format.padded(side, length) // EXL3_BLOCK)
+    return np.concatenate([number * EXL3_BLOCK + np.arange(len(part)) for number, part in enumerate(by_block)])
+
+
+def pad(array: jax.Array, format: Format, side: Axis, axis: int, fill: float = 0) -> jax.Array:
+    """Pads an array's `axis`, which runs along a matrix's rows or columns, as those are stored."""
+    length = array.shape[axis]
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = 0, format.padded(side, length) - length
+    array = jnp.pad(array, widths, constant_values=fill)
+    if not _is_spread(format, side):
+        return array
+    sources = np.full(array.shape[axis], length)
+    sources[places(format, side, length)] = np.arange(length)
+    return jnp.take(array, sources, axis, mode="clip")
+
+
+def unpad(array: jax.Array, format: Format, side: Axis, axis: int, length: int) -> jax.Array:
+    """Reverses `pad`, for a matrix that has `length` rows or columns."""
+    if _is_spread(format, side):
+        return jnp.take(array, places(format, side, length), axis, mode="clip")
+    return jax.lax.slice_in_dim(array, 0, length, axis=axis)
 
 
 @functools.partial(jax.jit, static_argnames=("format", "rows", "columns"))
@@ -31,7 +65,7 @@ def pack(
 
     Args:
         codes: Integers below `2 ** format.bits`; `PRUNED` in two of each four if sparse.
-            For a trellis they may be whole windows, of which it keeps each row's code.
+            For a trellis they may be whole windows, of which it keeps each row's code. For EXL3 they must be.
             A trellis and an output rotation need the padded rows too, here and in `scales`.
         scales: With `format.tile_scales`, those of a tile's rows are equal.
         zeros: Zero points in code units, multiples of `format.zero_step`; None if symmetric.
@@ -50,6 +84,8 @@ def pack(
         arrays["positions"] = layout.to_tiles(layout.to_planes(positions.reshape(len(codes), -1), 2))
     if format.is_trellis:
         arrays["words"] = layout.to_strings(codes, format.bits)
+    elif format.is_exl3:
+        arrays["words"] = exl3.to_words(codes, format.bits)
     else:
         arrays["words"] = layout.to_tiles(layout.to_planes(codes, format.whole_bits))
     arrays["scales"] = layout.to_tiles(scales)[..., : 1 if format.tile_scales else TILE]
@@ -92,7 +128,7 @@ def _plane_values(
 def _repeat_per_column(per_group: jax.Array, matrix: Packed) -> jax.Array:
     """Repeats each group's value for all of its columns."""
     size = matrix.format.group_size(matrix.columns)
-    return jnp.repeat(per_group.astype(jnp.float32), size, 1)[:, : round_up(matrix.columns, CHUNK)]
+    return jnp.repeat(per_group.astype(jnp.float32), size, 1)[:, : matrix.format.padded("columns", matrix.columns)]
 
 
 def grid(matrix: Packed, index: Int[Array, ""] | int) -> Float[Array, "padded_rows padded_columns"]:
@@ -105,6 +141,8 @@ def grid(matrix: Packed, index: Int[Array, ""] | int) -> Float[Array, "padded_ro
         words = matrix.words[index]
         strings = layout.from_strings(words, words[trellis.following_tiles(len(words))], matrix.format.bits)
         values = trellis.codebook(matrix.format).value(strings).astype(jnp.float32)
+    elif matrix.format.is_exl3:
+        values = exl3.value(exl3.from_words(matrix.words[index], matrix.format.bits))
     else:
         values = _plane_values(matrix, index, read_rows)
     return _repeat_per_column(read_rows(matrix.scales), matrix) * values
@@ -114,7 +152,7 @@ def transform_input(
     x: Float[Array, "batch m columns"], matrix: Packed, index: Int[Array, " batch"]
 ) -> Float[Array, "batch m padded_columns"]:
     """Pads, scales and rotates a matmul's input, so that `grid` can multiply it."""
-    x = jnp.pad(x, ((0, 0), (0, 0), (0, round_up(matrix.columns, CHUNK) - matrix.columns)))
+    x = pad(x, matrix.format, "columns", 2)
     if matrix.multipliers is not None:
         x *= matrix.multipliers[index, None].astype(x.dtype)
     return hadamard(x, matrix.format.hadamard_block(matrix.columns))
@@ -127,14 +165,14 @@ def transform_output(
     if matrix.row_multipliers is not None:
         y = hadamard(y, matrix.format.row_hadamard_block(matrix.rows))
         y *= matrix.row_multipliers[index, None].astype(y.dtype)
-    return y[..., : matrix.rows]
+    return unpad(y, matrix.format, "rows", 2, matrix.rows)
 
 
 def _undo_transform(values: jax.Array, matrix: Packed, index: jax.Array | int, backend: Backend = "xla") -> jax.Array:
     values = hadamard(values, matrix.format.hadamard_block(matrix.columns), backend=backend)
     if matrix.multipliers is not None:
         values *= matrix.multipliers[index].astype(jnp.float32)
-    return values[:, : matrix.columns]
+    return unpad(values, matrix.format, "columns", 1, matrix.columns)
 
 
 @jax.jit
@@ -144,7 +182,7 @@ def dequantize(matrix: Packed, index: Int[Array, ""] | int = 0) -> Float[Array, 
     if matrix.row_multipliers is not None:
         values = hadamard(values, matrix.format.row_hadamard_block(matrix.rows), axis=0)
         values *= matrix.row_multipliers[index, :, None].astype(jnp.float32)
-    values = values[: matrix.rows]
+    values = unpad(values, matrix.format, "rows", 0, matrix.rows)
     if matrix.outlier_places is not None and matrix.outlier_values is not None:
         places = jnp.divmod(matrix.outlier_places[index], matrix.columns)
         values = values.at[places].add(matrix.outlier_values[index].astype(jnp.float32), mode="drop")

@@ -27,7 +27,9 @@ def stack(format: Format, rows: int, columns: int, count: int = 1, seed: int = 0
     rng = np.random.default_rng(seed)
     shapes = format.arrays(rows, columns, count)
     spread = 2**format.bits / 3 if format.code == "grid" else LARGEST_LEVEL / 2
-    if format.is_trellis:
+    if format.is_exl3:
+        spread = 1
+    elif format.is_trellis:
         spread = trellis.codebook(format).unit
 
     def around(shape: tuple[int, ...], size: float) -> np.ndarray:

@@ -1,14 +1,12 @@
 """Takes a window of rows or columns out of a packed stack, without decoding it. It works in host memory."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from harness_kernels.formats import CHUNK, TILE, Format, Packed, round_up
+from harness_kernels.formats import CHUNK, TILE, Axis, Format, Packed, round_up
 from harness_kernels.trellis import SEGMENT
-
-Axis = Literal["rows", "columns"]
 
 # Where the matrix's rows and columns run in each array. An array that is not named is kept whole.
 _ARRAY_AXES: dict[Axis, dict[str, int]] = {

@@ -10,8 +10,8 @@ import gguf
 import numpy as np
 import pytest
 import safetensors
-import scipy.special
 import tiny
+from target_runs import arch_of, flags, kl_in_transformers, planned, run_and_export
 
 from harness import cli
 from harness.common.errors import InputError
@@ -22,11 +22,9 @@ from harness.evolve.recipes import trials
 from harness.evolve.recipes.review import Reviewer
 from harness.export import card
 from harness.models import families
-from harness.pipeline import planning
 from harness.plan import runtimes
 from harness.plan.memory import Limits
 from harness.report import summary
-from harness.spec import loading
 from harness.storage import artifact
 from harness.study import child
 from harness.workspace import store
@@ -35,37 +33,6 @@ ROOT = Path(__file__).parents[2]
 LARGE = ROOT / "specs/qwen235b_dualA100_vllm.py"
 PUBLISHED = runpy.run_path(str(ROOT / "benchmarks/published_models.py"))["MODELS"]
 SHIPPED = [path.stem for path in (ROOT / "harness/compress/recipes").iterdir()]
-
-
-def arch_of(family, shards=1, **changes):
-    config = tiny.SHAPES | tiny.EXTRAS.get(family, {}) | changes
-    return families.from_config({"model_type": family, **config}, shards)
-
-
-def flags(**overrides):
-    return [f"--config.{key.replace('__', '.')}={value}" for key, value in overrides.items()]
-
-
-def planned(path, **overrides):
-    return planning.plan(loading.load(Path(path), flags(**overrides)))
-
-
-def run_and_export(spec_path, folder, format, **overrides):
-    places = ["--out", str(folder / "run"), "--workspace", str(folder / "workspace")]
-    assert cli.main(["run", spec_path, *places, *flags(**overrides)]) == 0
-    assert cli.main(["export", str(folder / "run"), str(folder / "out"), "--format", format]) == 0
-    return json.loads((folder / "run/report.json").read_text())
-
-
-def kl_in_transformers(original, export, spec_path):
-    import transformers
-
-    text = Path(spec_path).with_name("evaluation.txt").read_text()
-    ids = transformers.AutoTokenizer.from_pretrained(original)(text, add_special_tokens=False).input_ids
-    windows = np.reshape(ids[: len(ids) // 64 * 64], (-1, 64))
-    batch = windows[np.arange(4) * len(windows) // 4]
-    p, q = (scipy.special.log_softmax(tiny.logits(model, batch)[:, :-1], axis=-1) for model in (original, export))
-    return (np.exp(p) * (p - q)).sum(-1).mean()
 
 
 def test_a_folded_run_for_vllm_has_its_reported_kl_and_size_in_transformers(spec_path, llama, tmp_path):
@@ -121,7 +88,7 @@ def test_a_search_for_llama_cpp_keeps_to_its_types_and_counts_its_bytes(spec_pat
     assert report["quality"]["kl"] < report["baselines"][0]["kl"]
 
 
-@pytest.mark.parametrize("target", runtimes.RUNTIMES)
+@pytest.mark.parametrize("target", ["vllm", "llama.cpp"])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_every_shipped_recipe_and_every_edit_stays_within_the_target(target, family):
     arch = arch_of(family, tie_word_embeddings=True)

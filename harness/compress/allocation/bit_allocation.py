@@ -157,7 +157,7 @@ def fits(arch: Architecture, recipe: Recipe, limits: Limits) -> bool:
     stored, _, step = (
         sizes.over_layers(arch, cost[..., 0]).sum(0) for cost in _costs(arch, recipe, limits.batch, limits.decoding)
     )
-    head = sizes.tables(arch, limits.table_bits, recipe)[arch.head_table]
+    head = sizes.head(arch, limits.table_bits, recipe)
     allowed = np.inf if limits.step_bytes is None else limits.step_bytes - head
     return bool(((stored <= limits.block_bytes) & (step <= allowed)).any())
 
@@ -223,7 +223,7 @@ def allocate_bits(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.nda
     arch = proxy.profile.arch
     layer_units = units.of(proxy.profile, recipe)
     table_losses = proxy.table_losses(recipe)
-    table_size = functools.cache(lambda bits: sizes.tables(arch, bits, recipe)[arch.head_table])
+    table_size = functools.cache(lambda bits: sizes.head(arch, bits, recipe))
     all_tables_size = functools.cache(lambda bits: sum(sizes.tables(arch, bits, recipe).values()))
     table = _by_unit(options(proxy, recipe, limits.batch, limits.decoding), layer_units)
     count = table.kl.shape[-1]

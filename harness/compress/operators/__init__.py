@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from harness.compress.operators.base import Operator
 from harness.compress.operators.custom import FromFile
+from harness.compress.operators.exl3 import Exl3, Exl3Padding, TileGptq
 from harness.compress.operators.grid import Grid
 from harness.compress.operators.keep import Keep
 from harness.compress.operators.native import Native
@@ -39,7 +40,9 @@ def _find_operators() -> dict[str, type[Operator]]:
 
 
 OPERATORS = _find_operators()  # In the order in which they apply.
-NAMEABLE = [name for name, kind in OPERATORS.items() if not issubclass(kind, FromFile | Keep | Native)]  # By a file.
+FOR_EXL3 = (Exl3, Exl3Padding, TileGptq)
+# By a file.
+NAMEABLE = [name for name, kind in OPERATORS.items() if not issubclass(kind, (FromFile, Keep, Native, *FOR_EXL3))]
 SEARCHED = {name: kind for name, kind in OPERATORS.items() if kind.searched}
 WRITTEN = {name: kind for name, kind in OPERATORS.items() if issubclass(kind, Written)}
 if TYPE_CHECKING:

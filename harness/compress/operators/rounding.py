@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from harness.compress.operators import feedback, sparsity, wavefront
 from harness.compress.operators.base import Alphabet, Problem, Rounded, Rounding, setting
 
-_MORE_DAMPING = (0.01, 0.1, 1.0)
+MORE_DAMPING = (0.01, 0.1, 1.0)
 
 
 class Nearest(Rounding):
@@ -58,7 +58,7 @@ class Gptq(Rounding):
         if self.ordered:  # Act-order: by the Hessian's diagonal, with 2:4's runs of columns kept together.
             energy = np.asarray(jnp.diag(problem.hessian)).reshape(-1, run).sum(1)
             order = order.reshape(-1, run)[np.argsort(-energy, kind="stable")].reshape(-1)
-        for damping in (self.damping, *(more for more in _MORE_DAMPING if more > self.damping)):
+        for damping in (self.damping, *(more for more in MORE_DAMPING if more > self.damping)):
             coupling, factored = feedback.coupling(problem.hessian, order, damping, block)
             if factored:
                 note = None if damping == self.damping else "a singular Hessian needed more damping"

@@ -11,6 +11,7 @@ import numpy as np
 
 from harness.compress import sizes
 from harness.compress.operators import Correct, Gptq, Keep, RowHadamard, Trellis
+from harness.compress.operators.exl3 import Exl3, TileGptq
 from harness.compress.recipe import Recipe, Steps, Variant
 from harness.compress.sensitivity import importance
 from harness.compress.sensitivity.distortion import DistortionProbe, Measure, ProbeBatch, ProbeSampling
@@ -59,20 +60,23 @@ class Proxy:
         """Returns the predicted KL, [layers, matrices, recipe.widths]."""
         by_matrix = []
         wanted = self._requests(recipe, variant)
-        for i, ((_, _, steps), curve) in enumerate(zip(wanted, self._curves(wanted, recipe.widths), strict=True)):
+        for i, ((name, _, steps), curve) in enumerate(zip(wanted, self._curves(wanted, recipe.widths), strict=True)):
             sensitivity = self.profile.sensitivity[:, i, int(steps.rounding.feedback)]
             row_gains = self.profile.row_gains[:, i, importance.treatment(steps)]
+            if isinstance(steps.rounding, TileGptq):  # The sampled rows are whole blocks, with no padding.
+                format = steps.format(WIDTHS[0])
+                curve = curve * steps.rounding.left_by_padding(format, self.profile.arch.matrices[name].rows)
             by_matrix.append(np.outer(sensitivity * row_gains, curve))
         return np.stack(by_matrix, axis=1)
 
     def table_losses(self, recipe: Recipe) -> dict[int, float]:
         """Returns the predicted KL of the embedding and the head together, by bits."""
         arch = self.profile.arch
-        tables = arch.tables
+        steps = sizes.table_steps(arch, recipe.target)
+        tables = [arch.head_table] if steps.has(Exl3) else arch.tables
         full_proxy = self
         if self.meter.sampling != ProbeSampling():  # Their bits are far from the blocks'.
             full_proxy = self.sampled(ProbeSampling())
-        steps = sizes.table_steps(arch, recipe.target)
         curves = full_proxy._curves([(table, False, sizes.steps_for(table, steps)) for table in tables], WIDTHS)
         is_refined = np.outer(
             np.isin(list(tables), arch.refinable_tables),
@@ -141,6 +145,7 @@ def _as_sampled(arch: Architecture, matrix: str, steps: Steps) -> Steps:
     operators = [step for step in steps.without(Correct) if step.acts_on(arch, matrix)]
     ignored_settings: dict[type, dict[str, object]] = {
         Gptq: {"outputs": False, "broad": False},
+        TileGptq: {"outputs": False, "broad": False},
         RowHadamard: {"weighted": True},
         Trellis: {"lookahead": Trellis().lookahead},
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,10 @@ from harness.compress.operators import Native
 from harness.compress.recipe import Recipe
 from harness.models.architecture import Architecture
 from harness.models.mixed_matrix import MixedMatrix
-from harness.plan.runtimes import Scheme
+from harness.plan.runtimes import EXLLAMA, Scheme
+from harness.storage import exl3_layout
+from harness_kernels import packing
+from harness_kernels.formats import Axis
 
 Gains = dict[str, dict[str, jax.Array]]  # By matrix: the logs of its "rows" and "columns", each [experts, n].
 
@@ -33,9 +37,15 @@ def with_gains(matrix: MixedMatrix, gains: Mapping[str, jax.Array]) -> MixedMatr
 
 def _scale_packed(matrix: kernels.Packed, rows: np.ndarray, columns: np.ndarray) -> kernels.Packed:
     """Multiplies a packed matrix's rows and columns by factors, through its scales and residuals."""
-    padded_rows = np.pad(rows, ((0, 0), (0, -matrix.rows % kernels.TILE)), constant_values=1)
+
+    def padded(values: np.ndarray, side: Axis) -> np.ndarray:
+        result = np.ones((len(values), matrix.format.padded(side, values.shape[1])), values.dtype)
+        result[:, packing.places(matrix.format, side, values.shape[1])] = values
+        return result
+
+    padded_rows = padded(rows, "rows")
     factors = {
-        "multipliers": np.pad(columns, ((0, 0), (0, -matrix.columns % kernels.CHUNK)), constant_values=1),
+        "multipliers": padded(columns, "columns"),
         "left": rows[..., None],
         "right": columns[:, None],
     }
@@ -73,6 +83,8 @@ class BlockGains:
 
     @classmethod
     def of(cls, recipe: Recipe, arch: Architecture, layer: int, matrices: Mapping[str, MixedMatrix]) -> "BlockGains":
+        if recipe.target == EXLLAMA:
+            return cls(matrices, {}, [tuple(names) for names in exl3_layout.joined(arch) if names[0] in matrices])
         schemes = {
             name: codebook.scheme(next(iter(matrix.stacks)).whole_bits)
             for name, matrix in matrices.items()
@@ -104,6 +116,7 @@ def _in_steps(matrix: MixedMatrix, finest: float) -> MixedMatrix:
     def rounded(stack: kernels.Packed, _: np.ndarray) -> kernels.Packed:
         scales = np.asarray(stack.scales)
         steps = np.round(scales.astype(np.float32) / np.float32(finest))
-        return dataclasses.replace(stack, scales=(steps * np.float32(finest)).astype(scales.dtype))
+        stored: Any = (steps * np.float32(finest)).astype(scales.dtype)  # It stays in the host's memory.
+        return dataclasses.replace(stack, scales=stored)
 
     return matrix.map(rounded)

@@ -23,12 +23,12 @@ def matmul(
         x: The inputs, which are cast to float32.
         matrix: The stack to pick from, with any variants that were bound to it.
         index: Each entry's matrix. An index outside the stack gives zeros and reads no weights.
-        backend: A named back end runs or raises; None takes the fastest here.
+        backend: A named back end runs or raises; None takes the fastest here. XLA has formats without kernels.
     """
     x, index = _check_inputs(x, [matrix], index)
     backend = choose_backend(backend)
     plain = residuals.strip(matrix)
-    if backend == "cpu":
+    if backend == "cpu" and matrix.format.has_kernels:
         y = cpu.matmul(x, plain, index, knobs=variants.bound(plain, backend, len(x), x.shape[1]))
     else:
         [y] = _gpu_matmuls(x, [MixedStacks((plain,))], index, backend) or [reference.matmul(x, plain, index)]
@@ -93,6 +93,8 @@ def _gpu_matmuls(
     x: jax.Array, matrices: Sequence[MixedStacks], index: jax.Array, backend: Backend
 ) -> list[jax.Array] | None:
     """Runs the GPU's kernels. Returns None on another back end, or if they cannot run these matrices together."""
+    if not all(stack.format.has_kernels for matrix in matrices for stack in matrix.stacks):
+        return None
     if backend in MOSAIC:
         from harness_kernels.product import mosaic  # It needs a recent jax.
 

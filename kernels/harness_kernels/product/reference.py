@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from harness_kernels.formats import TILE, Packed, round_up
+from harness_kernels.formats import Packed
 from harness_kernels.packing import grid, transform_input, transform_output
 
 
@@ -17,7 +17,7 @@ def matmul(
         return jax.lax.cond(
             (i >= 0) & (i < matrix.count),
             lambda: jnp.matmul(rows, grid(matrix, i).T, precision="highest"),
-            lambda: jnp.zeros((len(rows), round_up(matrix.rows, TILE)), jnp.float32),
+            lambda: jnp.zeros((len(rows), matrix.format.padded("rows", matrix.rows)), jnp.float32),
         )
 
     outputs = jax.lax.map(lambda pair: multiply(*pair), (transform_input(x, matrix, index), index))
