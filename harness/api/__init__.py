@@ -36,10 +36,10 @@ def _spec(given: SpecLike) -> schema.Spec | grid.StudyGrid:
 class Model:
     """A run's quantized model. Its weights are read when it first generates."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, draft: Path | None = None) -> None:
         from harness.serve.model import ServedModel, StoredModel
 
-        self._stored = StoredModel(run)
+        self._stored = StoredModel(run, draft=draft)
         self._served: ServedModel | None = None
 
     def stream(
@@ -111,10 +111,13 @@ def run(spec: SpecLike, out: PathLike | None = None, *, workspace: PathLike = DE
     return Run(folder, reading.read(folder))
 
 
-def load(run: PathLike) -> Model:
-    """Opens the model of a run: its folder, its artifact's folder, or what `run` returned."""
+def load(run: PathLike, *, draft: PathLike | None = None) -> Model:
+    """Opens the model of a run: its folder, its artifact's folder, or what `run` returned.
+
+    `draft` is a smaller model's run, which speeds decoding up by guessing the next tokens.
+    """
     cpus.limit_threads()
-    return Model(_path(run))
+    return Model(_path(run), _path(draft) if draft else None)
 
 
 def try_method(

@@ -395,7 +395,12 @@ def serving_bytes(
     table = arch.table_bytes(tables, salient_rows)
     packed = caches.extent(arch, positions, batch).nbytes(codec) if codec else None
     parts = device_memory.parts(arch, count, device_memory.blocks(arch, count, blocks), table, positions, batch, packed)
-    return sum(parts.values()) + (devices.GPU_OVERHEAD if cards else devices.CPU_OVERHEAD)
+    return sum(parts.values()) + overhead(cards)
+
+
+def overhead(cards: int) -> int:
+    """Returns the part of `serving_bytes` that a process takes whatever its models."""
+    return devices.GPU_OVERHEAD if cards else devices.CPU_OVERHEAD
 
 
 def size_to_type(size: int) -> str:

@@ -18,11 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
+from harness.models.architecture import Architecture
+from harness.models.linear import Dense
 from harness.runtime import caches, paging
 from harness.runtime.caches import AnyCache, MixedCache
 from harness.runtime.decoder import Decoder, EmbedAndHead
 from harness.runtime.prefill import affordable_chunk, cache_capacity, longest_chunk, next_chunk
 
+CHECKED_TOKENS = 8  # The most that `Batch.check` takes.
 _LOGIT_ROWS = 16
 _TEMPLATE_TOKENS = 16  # A chat template may write the end of a prompt otherwise, once the reply follows it.
 _head = jax.jit(EmbedAndHead.logits)
@@ -32,6 +35,20 @@ def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(
         (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
     )
+
+
+def _keys_are_final(arch: Architecture) -> bool:
+    """Under some RoPE scalings, a cached key depends on the length that its sequence had."""
+    return not any(rope.rope_type in ("dynamic", "longrope") for rope in arch.ropes if rope)
+
+
+def obstacle_to_checking(arch: Architecture, has_packed_cache: bool) -> str | None:
+    """Says why tokens that a model has read cannot be taken back one by one, if they cannot."""
+    if has_packed_cache:
+        return "its KV cache is packed"
+    if arch.recurrent_values:
+        return "it has a recurrent state"
+    return None if _keys_are_final(arch) else "its RoPE changes with the sequence's length"
 
 
 class _Snapshot(NamedTuple):
@@ -59,8 +76,7 @@ class Batch:
         self._decoder = decoder
         self._fused = decoder.is_fused
         self._one_cache = decoder.shares_cache
-        # Under these RoPE scalings, a cached key depends on the length that its sequence had.
-        keys_are_final = not any(rope.rope_type in ("dynamic", "longrope") for rope in decoder.arch.ropes if rope)
+        keys_are_final = _keys_are_final(decoder.arch)
         same_bits = keys_are_final and decoder.is_fused and not decoder.codec
         must_repeat = exact and not kernels.uses_pallas()
         self.reuses = reuse and keys_are_final and not (must_repeat and decoder.codec)
@@ -70,6 +86,9 @@ class Batch:
         # Whether tokens that were decoded one by one may be read again in chunks. XLA's rounding varies with the
         # batch as it is.
         self.rereads = same_bits or (keys_are_final and not decoder.is_fused and size > 1)
+        self.can_check = not obstacle_to_checking(decoder.arch, bool(decoder.codec))
+        # Whether `check` gives the very logits that steps would. XLA multiplies by a float head.
+        self.checks_exactly = same_bits and not isinstance(decoder.ends.tables[decoder.arch.head_table], Dense)
         self._weights, structure = jax.tree.flatten(decoder)  # Flattening at each step would cost more than the step.
 
         def read(
@@ -90,6 +109,13 @@ class Batch:
             logits, cache = model.step_together(tokens, in_use[0], kernels.Slots(slots, positions))
             return logits, [cache]
 
+        def check(weights: list[jax.Array], cache: AnyCache, inputs: jax.Array) -> tuple[jax.Array, AnyCache]:
+            model = jax.tree.unflatten(structure, weights)
+            tokens, (slot, start, count) = inputs[:CHECKED_TOKENS], inputs[CHECKED_TOKENS:]
+            states, cache = model(tokens[None], cache, start, start + count, slot[None])
+            return model.ends.first_logits(states[0], count), cache
+
+        self._check = jax.jit(check, donate_argnames="cache")
         self._read = jax.jit(read, donate_argnames="cache")
         self._step = jax.jit(step, donate_argnames="in_use")
         self.reset()
@@ -220,6 +246,28 @@ class Batch:
             pairs = zip(slots, positions, rows, strict=True)
             return np.stack([self._prefill_again(slot) if position == switch else row for slot, position, row in pairs])
         return rows
+
+    def has_room_to_check(self, slot: int) -> bool:
+        """Says whether a slot can take a `check`, which may write its padding too."""
+        return self.length(slot) + CHECKED_TOKENS <= self.capacity
+
+    def check(self, slot: int, tokens: Sequence[int]) -> np.ndarray:
+        """Appends a few tokens to a slot at once. Returns the logits after each, [tokens, vocabulary].
+
+        `drop_after` takes back those that turn out wrong. Both need a batch that `can_check`.
+        """
+        if not (self.can_check and self.has_room_to_check(slot) and 0 < len(tokens) <= CHECKED_TOKENS):
+            raise ValueError(f"{len(tokens)} tokens cannot be checked after {self.length(slot)} in this cache")
+        padding = [0] * (CHECKED_TOKENS - len(tokens))
+        inputs = np.array([*tokens, *padding, slot, self.length(slot), len(tokens)], np.int32)
+        cache_index = self._cache_index(slot)
+        logits, self._caches[cache_index] = self._check(self._weights, self._caches[cache_index], inputs)
+        self._tokens[slot] += tokens
+        return np.asarray(logits)[: len(tokens)]
+
+    def drop_after(self, slot: int, length: int) -> None:
+        """Keeps only so many of a slot's tokens, after a `check`."""
+        self._rewind(slot, length)
 
     def _prefill_again(self, slot: int) -> np.ndarray:
         """Computes a slot's cache anew from its tokens. Returns the next token's logits."""

@@ -77,6 +77,18 @@ class EmbedAndHead(Module):
         """Maps the last layer's output [..., hidden] to logits [..., vocabulary]."""
         return self.head(self.normed(x))
 
+    def first_logits(self, x: jax.Array, count: jax.Array) -> jax.Array:
+        """Does `logits` for the first `count` rows of [rows, hidden], or a few more. The others' are zeros.
+
+        XLA orders a sum by the shapes around it, so the rows are normalized one by one, as in a decoding step.
+        """
+
+        def of_first(rows: int, x: jax.Array) -> jax.Array:
+            return jnp.pad(self.head(jax.lax.map(self.normed, x[:rows])), ((0, len(x) - rows), (0, 0)))
+
+        sizes = [*(1 << power for power in range(1, (len(x) - 1).bit_length())), len(x)]
+        return jax.lax.switch((count > np.array(sizes)).sum(), [functools.partial(of_first, n) for n in sizes], x)
+
     def head(self, normed: jax.Array) -> jax.Array:
         """Maps the result of `normed` to logits."""
         head = self.tables[head_among(self.tables)]

@@ -19,13 +19,21 @@ _HELP = "Ctrl-C stops a reply, /new starts anew, and Ctrl-D or /exit leaves. End
 
 
 def run(
-    folder: Path, *, system: str | None, context: int | None, max_tokens: int, temperature: float | None, seed: int
+    folder: Path,
+    *,
+    system: str | None,
+    context: int | None,
+    max_tokens: int,
+    temperature: float | None,
+    seed: int,
+    draft: Path | None = None,
+    speculate: bool = True,
 ) -> None:
     """Chats with the run in `folder` until the input ends. With no `temperature`, it samples as the model says."""
     if sys.stdin is None:
         raise InputError("Standard input is closed. Run `harness chat` at a terminal, or pipe messages into it.")
     system = system and terminal.well_formed(system)
-    model = _load(folder, system, context)
+    model = _load(StoredModel(folder, draft=draft, speculate=speculate), system, context)
     sampling = Sampling(**{**model.sampling_defaults, **({} if temperature is None else {"temperature": temperature})})
     conversation = ChatSession(model, system, max_tokens=max_tokens, sampling=sampling, seed=seed)
     if not sys.stdin.isatty():
@@ -34,7 +42,7 @@ def run(
         return
     progress.say(_HELP)
     with concurrent.futures.ThreadPoolExecutor(1) as background:
-        compiled = background.submit(model.batch.compile)  # While the user types.
+        compiled = background.submit(model.compile)  # While the user types.
         for message in _without_commands(terminal.typed_messages(), conversation):
             with terminal.stop_on_interrupt() as stop:
                 compiled.result()
@@ -45,13 +53,12 @@ def run(
             print(file=sys.stderr)
 
 
-def _load(folder: Path, system: str | None, context: int | None) -> ServedModel:
+def _load(stored: StoredModel, system: str | None, context: int | None) -> ServedModel:
     """Loads a model. One that cannot chat, or a system prompt that is too long, is refused before the user types."""
-    stored = StoredModel(folder)
     if not stored.tokenizer.backend.chat_template:
         raise InputError(
-            f"The model in {folder} has no chat template, so it can only continue a text: use `harness generate`. To "
-            "chat, compress an instruction-tuned model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            f"The model in {stored.run} has no chat template, so it can only continue a text: use `harness generate`. "
+            "To chat, compress an instruction-tuned model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     shortest = stored.encoder.chat([*opening(system), {"role": "user", "content": "Hi"}])
     model = stored.load(slots=1, context=context, exact=False)

@@ -46,6 +46,7 @@ class RunningRequest:
         self._batch = batch
         self._first_scored = len(generation.prompt) - generation.scored
         self._tokens: list[int] = []  # The generated tokens. The latest is not in the cache yet.
+        self.text_tokens = np.array(generation.prompt, np.int32)  # The prompt, and then the generated tokens.
         self._to_replay = 0  # Steps that it must repeat, in a new slot, before it writes on.
         self._reused = 0
         self._characters = 0
@@ -88,6 +89,11 @@ class RunningRequest:
         return not self._tokens or self.cached < len(self._inputs)
 
     @property
+    def is_replaying(self) -> bool:
+        """Whether its next step only repeats one from before it was preempted."""
+        return self._to_replay > 0
+
+    @property
     def tokens_left(self) -> int:
         """How many more tokens it may generate."""
         return self.generation.limit - len(self._tokens)
@@ -121,16 +127,16 @@ class RunningRequest:
                 self._prompt_scores.append(score(row, token, generation.top or 0))
         if self.cached < len(self._inputs):
             return None
-        return self._sample_token(logits) if generation.limit else self._event(finish="length")
+        return self.sample(logits) if generation.limit else self._event(finish="length")
 
     def advance(self, logits: np.ndarray) -> Event | None:
         """Takes a decoding step's logits. Returns no event while the steps only replay tokens after a preemption."""
         if self._to_replay:
             self._to_replay -= 1
             return None
-        return self._sample_token(logits)
+        return self.sample(logits)
 
-    def _sample_token(self, logits: np.ndarray) -> Event:
+    def sample(self, logits: np.ndarray) -> Event:
         """Samples the next token from its logits, and returns its event."""
         generation = self.generation
         matcher = self._matcher
@@ -142,6 +148,7 @@ class RunningRequest:
             problem = matcher.get_error().partition("\n")[0]
             return self._event(error=f"The reply cannot be held to its format: {problem}")
         self._tokens.append(token)
+        self.text_tokens = np.append(self.text_tokens, np.int32(token))
         shown = token not in self._ends
         scores = (
             [score(logits, token, generation.top, self._characters)] if shown and generation.top is not None else []

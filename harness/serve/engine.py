@@ -7,14 +7,16 @@ from harness.runtime.batch import Batch
 from harness.serve.decoding import RunningRequest
 from harness.serve.generation_request import Event, GenerationRequest, joined
 from harness.serve.scheduler import Scheduler
+from harness.serve.speculation.speculator import Speculator
 from harness.storage.tokenizer import Tokenizer
 
 
 class Engine:
     """Generates replies for `serve`, `chat`, `generate` and `score`. Only one thread may use it."""
 
-    def __init__(self, batch: Batch, tokenizer: Tokenizer) -> None:
+    def __init__(self, batch: Batch, tokenizer: Tokenizer, speculator: Speculator | None = None) -> None:
         self._batch = batch
+        self._speculator = speculator
         self._tokenizer = tokenizer
         self._scheduler = Scheduler()
         self._preempted: dict[GenerationRequest, RunningRequest] = {}
@@ -51,10 +53,15 @@ class Engine:
         self._scheduler = Scheduler()
         self._preempted = {}
         self._batch.reset()
+        if self._speculator:
+            self._speculator.reset()
         return events
 
     def step(self) -> list[Event]:
-        """Prefills about one chunk of prompts, and decodes a token for each reply that has been prefilled."""
+        """Prefills about one chunk of prompts, and decodes a token for each reply that has been prefilled.
+
+        A reply that decodes alone may get several, by speculation.
+        """
         events = list[Event]()
         budget = self._batch.chunk
         while budget > 0:
@@ -65,7 +72,10 @@ class Engine:
             event = reply.prefill()
             budget -= max(reply.cached - before, 1)
             events += self._release_finished([event])
-        if decoding := [reply for reply in self._scheduler.active() if not reply.is_prefilling]:
+        decoding = [reply for reply in self._scheduler.active() if not reply.is_prefilling]
+        if self._speculator and len(decoding) == 1 and not decoding[0].is_replaying:
+            events += self._release_finished(self._speculator.step(decoding[0]))
+        elif decoding:
             logits = self._batch.step([reply.slot for reply in decoding], [reply.next_input for reply in decoding])
             events += self._release_finished([reply.advance(row) for reply, row in zip(decoding, logits, strict=True)])
         return events

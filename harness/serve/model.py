@@ -19,9 +19,12 @@ from harness.markup.lark import ControlTokens
 from harness.markup.reply_reader import ReplyLayout
 from harness.plan import local, machine, memory
 from harness.report import kernel_variants
-from harness.runtime.batch import Batch
+from harness.runtime.batch import Batch, obstacle_to_checking
+from harness.runtime.decoder import Decoder
 from harness.serve.engine import Engine
 from harness.serve.prompts import PromptEncoder
+from harness.serve.speculation.guesses import DraftModel
+from harness.serve.speculation.speculator import Speculator
 from harness.storage import artifact, sampling_defaults
 from harness.storage.tokenizer import Tokenizer
 
@@ -39,6 +42,7 @@ class ServedModel:
     context: int  # For a prompt and its reply together.
     vocabulary: int
     sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Fields of `Sampling`.
+    speculator: Speculator | None = None
 
     @functools.cached_property
     def encoder(self) -> PromptEncoder:
@@ -46,7 +50,13 @@ class ServedModel:
 
     def engine(self) -> Engine:
         """Returns a new engine on the model's batch. Only one engine may have work at a time."""
-        return Engine(self.batch, self.tokenizer)
+        return Engine(self.batch, self.tokenizer, self.speculator)
+
+    def compile(self) -> None:
+        """Runs each program once, so that no reply has to wait for the compiler."""
+        self.batch.compile()
+        if self.speculator:
+            self.speculator.compile()
 
     @functools.cached_property
     def _grammar_tokenizer(self) -> Any:
@@ -90,14 +100,34 @@ class ServedModel:
 class StoredModel:
     """A run's artifact before its weights are read. Prompts can be checked against it at little cost."""
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, *, draft: Path | None = None, speculate: bool = True) -> None:
+        """With `speculate`, a reply's next tokens are guessed from its own text, and by the run in `draft`."""
         folder = artifact.find(run)
-        self._run = run
+        self.run = run
         self._folder = folder
         self._packed = artifact.load(folder)
         self.arch = self._packed.arch
         self.tokenizer = Tokenizer(folder)
         self.encoder = PromptEncoder(self.tokenizer, self.arch.rope.context, self.arch.vocabulary)
+        self._speculate = speculate
+        self._draft = StoredModel(draft) if draft else None
+        if self._draft:
+            self._check_draft(self._draft)
+
+    def _check_draft(self, draft: "StoredModel") -> None:
+        """Raises `InputError` unless another run can guess this one's tokens."""
+        if not self._speculate:
+            raise InputError("A draft is only for speculation. Leave out the draft, or let speculation stay on.")
+        for model in (self, draft):
+            if obstacle := obstacle_to_checking(model.arch, model is self and bool(self._packed.codec)):
+                raise InputError(f"A wrong guess cannot be taken back in {model.run}: {obstacle}. Use no draft.")
+        ours, theirs = (model.tokenizer.backend.get_vocab() for model in (self, draft))
+        spelling = {token: text for text, token in ours.items()}
+        if differing := sum(spelling.get(token, text) != text for text, token in theirs.items()):
+            raise InputError(
+                f"The draft in {draft.run} has another tokenizer than {self.run}: {differing} tokens differ. Use a "
+                "run of a smaller model of the same family."
+            )
 
     def load(self, *, slots: int, context: int | None, reuse: bool = True, exact: bool = True) -> ServedModel:
         """Reads the weights and makes the caches. `reuse` and `exact` are as for `Batch`."""
@@ -106,9 +136,20 @@ class StoredModel:
         local.start_jax(needed)
         if reason := kernels.fallback_reason():
             progress.say(reason)
-        decoder = autotuning.bound(self._packed.decoder(), kernel_variants.reported(self._run))
-        batch = Batch(decoder, slots, context, reuse=reuse, exact=exact)
-        return ServedModel(batch, self.tokenizer, context, self.arch.vocabulary)
+        draft = self._draft._as_draft(context, self.arch.vocabulary) if self._draft else None
+        batch = Batch(self._decoder(), slots, context, reuse=reuse, exact=exact)
+        # When it guesses depends on timing, so it does so unasked only where that cannot change the text.
+        speculator = Speculator(batch, draft) if draft or (self._speculate and batch.checks_exactly) else None
+        return ServedModel(batch, self.tokenizer, context, self.arch.vocabulary, speculator=speculator)
+
+    def _decoder(self) -> Decoder:
+        return autotuning.bound(self._packed.decoder(), kernel_variants.reported(self.run))
+
+    def _as_draft(self, context: int, vocabulary: int) -> DraftModel:
+        """Reads the weights for guessing another model's tokens. Its cache has 16 bits, so that it can be rewound."""
+        context = min(context, self.arch.rope.context)
+        batch = Batch(self._decoder().with_codec(None), 1, context, exact=False)
+        return DraftModel(batch, min(vocabulary, self.arch.vocabulary), context)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """Returns the sampling settings that the model's makers chose, as fields of `Sampling`."""
@@ -121,17 +162,15 @@ class StoredModel:
     def _fitting_context(self, slots: int, context: int | None) -> tuple[int, int]:
         """Returns the context, and the bytes that a device needs. The default is the longest usual one to fit."""
         arch = self.arch
-        formats = self._packed.formats
-        codec = self._packed.codec
         if context and context > arch.rope.context:
             raise InputError(f"The model's context is {arch.rope.context} tokens, not {context}. Ask for no more.")
         cards = machine.here().cards
         capacity = local.device().memory
         room = capacity if cards else capacity // 2  # The host has other work too.
         for length in [context] if context else [min(arch.rope.context, usual) for usual in _USUAL_CONTEXTS]:
-            needed = memory.serving_bytes(
-                arch, formats.blocks, formats.tables, cards, length, codec, slots, formats.salient_rows
-            )
+            needed = self._serving_bytes(cards, length, self._packed.codec, slots)
+            if self._draft:
+                needed += self._draft._serving_bytes(cards, length, None, 1) - memory.overhead(cards)
             if needed <= room:
                 break
         if needed > capacity:
@@ -141,18 +180,33 @@ class StoredModel:
                 caches = "a cache"
                 fix = "fewer tokens, or use a larger device"
             raise InputError(
-                f"The model and {caches} of {length} tokens need {format_size(needed)}, and the device has "
-                f"{format_size(capacity)}. Ask for {fix}."
+                f"The model{', its draft' if self._draft else ''} and {caches} of {length} tokens need "
+                f"{format_size(needed)}, and the device has {format_size(capacity)}. Ask for {fix}."
             )
         return length, needed
 
+    def _serving_bytes(self, cards: int, length: int, codec: kernels.Codec | None, slots: int) -> int:
+        formats = self._packed.formats
+        return memory.serving_bytes(
+            self.arch, formats.blocks, formats.tables, cards, length, codec, slots, formats.salient_rows
+        )
 
-def load(run: Path, *, slots: int, context: int | None, reuse: bool = True, model_sampling: bool = True) -> ServedModel:
+
+def load(
+    run: Path,
+    *,
+    slots: int,
+    context: int | None,
+    reuse: bool = True,
+    model_sampling: bool = True,
+    draft: Path | None = None,
+    speculate: bool = True,
+) -> ServedModel:
     """Loads a run with `slots` caches of `context` tokens; by default the longest usual context that fits.
 
     With `model_sampling`, the server takes the settings that a request leaves out from the model's generation config.
     """
-    stored = StoredModel(run)
+    stored = StoredModel(run, draft=draft, speculate=speculate)
     loaded = stored.load(slots=slots, context=context, reuse=reuse)
     return dataclasses.replace(loaded, sampling_defaults=stored.sampling_defaults()) if model_sampling else loaded
 

@@ -79,6 +79,29 @@ def test_the_loop_agrees_with_each_sequence_alone(packs, monkeypatch):
         np.testing.assert_allclose(together, alone, atol=0.01 * alone.std())
 
 
+def checked_and_stepped(batch):
+    """The logits of the same tokens: checked a few at a time among wrong ones that are taken back, and one by one."""
+    checking, stepping = batch.claim(()), batch.claim(())
+    for slot in (checking, stepping):
+        batch.read(slot, PROMPTS[0])
+    checked, stepped = [], []
+    for right, wrong in [(2, 0), (1, 7), (3, 1), (8, 0), (1, 2), (5, 0)]:
+        tokens = tiny.tokens(right + wrong, seed=len(checked)).tolist()
+        checked += list(batch.check(checking, tokens)[:right])
+        stepped += [batch.step([stepping], [token])[0] for token in tokens[:right]]
+        batch.drop_after(checking, batch.length(stepping))
+    return np.stack(checked), np.stack(stepped)
+
+
+@on_cpu
+@pytest.mark.parametrize("family", ["granitemoe", pytest.param("qwen2", marks=pytest.mark.exhaustive)])
+def test_fused_layers_check_tokens_with_the_bits_of_their_steps(family):
+    batch = Batch(turned(family).decoder(), 2, 128)
+    assert batch.checks_exactly
+    np.testing.assert_array_equal(*checked_and_stepped(batch))
+    assert not Batch(with_packed_cache(turned(family).decoder()), 1, 128).can_check
+
+
 @on_cpu
 def test_a_prompt_that_a_slot_holds_is_not_read_again_and_gives_the_same_bits():
     batch = Batch(turned("qwen2").decoder(), 4, 128)

@@ -34,10 +34,13 @@ def assert_logits_close(found, expected):
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
 
 
-UNUSUAL = ("olmo2", "ministral3", "gpt_oss", "gemma4_text", "qwen3_next", "deepseek_v3")
+UNUSUAL = [
+    *(pytest.param(family, marks=pytest.mark.slow) for family in ("gemma4_text", "qwen3_next", "deepseek_v3")),
+    *(pytest.param(family, marks=pytest.mark.exhaustive) for family in ("olmo2", "ministral3", "gpt_oss")),
+]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", *(pytest.param(f, marks=pytest.mark.slow) for f in UNUSUAL)])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", *UNUSUAL])
 def test_slots_share_a_cache_and_reuse_prefixes(family, monkeypatch):
     packed, tokens = model(family, (Format(4),)), tiny.tokens(3, 48)
     expected = np.asarray(packed.bound_ends().logits(dequantized(packed, tokens)))
@@ -50,6 +53,9 @@ def test_slots_share_a_cache_and_reuse_prefixes(family, monkeypatch):
     for order in ([0, 1, 2], [2, 0, 1]):  # Each step has a fourth row, of padding.
         positions = [batch.length(slot) for slot in order]
         assert_logits_close(batch.step(order, tokens[order, positions].tolist()), expected[order, positions])
+
+    if family == "qwen3_moe":
+        assert_logits_close(batch.check(1, tokens[1, 5:10].tolist()), expected[1, 5:10])
 
     batch.release(2)
     prompt = tokens[2].tolist()

@@ -97,6 +97,7 @@ def script(loaded, monkeypatch):
 
         monkeypatch.setattr(batch, "read", read)
         monkeypatch.setattr(batch, "step", step)
+        monkeypatch.setattr(batch, "has_room_to_check", lambda slot: False)
         return tokens
 
     return script

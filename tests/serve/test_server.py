@@ -36,7 +36,7 @@ JSON = {"Content-Type": "application/json"}
 
 @pytest.fixture(scope="module")
 def loaded(run):
-    return model.load(run, slots=4, context=CONTEXT)
+    return model.load(run, slots=4, context=CONTEXT, speculate=False)  # Some tests count or hold back its steps.
 
 
 @pytest.fixture(scope="module")

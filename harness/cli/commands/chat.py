@@ -13,6 +13,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--context", type=at_least(int, 2), metavar="N", help="tokens that are remembered; default: 4096, if it fits"
     )
+    generate.take_speculation(parser)
     parser.epilog = "With piped input, each line is a message, and standard output has only the replies."
     parser.set_defaults(without_torch=True)
 
@@ -27,4 +28,6 @@ def main(arguments: argparse.Namespace) -> None:
         max_tokens=arguments.max_tokens,
         temperature=arguments.temperature,
         seed=arguments.seed,
+        draft=arguments.draft,
+        speculate=arguments.speculate,
     )

@@ -22,11 +22,21 @@ def take_sampling(parser: argparse.ArgumentParser, max_tokens: int, temperature:
     parser.add_argument("--seed", type=at_least(int, 0), default=0, metavar="N", help="default: %(default)s")
 
 
+def take_speculation(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `generate`, `chat` and `serve` share."""
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--draft", type=commands.path, metavar="RUN", help="a smaller model's run, which guesses the next tokens"
+    )
+    either.add_argument("--no-speculation", dest="speculate", action="store_false", help="decode one token a step")
+
+
 def declare(parser: argparse.ArgumentParser) -> None:
     commands.take_run(parser)
     parser.add_argument("--prompt", required=True, metavar="TEXT")
     parser.add_argument("--chat", action="store_true", help="send the prompt through the chat template")
     take_sampling(parser, max_tokens=128, temperature=0.0)
+    take_speculation(parser)
     parser.set_defaults(without_torch=True)
 
 
@@ -37,7 +47,7 @@ def main(arguments: argparse.Namespace) -> None:
     from harness.serve.prompts import TooLongError
     from harness.serve.sampling import Sampling
 
-    stored = StoredModel(arguments.run)
+    stored = StoredModel(arguments.run, draft=arguments.draft, speculate=arguments.speculate)
     text = terminal.well_formed(arguments.prompt)
     encoder = stored.encoder
     prompt = encoder.chat([{"role": "user", "content": text}]) if arguments.chat else encoder.plain(text)

@@ -5,7 +5,7 @@ import contextlib
 import os
 
 from harness.cli import commands
-from harness.cli.commands import at_least
+from harness.cli.commands import at_least, generate
 from harness.common import progress
 from harness.common.addresses import is_loopback
 from harness.common.errors import InputError
@@ -32,6 +32,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--neutral-sampling", action="store_true", help="sample at temperature 1 by default, not as the model says"
     )
+    generate.take_speculation(parser)
     parser.epilog = f"If {_KEY} is set, clients must send it as their key."
     parser.set_defaults(without_torch=True)
 
@@ -56,8 +57,10 @@ def main(arguments: argparse.Namespace) -> None:
             context=arguments.context,
             reuse=not arguments.no_reuse,
             model_sampling=not arguments.neutral_sampling,
+            draft=arguments.draft,
+            speculate=arguments.speculate,
         )
-        loaded.batch.compile()
+        loaded.compile()
         name = arguments.name or arguments.run.resolve().name
         progress.say(f"Serving {name!r} to {arguments.batch} at a time, with a context of {loaded.context} tokens.")
         if defaults := ", ".join(f"{key} {value}" for key, value in loaded.sampling_defaults.items()):
