@@ -34,14 +34,13 @@ if(HARNESS_SANITIZE)
   add_link_options(-fsanitize=address)
 endif()
 
-set(arithmetic cpu/activations.cc cpu/attend.cc cpu/encode.cc cpu/hadamard.cc cpu/kv.cc cpu/kv_coded.cc cpu/kv_pack.cc
-               cpu/kv_side.cc cpu/layers.cc cpu/online.cc cpu/panel.cc cpu/product.cc cpu/product_grid.cc
-               cpu/product_mapped.cc cpu/product_trellis.cc cpu/read.cc)
-list(APPEND arithmetic cpu/exl3.cc)
+set(arithmetic cpu/activations.cc cpu/attend.cc cpu/encode.cc cpu/exl3.cc cpu/hadamard.cc cpu/kv.cc cpu/kv_coded.cc
+               cpu/kv_pack.cc cpu/kv_side.cc cpu/lattice.cc cpu/layers.cc cpu/online.cc cpu/panel.cc cpu/product.cc
+               cpu/product_ggml.cc cpu/product_grid.cc cpu/product_mapped.cc cpu/product_trellis.cc cpu/read.cc)
 set_source_files_properties(cpu/product_trellis.cc PROPERTIES COMPILE_OPTIONS -fwrapv SKIP_PRECOMPILE_HEADERS ON)
 add_library(cpu_kernels MODULE cpu/attend_call.cc cpu/encode_call.cc cpu/hadamard_call.cc cpu/kv_call.cc
-            cpu/layers_call.cc cpu/product_call.cc cpu/program_call.cc cpu/read_call.cc cpu/stack_call.cc
-            cpu/workers.cc cpu/exl3_call.cc ${arithmetic})
+            cpu/lattice_call.cc cpu/layers_call.cc cpu/product_call.cc cpu/product_ggml_call.cc cpu/program_call.cc
+            cpu/exl3_call.cc cpu/read_call.cc cpu/stack_call.cc cpu/workers.cc ${arithmetic})
 set_target_properties(cpu_kernels PROPERTIES SUFFIX ".so")
 # Each build parses these once, and not once for each file.
 set(standard_headers <algorithm> <cmath> <functional> <memory> <string> <vector>)

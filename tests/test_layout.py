@@ -16,8 +16,9 @@ ORDERS = {
         *("lm_eval_model", "check", "api", "cli", "__main__"),
     ],
     "harness_kernels": [
-        *("cards", "native", "backends", "memory", "formats", "layout", "trellis", "slicing", "samples", "mosaic"),
-        *("rotate", "encode", "exl3", "packing", "product", "attend", "kv", "glue", "instructions", "layers"),
+        *("cards", "native", "backends", "memory", "ggml", "formats", "layout", "trellis", "slicing", "samples"),
+        *("mosaic", "rotate", "encode", "exl3", "lattice", "packing", "product", "attend", "kv", "glue"),
+        *("instructions", "layers"),
     ],
 }
 MOST_MODULES_IN_A_FOLDER = 27

@@ -18,13 +18,13 @@ from harness.compress import sizes
 from harness.compress.custom import running
 from harness.compress.operators.base import Importance
 from harness.compress.quantize import QuantizeTask
-from harness.compress.recipe import Recipe
+from harness.compress.recipe import FURTHER_RATES, Recipe
 from harness.compress.sensitivity import importance, profile
 from harness.compress.sensitivity.profile import Sample
 from harness.models.weights import Matrix
+from harness.plan.runtimes import OWN
 from harness.runtime.streamed_block import StreamedBlock
 from harness.workspace import store
-from harness_kernels import WIDTHS
 
 _VERSION = 2
 _WEIGHTS = 8_000_000  # Each matrix is taken from as many layers as stay within this, and from one at least.
@@ -112,11 +112,12 @@ def _picks(setting: Setting) -> list[_Pick]:
 def even_bits(setting: Setting, recipe: Recipe) -> float:
     """Returns the most bits that all matrices can have within the budget, or else the fewest that there are.
 
-    From 2 on they are whole, so that recipes with and without half bits are compared at one rate.
+    From 2 on a trellis's are whole, so that recipes with and without half bits are compared at one rate.
     """
+    halves = FURTHER_RATES["half_bits"] if recipe.target == OWN else ()
     totals = zip(recipe.widths, sizes.totals(setting.job.arch, recipe), strict=True)
     fitting = (bits for bits, total in totals if total <= setting.limits.block_bytes)
-    return max((bits for bits in fitting if bits in WIDTHS or bits < WIDTHS[0]), default=recipe.widths[0])
+    return max((bits for bits in fitting if bits not in halves), default=recipe.widths[0])
 
 
 def measure(setting: Setting, recipe: Recipe) -> Measurement:

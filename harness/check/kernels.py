@@ -26,6 +26,7 @@ _GRID_FORMATS = (
     *(dataclasses.replace(_GRID, bits=bits) for bits in WIDTHS),
     Format(4, 32, symmetric=False),
     Format(4, 128, code="table"),
+    Format(2, code="IQ2_XS"),
     Format(3, 64, sparse=True),
     Format(4, 128, outliers=50, rank=4),
 )

@@ -5,7 +5,6 @@ import contextvars
 import functools
 import importlib.resources
 import json
-import math
 import typing
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, Self
@@ -23,6 +22,7 @@ from harness.compress.operators import (
     AnyOperator,
     Clip,
     Correct,
+    GgmlTypes,
     Grid,
     Hadamard,
     Keep,
@@ -35,13 +35,12 @@ from harness.compress.operators import (
 )
 from harness.compress.operators.base import Codebook, Operator, Repair, Rounding, Transform
 from harness.compress.operators.custom import Encode, FromFile
-from harness.compress.operators.exl3 import Exl3
 from harness.models.architecture import Architecture
 from harness.models.partition import partition
 from harness.models.weights import Role
-from harness.plan.runtimes import EXLLAMA, OWN, RUNTIMES, Numbers
+from harness.plan.runtimes import BLOCK_TYPES, EXLLAMA, OWN, RUNTIMES, Numbers
 from harness.spec.schema import Target, is_recipe_file
-from harness_kernels import RATES, WIDTHS, Format
+from harness_kernels import RATES, WIDTHS, Format, ggml
 
 # The classes of tensor, each of which has a list of operators. A matrix declares its class as its `role`.
 CLASSES: tuple[str, ...] = typing.get_args(Role)
@@ -144,6 +143,9 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
         grid = self.codebook
         assert isinstance(grid, Grid)
         runtime = RUNTIMES[target]
+        if numbers in BLOCK_TYPES and runtime.takes_block_types(arch, matrix):
+            types = GgmlTypes(schemes=BLOCK_TYPES[numbers], clip=grid.clip, widen=grid.widen)
+            return Steps.of([*self.without(Codebook, Clip), types])
         schemes = runtime.schemes(arch, matrix, grid.group, numbers)
         rotation = (PlainHadamard,) if self.has(PlainHadamard) and not runtime.rotates(arch, matrix) else ()
         return Steps.of([*self.without(Codebook, *rotation), Native(schemes=schemes, clip=grid.clip, widen=grid.widen)])
@@ -157,18 +159,13 @@ class Steps(pydantic.RootModel[tuple[Annotated[AnyOperator, pydantic.Field(discr
         return any(step.calibrated for step in self.root)
 
     def format(self, bits: int | float) -> Format:
-        """Returns the packed format that the steps give at `bits`. Only a trellis has half bits, or fewer than 2."""
-        bare = Format(bits, code="trellis" if isinstance(self.codebook, Trellis) else "grid")
+        """Returns the packed format that the steps give at `bits`."""
+        bare = self.codebook.bare_format(bits)
         return functools.reduce(lambda format, step: step.shape_format(format), self.root, bare)
 
     def widths(self, wanted: Iterable[float] = WIDTHS) -> list[float]:
         """Returns the bits that each of `wanted` really gives: the next higher, where the codebook lacks one."""
-        codebook = self.codebook
-        if isinstance(codebook, Exl3):
-            return list(map(codebook.rate, wanted))
-        if isinstance(codebook, Trellis):
-            return list(wanted)
-        return [codebook.shape_format(Format(max(math.ceil(bits), WIDTHS[0]))).whole_bits for bits in wanted]
+        return list(map(self.codebook.real_bits, wanted))
 
     def __str__(self) -> str:
         def call(step: AnyOperator) -> str:
@@ -217,7 +214,7 @@ class Recipe(Settings):
     expert_pruning: bool = False  # Dropping an expert is one of the allocator's options.
     router_alignment: bool = False  # Routers are refitted to give the original's scores on the packed model's inputs.
     target: Target = OWN  # The runtime that it is confined to: see `targets`.
-    numbers: Numbers = "integers"  # The formats that it may use if that is vLLM.
+    numbers: Numbers = "integers"  # The formats that it may use if that is vLLM or llama.cpp.
     kept: tuple[tuple[str, Keep], ...] = ()  # The matrices that keep their published codes. The plan sets it.
     left_out_if_default = ("target", "numbers", "kept", "block_hook", "model_hook", *FURTHER_RATES, "salient_rows")
 
@@ -301,6 +298,8 @@ class Recipe(Settings):
     @property
     def widths(self) -> tuple[float, ...]:
         """The bits that the allocator chooses among, ascending. Tables of sizes and losses have an entry for each."""
+        if self.target != OWN and self.numbers in BLOCK_TYPES:
+            return tuple(ggml.TYPES[name].rate for name in BLOCK_TYPES[self.numbers])
         further = [bits for name, rates in FURTHER_RATES.items() if getattr(self, name) for bits in rates]
         return tuple(sorted([*WIDTHS, *further])) if further and self.has_trellis else WIDTHS
 

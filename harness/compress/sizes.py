@@ -30,7 +30,7 @@ def _nbytes(arch: Architecture, target: Target, matrix: str, steps: Steps, bits:
     """Returns a matrix's bytes. For another runtime they are its scheme's, since a norm absorbs any multipliers."""
     if isinstance(codebook := steps.codebook, Native):
         count, rows, columns = RUNTIMES[target].shape(arch, matrix)
-        return codebook.scheme(int(bits)).nbytes(count * rows, columns)
+        return codebook.scheme(bits).nbytes(count * rows, columns)
     count, rows, columns = arch.shapes.get(matrix, (1, arch.vocabulary, arch.tables.get(matrix, arch.hidden)))
     format = steps.format(bits)
     return (exl3_layout.nbytes if format.is_exl3 else Format.nbytes)(format, rows, columns, count)

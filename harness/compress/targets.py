@@ -13,8 +13,8 @@ from harness.compress.operators import Clip, Correct, Grid, PlainHadamard, Pool,
 from harness.compress.operators.base import Operator, Rounding
 from harness.compress.recipe import CLASSES, FURTHER_RATES, GROUPINGS, Recipe, Steps, shipped
 from harness.models.architecture import Architecture
-from harness.models.sublayers import GatedMlp
-from harness.plan.runtimes import EXLLAMA, FLOATS, OWN, RUNTIMES
+from harness.models.sublayers import FeedForward, GatedMlp
+from harness.plan.runtimes import BLOCK_TYPES, EXLLAMA, FLOATS, OWN, RUNTIMES
 from harness.spec.schema import Target
 
 _FREE = (Pool, Shrink, Correct, Sinks, Clip, Rounding)
@@ -37,9 +37,11 @@ def _follows_a_norm(arch: Architecture, tensors: str) -> bool:
 
 
 def _follows_rows(recipe: Recipe, arch: Architecture, tensors: str) -> bool:
-    """Whether the class ends plain MLPs, whose gated matrix can absorb its multipliers in the scales of its rows."""
+    """Whether the class ends MLPs that are linear in their gated matrix, whose rows can absorb its multipliers."""
     ops = (sublayer.op for layer in arch.layer_kinds for sublayer in layer.sublayers)
     writing = [op for op in ops if op.writer.role == tensors]
+    if recipe.target == "llama.cpp":
+        return bool(writing) and all(isinstance(op, FeedForward) and op.is_linear_in_gated for op in writing)
     has_free_scales = recipe.target == "vllm" and recipe.numbers != "nvfp4"
     return has_free_scales and bool(writing) and all(isinstance(op, GatedMlp) for op in writing)
 
@@ -69,7 +71,9 @@ def confined(recipe: Recipe, arch: Architecture, target: Target) -> Recipe:
     """Returns the nearest recipe that suits the model and the target. It changes nothing a second time."""
     if recipe.fold and not arch.can_rotate_stream:
         recipe = recipe.model_copy(update={"fold": False})
-    if target != "vllm":
+    if target == "llama.cpp":
+        recipe = recipe if recipe.numbers in BLOCK_TYPES else recipe.model_copy(update={"numbers": "all_types"})
+    elif target != "vllm" or recipe.numbers in BLOCK_TYPES:
         recipe = recipe.model_copy(update={"numbers": "integers"})
     if target == OWN:
         return recipe
@@ -93,7 +97,7 @@ def _resolve_name(name: str, arch: Architecture, target: Target) -> Recipe:
     The default recipe depends on rotations and a trellis, so a runtime without those has a default of its own.
     """
     if name == "default" and target not in (OWN, EXLLAMA):
-        return shipped(("vllm" if target == "vllm" else "portable") + ("-moe" if arch.experts else ""))
+        return shipped(("vllm" if target == "vllm" else "gguf") + ("-moe" if arch.experts else ""))
     return files.weights_recipe(name)
 
 

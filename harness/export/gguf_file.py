@@ -12,7 +12,7 @@ import numpy as np
 from harness.common import progress
 from harness.export import card, destination, ggml_blocks, gguf_metadata, gguf_sampling
 from harness.export.gguf_tokenizer import Vocabulary
-from harness.export.native import CodedMatrix, NativeModel
+from harness.export.native import BlockMatrix, CodedMatrix, NativeModel
 from harness.models.architecture import Architecture
 from harness.plan import gguf_limits
 from harness.plan.runtimes import RUNTIMES, Scheme
@@ -22,7 +22,7 @@ from harness.storage.tensor_names import join_rows
 _RUNTIME = RUNTIMES["llama.cpp"]
 _FILE = "model.gguf"
 _TYPES = gguf.GGMLQuantizationType
-_FILE_TYPES = {"Q3_K": "Q3_K_S"}
+_FILE_TYPES = {"Q3_K": "Q3_K_S", "Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S"}
 _FLOAT_TYPES = {"float32": _TYPES.F32, "float16": _TYPES.F16, "bfloat16": _TYPES.BF16}
 
 
@@ -53,8 +53,13 @@ def _declare_block(writer: gguf.GGUFWriter, model: NativeModel, layer: int) -> N
         _declare_floats(writer, f"blk.{layer}.{name}", values)
 
 
-def _encode(arch: Architecture, name: str, matrix: CodedMatrix) -> np.ndarray:
+def _encode(arch: Architecture, name: str, matrix: CodedMatrix | BlockMatrix) -> np.ndarray:
     """Returns one expert's matrix as ggml's blocks, with its rows and columns in llama.cpp's order."""
+    if isinstance(matrix, BlockMatrix):
+        data = ggml_blocks.encode_blocks(matrix)
+        if gguf_layout.moved_columns(arch, name):  # They move as whole blocks.
+            data = np.ascontiguousarray(gguf_layout.reorder_value_heads(arch, data.T).T)
+        return gguf_layout.reorder_rows(arch, name, data)
     if gguf_layout.moved_columns(arch, name):
         codes, scales = (gguf_layout.reorder_value_heads(arch, part.T).T for part in (matrix.codes, matrix.scales))
         matrix = matrix._replace(codes=np.ascontiguousarray(codes), scales=np.ascontiguousarray(scales))

@@ -17,10 +17,10 @@ from harness.common.errors import InputError
 from harness.models.architecture import Architecture
 from harness.models.mixed_matrix import ExpertFormats, MixedMatrix
 from harness.models.weights import Computes
-from harness.plan.runtimes import OWN, RUNTIMES, SCHEMES, Numbers, Runtime, Scheme
+from harness.plan.runtimes import BLOCK_SCHEMES, OWN, RUNTIMES, SCHEMES, Numbers, Runtime, Scheme
 from harness.storage import artifact, manifest, tensor_names
 from harness.workspace.arrays import Arrays, DamagedError
-from harness_kernels import layout
+from harness_kernels import ggml, layout
 
 _TILES = 512  # Unpacked at a time.
 
@@ -37,6 +37,32 @@ class CodedMatrix(NamedTuple):
         """Joins matrices of one scheme, as `tensor_names.join_rows` does."""
         codes = tensor_names.join_rows([part.codes for part in parts], groups)
         return cls(parts[0].scheme, codes, tensor_names.join_rows([part.scales for part in parts], groups))
+
+
+class BlockMatrix(NamedTuple):
+    """One matrix in one of ggml's block types. Each array is [rows, blocks, numbers of a block]."""
+
+    kind: ggml.BlockType
+    codes: np.ndarray
+    multiples: np.ndarray
+    minimums: np.ndarray
+    scales: np.ndarray  # float32
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def _block_integers(words: jax.Array, kind: ggml.BlockType) -> list[jax.Array]:
+    parts = ggml.from_words(kind, words.reshape(-1, kind.block_words, kernels.TILE))
+    return [layout.from_tiles(part.reshape(len(words), -1, kernels.TILE)) for part in parts]
+
+
+def unpack_blocks(packed: kernels.Packed, rows: int) -> BlockMatrix:
+    """Unpacks a matrix that has a block type, and pads it to `rows` with rows whose scales are zero."""
+    kind = packed.format.block_type
+    assert kind
+    blocks = packed.columns // kind.block
+    arrays = *_block_integers(packed.words[0], kind), layout.from_tiles(packed.scales[0]).astype(jnp.float32)
+    by_block = (np.asarray(array)[: packed.rows].reshape(packed.rows, blocks, -1) for array in arrays)
+    return BlockMatrix(kind, *(_zero_padded(array, rows, *array.shape[1:]) for array in by_block))
 
 
 @functools.partial(jax.jit, static_argnames="bits")
@@ -115,6 +141,9 @@ class NativeModel:
         if len(set(formats)) == 1 and (format := formats[0]):
             may_rotate = matrix in self.arch.matrices and self.runtime.rotates(self.arch, matrix)
             free = {"scaled": format.scaled} | ({"hadamard": format.hadamard} if may_rotate else {})
+            is_block_type = format.block_type and self.runtime.takes_block_types(self._model.arch, matrix)
+            if is_block_type and vars(BLOCK_SCHEMES[format.code].format) | free == vars(format):
+                return BLOCK_SCHEMES[format.code]
             for numbers in get_args(Numbers):
                 for name in self.runtime.schemes(self.arch, matrix, format.group, numbers):
                     if vars(SCHEMES[name].format) | free == vars(format):
@@ -138,8 +167,8 @@ class NativeModel:
         tables = self.table_scheme.nbytes(1, arch.table_weights) if self.table_scheme else 2 * arch.table_weights
         return blocks + tables + 4 * arch.vector_parameters
 
-    def block(self, layer: int) -> tuple[dict[str, Iterator[CodedMatrix]], Arrays]:
-        """Returns each matrix's experts in turn, and the vectors.
+    def block(self, layer: int) -> tuple[dict[str, Iterator[Any]], Arrays]:
+        """Returns each matrix's experts in turn, as a `CodedMatrix` or a `BlockMatrix` each, and the vectors.
 
         Norms absorb the multipliers of the matrices that follow them. Those of an MLP's last matrix go into the rows
         of its gated one.
@@ -147,10 +176,16 @@ class NativeModel:
         matrices, vectors = self._model.block(layer)
         row_factors: Arrays = {}
 
-        def experts(name: str, matrix: MixedMatrix) -> Iterator[CodedMatrix]:
-            for packed in filter(None, map(matrix.expert, range(len(matrix.formats)))):
-                coded = unpack(self.schemes[layer][name], packed, *self.arch.shapes[name][1:])
-                yield coded._replace(scales=coded.scales * row_factors[name][:, None]) if name in row_factors else coded
+        def experts(name: str, matrix: MixedMatrix) -> Iterator[CodedMatrix | BlockMatrix]:
+            count, rows, columns = self.arch.shapes[name]
+            all_factors = row_factors.get(name, np.ones((count, 1), np.float32))
+            for packed, factors in zip(filter(None, map(matrix.expert, range(count))), all_factors, strict=True):
+                if packed.format.block_type:
+                    blocks = unpack_blocks(packed, rows)
+                    yield blocks._replace(scales=blocks.scales * factors[:, None, None])
+                else:
+                    coded = unpack(self.schemes[layer][name], packed, rows, columns)
+                    yield coded._replace(scales=coded.scales * factors[:, None])
 
         declaration = self.arch.declarations[layer]
         for sublayer in declaration.sublayers:
@@ -161,12 +196,13 @@ class NativeModel:
             if norm and first is not None:
                 vectors[norm.name] = norm.gains(vectors) * first[0].astype(np.float32) - np.float32(norm.offset)
             if (last := _multipliers(matrices[sublayer.op.writer.name])) is not None:
-                gated = next((m for m in sublayer.op.readers if m.computes is Computes.GATED and not m.experts), None)
-                if gated is None or self.runtime.name != "vllm":
+                gated = next((m for m in sublayer.op.readers if m.computes is Computes.GATED), None)
+                if gated is None or not self.schemes[layer][gated.name].has_fine_scales:
                     raise DamagedError(f"Layer {layer} has a matrix whose multipliers no other can absorb")
-                row_factors[gated.name] = _zero_padded(last[0].astype(np.float32), gated.rows)
+                row_factors[gated.name] = _zero_padded(last.astype(np.float32), gated.count, gated.rows)
                 if bias := gated.bias:
-                    vectors[bias.name] = _zero_padded(vectors[bias.name], gated.rows) * row_factors[gated.name]
+                    factors = row_factors[gated.name].reshape(bias.shape)
+                    vectors[bias.name] = _zero_padded(vectors[bias.name], *bias.shape) * factors
         vectors = {name: _zero_padded(vectors[name], *shape) for name, shape in declaration.vectors.items()}
         return {name: experts(name, matrix) for name, matrix in matrices.items()}, vectors
 

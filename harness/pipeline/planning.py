@@ -13,7 +13,7 @@ from harness.compress import sizes, targets
 from harness.compress.custom import files as recipe_files
 from harness.compress.kv_cache import recipe as cache_recipe
 from harness.compress.kv_cache.recipe import CacheRecipe
-from harness.compress.operators import Correct, Gptq, Trellis, feedback
+from harness.compress.operators import Correct, Exl3, GgmlTypes, Gptq, Trellis, feedback, ggml_rounding
 from harness.compress.recipe import CLASSES, Recipe, Steps
 from harness.goal import analyst
 from harness.goal.constraints import ParsedGoal
@@ -28,7 +28,7 @@ from harness.plan.devices import Device
 from harness.plan.feasibility import PUBLIC_TEXTS, Feasibility
 from harness.plan.machine import Machine, here
 from harness.spec import testable_claims
-from harness.spec.schema import CONFIG_OWNER, SELF, Spec, Target, recipe_name
+from harness.spec.schema import CONFIG_OWNER, SELF, Spec, recipe_name
 from harness.storage import published, source
 from harness.storage.published import Published
 from harness.workspace import files, store
@@ -483,14 +483,16 @@ def _embedding_bit_options(spec: Spec, arch: Architecture) -> list[int]:
     return allowed[-1:] if spec.budget.bits_per_weight else allowed
 
 
-def _schedule(steps: Steps, matrix: Matrix, target: Target) -> gpu.Schedule | exl3_time.TileSchedule:
+def _schedule(steps: Steps, matrix: Matrix) -> gpu.Schedule | exl3_time.TileSchedule:
     """Returns the order in which a GPU rounds a matrix."""
     rounding = steps.rounding
     if not isinstance(rounding, Gptq):
-        return exl3_time.TileSchedule(False, False) if target == runtimes.EXLLAMA else gpu.Schedule(matrix.columns)
+        return exl3_time.TileSchedule(False, False) if steps.has(Exl3) else gpu.Schedule(matrix.columns)
     along_rows = (rounding.outputs and matrix.is_attention) or (rounding.broad and matrix.has_correlated_rows)
-    if target == runtimes.EXLLAMA:
+    if steps.has(Exl3):
         return exl3_time.TileSchedule(True, along_rows)
+    if steps.has(GgmlTypes):  # At worst, each of its codes stands for one column.
+        return gpu.Schedule(1, sweeps=ggml_rounding.band_count(round_up(matrix.rows, TILE)) if along_rows else 1)
     band = feedback.band_rows(round_up(matrix.rows, TILE), rounding.broad) if along_rows else None
     lookahead = steps.codebook.lookahead if isinstance(steps.codebook, Trellis) else gpu.LOOKAHEAD
     return gpu.Schedule(rounding.block, band, lookahead)
@@ -498,13 +500,16 @@ def _schedule(steps: Steps, matrix: Matrix, target: Target) -> gpu.Schedule | ex
 
 def method(recipe: Recipe, arch: Architecture) -> work.Method:
     """Describes a recipe's work for the cost model."""
+    own = recipe.target == runtimes.OWN
+    steps = {name: recipe.steps(m.role) if own else recipe.fitted(arch, name) for name, m in arch.matrices.items()}
     return work.Method(
         trellis=any(recipe.steps(tensors).format(WIDTHS[0]).code == "trellis" for tensors in CLASSES),
         sequential=recipe.sequential,
         variants=len(recipe.variants) if recipe.allocation == "profile" else 0,
         block_passes=recipe.block_tuning.passes if recipe.block_tuning else 0,
         model_passes=recipe.distillation.passes if recipe.distillation else 0,
-        schedules={name: _schedule(recipe.steps(m.role), m, recipe.target) for name, m in arch.matrices.items()},
-        corrected=frozenset(name for name, matrix in arch.matrices.items() if recipe.steps(matrix.role).has(Correct)),
+        schedules={name: _schedule(steps[name], matrix) for name, matrix in arch.matrices.items()},
+        corrected=frozenset(name for name in steps if steps[name].has(Correct)),
         is_exl3=recipe.target == runtimes.EXLLAMA,
+        block_types=frozenset(name for name in steps if steps[name].has(GgmlTypes)),
     )

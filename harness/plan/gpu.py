@@ -158,11 +158,12 @@ class Schedule(NamedTuple):
     block: int  # The columns that are rounded at once.
     band: int | None = None  # The rows that are rounded at once, if there is feedback along the rows too.
     lookahead: int = LOOKAHEAD
+    sweeps: int = 1  # Without a `band`: how often the columns are gone through, each time for other rows.
 
     def serial_steps(self, rows: int, columns: int) -> int:
         """Returns the number of rounding steps of which each waits for the one before."""
         if self.band is None:
-            return math.ceil(columns / self.block)
+            return self.sweeps * math.ceil(columns / self.block)
         tile_steps = math.ceil(columns / CHUNK) + math.ceil(rows / SEGMENT) - 1
         return tile_steps * (CHUNK // self.block + SEGMENT // self.band - 1)
 

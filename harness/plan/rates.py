@@ -38,11 +38,8 @@ class Decoding(NamedTuple):
 
     def of(self, format: Format) -> float:
         """Returns a format's cost. A half bit is taken to add nothing, and fewer than 2 bits to save nothing."""
-        costs = (
-            self.sparse
-            if format.sparse
-            else getattr(self, "trellis" if format.is_trellis or format.is_exl3 else format.code)
-        )
+        code = "trellis" if format.is_trellis or format.is_exl3 else "table" if format.block_type else format.code
+        costs = self.sparse if format.sparse else getattr(self, code)
         return costs[WIDTHS.index(max(format.whole_bits, WIDTHS[0]))]
 
     def step_bytes(self, format: Format, rows: int, columns: int) -> float:

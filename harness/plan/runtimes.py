@@ -1,7 +1,7 @@
 """What the runtimes that a spec can target will load: their number formats, shapes and fused matrices.
 
-vLLM's rules are those of its compressed-tensors loader, in version 0.36. llama.cpp's are those of the GGUF block types
-whose values are a fixed set of levels times a scale.
+vLLM's rules are those of its compressed-tensors loader, in version 0.36. llama.cpp's are those of GGUF's block types.
+Its tables, and rows that are no whole super-blocks, get those whose values are a fixed set of levels times a scale.
 """
 
 import abc
@@ -19,17 +19,22 @@ from harness.models.sublayers import Attention, GatedMlp
 from harness.plan import exl3_limits, gguf_limits
 from harness.spec.schema import Target
 from harness.storage import exl3_layout, gguf_layout
-from harness_kernels import CHUNK, WIDTHS, Format, round_up
+from harness_kernels import CHUNK, WIDTHS, Format, ggml, round_up
 
 OWN: Target = "harness"
 EXLLAMA: Target = "exllamav3"
 GROUPS = (128, 64, 32, 0)  # Of vLLM's integers. With 0, a whole row has one scale.
 MARLIN_WIDTHS = (4, 8)
 # Which of vLLM's formats a recipe may use: integers of any width, those that Marlin runs, FP8, or NVFP4 beside FP8.
-Numbers = Literal["integers", "marlin", "fp8", "nvfp4"]
+# Or which of llama.cpp's: all of its types, or those without a lattice, which a CPU decodes more quickly.
+Numbers = Literal["integers", "marlin", "fp8", "nvfp4", "all_types", "k_types"]
+_WIDE_TYPES = ("IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
+BLOCK_TYPES: Mapping[Numbers, tuple[str, ...]] = {  # From the fewest bits. IQ3_S and Q3_K have one size.
+    "all_types": ("IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", *_WIDE_TYPES),
+    "k_types": ("Q2_K", "Q3_K", *_WIDE_TYPES),
+}
 FLOATS = ("fp8", "nvfp4")
 HALF_STEP = 2.0**-24  # Every float16 is a multiple of this.
-_SUPER_BLOCK = 256
 _BFLOAT16_MANTISSA = 7
 _EMBEDDING_WIDTHS = (2, 4, 8)  # vLLM's lookup cannot read a code that lies in two words.
 # The families whose embedding vLLM builds with the model's quantization, and that no MTP head shares.
@@ -75,6 +80,22 @@ class Scheme:
         return rows * (-(-columns // self.block) * self.block_bytes + (0 if self.group else 2))
 
 
+@dataclasses.dataclass(frozen=True)
+class BlockScheme(Scheme):
+    """One of ggml's types with all of its freedom. It has no `levels`: `harness_kernels.ggml` gives its values."""
+
+    @property
+    def bits(self) -> int:
+        return ggml.TYPES[self.name].bits
+
+    @property
+    def format(self) -> Format:
+        return Format(self.bits, code=ggml.TYPES[self.name].name)
+
+
+BLOCK_SCHEMES = {name: BlockScheme(name, (), t.block, t.block_bytes, t.group) for name, t in ggml.TYPES.items()}
+
+
 def _signed(bits: int) -> tuple[int, ...]:
     """Returns the signed integer levels. 8 bits lack -128, which dot products that negate a byte cannot take."""
     return tuple(range(max(-(2 ** (bits - 1)), -127), 2 ** (bits - 1)))
@@ -101,12 +122,12 @@ SCHEMES: Mapping[str, Scheme] = {
         # fractions of E4M3, and NVFP4's groups of 16 share their scales in pairs. Its levels are twice E2M1's.
         Scheme("fp8", _floats(3, 240, 256), CHUNK, CHUNK, group=0, finest=HALF_STEP**2, is_float=True),
         Scheme("nvfp4", _floats(1, 12, 16), CHUNK, 18, is_float=True, scale_mantissa=3),
-        Scheme("Q2_K", (-1.5, -0.5, 0.5, 1.5), _SUPER_BLOCK, 84, multiples=(0, 15), finest=2 * HALF_STEP),
-        Scheme("Q3_K", _signed(3), _SUPER_BLOCK, 110, multiples=(-32, 31)),
-        Scheme("IQ4_XS", _NONLINEAR, _SUPER_BLOCK, 136, multiples=(-32, 31)),
+        Scheme("Q2_K", (-1.5, -0.5, 0.5, 1.5), ggml.SUPER_BLOCK, 84, multiples=(0, 15), finest=2 * HALF_STEP),
+        Scheme("Q3_K", _signed(3), ggml.SUPER_BLOCK, 110, multiples=(-32, 31)),
+        Scheme("IQ4_XS", _NONLINEAR, ggml.SUPER_BLOCK, 136, multiples=(-32, 31)),
         Scheme("IQ4_NL", _NONLINEAR, 32, 18),
         Scheme("Q5_0", _signed(5), 32, 22),
-        Scheme("Q6_K", _signed(6), _SUPER_BLOCK, 210, multiples=(-32, 31)),
+        Scheme("Q6_K", _signed(6), ggml.SUPER_BLOCK, 210, multiples=(-32, 31)),
         Scheme("Q8_0", _signed(8), 32, 34),
     )
 }
@@ -139,6 +160,10 @@ class Runtime(abc.ABC):
     @abc.abstractmethod
     def objection(self, arch: Architecture) -> str | None:
         """Returns why the runtime cannot run this model at any bits, or None if it can."""
+
+    def takes_block_types(self, arch: Architecture, matrix: str) -> bool:
+        """Says whether a matrix may have `BLOCK_SCHEMES` in place of its `schemes`."""
+        return False
 
     def padded(self, arch: Architecture) -> Architecture:
         """Returns the model as it is exported. Rows and columns of zeros fill the MLP up to whole groups."""
@@ -259,9 +284,16 @@ class _LlamaCpp(Runtime):
     def schemes(self, arch: Architecture, matrix: str, group: int, numbers: Numbers = "integers") -> tuple[str, ...]:
         """The tables share one scheme. Columns that the export reorders must move as whole blocks."""
         widths = arch.tables.values() if matrix in arch.tables else [self.shape(arch, matrix)[2]]
-        if math.gcd(*widths, gguf_layout.moved_columns(arch, matrix) or 0) % _SUPER_BLOCK:
+        if math.gcd(*widths, gguf_layout.moved_columns(arch, matrix) or 0) % ggml.SUPER_BLOCK:
             return "IQ4_NL", "Q5_0", "Q8_0"
         return "Q2_K", "Q3_K", "IQ4_XS", "Q5_0", "Q6_K", "Q8_0"
+
+    def takes_block_types(self, arch: Architecture, matrix: str) -> bool:
+        """A table's rows are looked up one by one, for which harness has only the plain schemes."""
+        if matrix not in arch.matrices:
+            return False
+        granule = math.gcd(arch.matrices[matrix].columns, gguf_layout.moved_columns(arch, matrix) or 0)
+        return granule % ggml.SUPER_BLOCK == 0
 
     def fused(self, arch: Architecture) -> tuple[tuple[str, ...], ...]:
         tensors = (holds for layer in arch.layer_kinds for holds in gguf_layout.matrix_tensors(arch, layer).values())

@@ -22,6 +22,7 @@ _GENERATING_GAIN = 2  # Generating is nearly all matmuls, which run above the wh
 _FLOPS_PER_ENTRY = 3e3  # To round a weight, or to transform and factor an entry of a Hessian.
 _FLOPS_TO_ROUND = 1e3  # A weight to the nearest level, after a rotation.
 _FLOPS_TO_ENCODE = 2e4  # A weight in a trellis.
+_FLOPS_FOR_BLOCK_TYPE = 8e3  # A weight in one of ggml's types, for which several scales are tried.
 _FLOPS_TO_DECODE = 1.6e3  # A packed weight to float32, with its rotations undone.
 _PACKED_SHARE = 1 / 8  # A packed weight's size, over a float32's.
 _DISTILLING_PASSES = 3  # Forwards, and then forwards again and backwards in each layer. One card does them all.
@@ -67,6 +68,7 @@ class Method:
     schedules: Mapping[str, gpu.Schedule | exl3_time.TileSchedule]  # By matrix.
     corrected: frozenset[str]  # The matrices whose Hessians are diagonalized, to correct earlier errors.
     is_exl3: bool = False  # Whether the trellis is that of exllamav3.
+    block_types: frozenset[str] = frozenset()  # The matrices that get ggml's block types.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,6 +208,7 @@ class Work:
         seconds = self.factoring + self._seconds(
             per_weight * arch.block_weights, moved=self._hessian_entries + arch.block_weights
         )
+        seconds += self._seconds(_FLOPS_FOR_BLOCK_TYPE * sum(arch.weight_counts[name] for name in method.block_types))
         if not card:
             counts = (arch.occurrences[name] * m.count for name, m in arch.matrices.items())
             shapes = zip(counts, arch.shapes.values(), strict=True)

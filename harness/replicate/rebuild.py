@@ -84,12 +84,11 @@ def to_allocation(arch: Architecture, extent: Extent, blueprint: Blueprint) -> B
         for (variant, width), count in options.items():
             if (variant, width) == ("pruned", 0):
                 continue
-            if variant not in costs or width not in (
-                *WIDTHS,
-                *recipe.fitted(arch, matrix, variant).widths(recipe.widths),
-            ):
+            offered = recipe.fitted(arch, matrix, variant).widths(recipe.widths) if variant in costs else []
+            if variant not in costs or not (width in offered or (width in WIDTHS and width in recipe.widths)):
                 raise ValueError(f"its record has an option that the recipe lacks, {width}:{variant}")
-            stored += int(costs[variant][i, recipe.widths.index(width)]) * count // int(own.sum())
+            option = offered.index(width) if width in offered else recipe.widths.index(width)
+            stored += int(costs[variant][i, option]) * count // int(own.sum())
     if recipe.encoder:
         if blueprint.encoded_bytes is None:
             raise ValueError("its record lacks the bytes that its method stored")

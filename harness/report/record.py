@@ -101,7 +101,7 @@ class Cache(_Part):
 
 def _read_bits(text: str) -> float:
     """Reads bits per weight, as a blueprint writes them. Raises ValueError if they are not."""
-    if not re.fullmatch(r"[0-9]{1,2}(\.5)?", text):
+    if not re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,4})?", text):
         raise ValueError(f"its record has {text[:20]!r} in place of a number of bits")
     return as_rate(float(text))
 

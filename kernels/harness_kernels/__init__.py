@@ -1,6 +1,6 @@
 """Packed low-bit formats for quantized weights and KV caches, and the kernels that run them."""
 
-from harness_kernels import slicing, trellis
+from harness_kernels import ggml, slicing, trellis
 from harness_kernels.attend.api import attention, cached_attention, slot_attention
 from harness_kernels.attend.cache import CACHE_HEAD_AXIS, Cache, empty_cache
 from harness_kernels.attend.sequences import HeadTransform, Slots
@@ -28,6 +28,7 @@ from harness_kernels.formats import (
 )
 from harness_kernels.kv.api import packed_attention
 from harness_kernels.kv.format import CacheFormat, Codec, PackedCache
+from harness_kernels.lattice.api import nearest_points
 from harness_kernels.packing import PRUNED, dequantize, pack, take_rows
 from harness_kernels.product import variants
 from harness_kernels.product.api import matmul, matmuls, stack_by_stack
@@ -61,10 +62,12 @@ __all__ = [
     "dequantize",
     "empty_cache",
     "fallback_reason",
+    "ggml",
     "hadamard",
     "matmul",
     "matmuls",
     "mosaic_missing",
+    "nearest_points",
     "pack",
     "packed_attention",
     "round_up",

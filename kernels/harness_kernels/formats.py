@@ -28,6 +28,8 @@ right, are packed as a matrix of half the columns, and so are their 2-bit `posit
 
 EXL3 is exllamav3's trellis, whose words `exl3.code` describes. It pads both axes to blocks of 128, and those are the
 blocks of both rotations. The padding is at the end, unless the code spreads that of one axis over all its blocks.
+
+A code may also be one of ggml's block types, whose words and scales `ggml` describes.
 """
 
 import dataclasses
@@ -36,7 +38,9 @@ from typing import Final, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, BFloat16, Int16, UInt8, UInt32
+from jaxtyping import Array, BFloat16, Float, Int16, UInt8, UInt32
+
+from harness_kernels import ggml
 
 TILE = 16
 CHUNK = 32
@@ -49,7 +53,7 @@ LARGEST_LEVEL = 255  # The largest magnitude in a lookup table. Integers this sm
 Axis = Literal["rows", "columns"]
 Exl3Code = Literal["exl3", "exl3_spread_rows", "exl3_spread_columns"]
 # "trellis_v1" has the codebooks of earlier artifacts.
-Code = Literal["grid", "table", "trellis", "trellis_v1", Exl3Code]
+Code = Literal["grid", "table", "trellis", "trellis_v1", Exl3Code, ggml.TypeName]
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -104,6 +108,8 @@ class Format:
             raise ValueError(f"a {self.code} has no zeros, so it must be symmetric")
         if self.is_trellis and (self.group or self.sparse):
             raise ValueError("a trellis has no groups and cannot be sparse")
+        if (kind := self.block_type) and (self.bits != kind.bits or self.group or self.sparse):
+            raise ValueError(f"{kind.name} has {kind.bits} bits and groups of its own, and cannot be sparse")
         if not (0 <= self.outliers <= 10_000 and self.rank >= 0):
             raise ValueError(f"outliers must be from 0 to 10000 and rank at least 0, not {self.outliers}, {self.rank}")
 
@@ -120,13 +126,18 @@ class Format:
 
     @property
     def has_kernels(self) -> bool:
-        """Whether the compiled kernels multiply it. XLA multiplies any other format, by dequantizing it."""
-        return not self.is_exl3
+        """Whether the tuned kernels multiply it, on a CPU and a GPU. Another runtime's own formats are dequantized."""
+        return not (self.is_exl3 or self.block_type)
 
     @property
     def is_trellis(self) -> bool:
         """Whether it is harness's own trellis."""
         return self.code in ("trellis", "trellis_v1")
+
+    @property
+    def block_type(self) -> ggml.BlockType | None:
+        """The type of ggml's that the code is, if any."""
+        return ggml.TYPES.get(self.code)
 
     @property
     def whole_bits(self) -> int:
@@ -149,7 +160,7 @@ class Format:
     @property
     def rows_apart(self) -> bool:
         """Whether a row can be read without the others, as an embedding's must."""
-        return not (self.is_trellis or self.row_hadamard > 1 or self.outliers or self.rank)
+        return not (self.is_trellis or self.block_type or self.row_hadamard > 1 or self.outliers or self.rank)
 
     @property
     def zero_step(self) -> float:
@@ -191,6 +202,10 @@ class Format:
             "words": jax.ShapeDtypeStruct((count, tiles, math.ceil(chunks * self.bits), TILE), jnp.uint32),
             "scales": jax.ShapeDtypeStruct(per_group, jnp.bfloat16),
         }
+        if kind := self.block_type:
+            blocks = -(-columns // kind.block)
+            arrays["words"] = jax.ShapeDtypeStruct((count, tiles, blocks * kind.block_words, TILE), jnp.uint32)
+            arrays["scales"] = jax.ShapeDtypeStruct((count, tiles, blocks * kind.block_scales, TILE), jnp.float16)
         if not self.symmetric:
             arrays["zeros"] = jax.ShapeDtypeStruct(per_group, jnp.uint8)
         if self.scaled:
@@ -229,7 +244,7 @@ class Packed:
     """A stack of matrices of one shape and format. Kernels pick from it by a run-time index."""
 
     words: UInt32[Array, "count tiles words 16"]  # `bits` words for each chunk.
-    scales: BFloat16[Array, "count tiles groups lanes"]  # 16 lanes, or one with `format.tile_scales`.
+    scales: Float[Array, "count tiles groups lanes"]  # 16 lanes, or one with `format.tile_scales`.
     zeros: UInt8[Array, "count tiles groups lanes"] | None = None
     multipliers: BFloat16[Array, "count padded_columns"] | None = None
     levels: Int16[Array, "count levels"] | None = None  # One for each code.

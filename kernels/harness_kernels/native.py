@@ -12,15 +12,8 @@ import jax
 
 _LIBRARY = "libcpu_kernels.so"
 _KERNELS = (
-    "matmul",
-    "attention",
-    "cached_attention",
-    "packed_attention",
-    "encode",
-    "exl3",
-    "hadamard",
-    "layers",
-    "read",
+    *("matmul", "ggml_matmul", "attention", "cached_attention", "packed_attention"),
+    *("encode", "exl3", "hadamard", "lattice", "layers", "read"),
 )
 _REMEDY = (
     "install GCC or Clang (on Debian or Ubuntu: apt install g++), then reinstall harness with "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Integer
 
-from harness_kernels import layout, trellis
+from harness_kernels import ggml, layout, trellis
 from harness_kernels.backends import Backend
 from harness_kernels.exl3 import code as exl3
 from harness_kernels.formats import CHUNK, EXL3_BLOCK, TILE, Axis, Format, Packed, round_up
@@ -51,7 +51,7 @@ def unpad(array: jax.Array, format: Format, side: Axis, axis: int, length: int) 
 
 @functools.partial(jax.jit, static_argnames=("format", "rows", "columns"))
 def pack(
-    codes: Integer[Array, "code_rows padded_columns"],
+    codes: Integer[Array, "code_rows codes"],
     scales: Float[Array, "code_rows groups"],
     zeros: Float[Array, "code_rows groups"] | None = None,
     multipliers: Float[Array, " padded_columns"] | None = None,
@@ -66,6 +66,7 @@ def pack(
     Args:
         codes: Integers below `2 ** format.bits`; `PRUNED` in two of each four if sparse.
             For a trellis they may be whole windows, of which it keeps each row's code. For EXL3 they must be.
+            For one of ggml's types they are each row's words, from `ggml.to_words`.
             A trellis and an output rotation need the padded rows too, here and in `scales`.
         scales: With `format.tile_scales`, those of a tile's rows are equal.
         zeros: Zero points in code units, multiples of `format.zero_step`; None if symmetric.
@@ -86,6 +87,8 @@ def pack(
         arrays["words"] = layout.to_strings(codes, format.bits)
     elif format.is_exl3:
         arrays["words"] = exl3.to_words(codes, format.bits)
+    elif format.block_type:
+        arrays["words"] = layout.to_tiles(codes)
     else:
         arrays["words"] = layout.to_tiles(layout.to_planes(codes, format.whole_bits))
     arrays["scales"] = layout.to_tiles(scales)[..., : 1 if format.tile_scales else TILE]
@@ -137,6 +140,10 @@ def grid(matrix: Packed, index: Int[Array, ""] | int) -> Float[Array, "padded_ro
     def read_rows(array: jax.Array) -> jax.Array:
         return layout.from_tiles(jnp.broadcast_to(array[index], (*array.shape[1:3], TILE)))
 
+    if kind := matrix.format.block_type:
+        blocks = ggml.from_words(kind, matrix.words[index].reshape(-1, kind.block_words, TILE))
+        weights = ggml.dequantize(kind, blocks, matrix.scales[index].reshape(-1, kind.block_scales, TILE))
+        return layout.from_tiles(weights.reshape(matrix.words.shape[1], -1, TILE))[:, : round_up(matrix.columns, CHUNK)]
     if matrix.format.is_trellis:
         words = matrix.words[index]
         strings = layout.from_strings(words, words[trellis.following_tiles(len(words))], matrix.format.bits)

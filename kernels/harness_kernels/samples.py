@@ -31,16 +31,18 @@ def stack(format: Format, rows: int, columns: int, count: int = 1, seed: int = 0
         spread = 1
     elif format.is_trellis:
         spread = trellis.codebook(format).unit
+    elif kind := format.block_type:
+        spread = np.abs(kind.table).max() * kind.multiples[1] * kind.step / 3
 
-    def around(shape: tuple[int, ...], size: float) -> np.ndarray:
-        return ((rng.random(shape, np.float32) + 0.5) * size).astype(jnp.bfloat16)
+    def around(shape: tuple[int, ...], size: float, dtype: Any = jnp.bfloat16) -> np.ndarray:
+        return ((rng.random(shape, np.float32) + 0.5) * size).astype(dtype)
 
     def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
         match name:
             case "words":
                 return _words(rng, shape)
             case "scales":
-                return around(shape, columns**-0.5 / spread)
+                return around(shape, columns**-0.5 / spread, shapes[name].dtype)
             case "zeros":
                 return rng.integers(112, 144, shape, np.uint8)
             case "levels":

@@ -19,6 +19,8 @@ def least_granule(format: Format, axis: Axis) -> int:
     """Returns the granule that the codes' layout imposes, however small the groups and rotations are."""
     if axis == "rows":
         return SEGMENT if format.is_trellis else TILE
+    if kind := format.block_type:
+        return kind.block
     return 2 * CHUNK if format.sparse or format.has_half_bit else CHUNK
 
 

@@ -229,13 +229,41 @@ def test_llama_cpp_gives_the_same_tokens_and_logits(family, packed, tmp_path):
     assert usual_error(logits, tiny.logits(run / "hf", [tokens])[0]) < 0.04  # It rounds activations to 8 bits.
 
 
+@llama_cpp_tools.needed
+@pytest.mark.parametrize(
+    ("family", "numbers", "types"),
+    [
+        ("granitemoe", "all_types", ("IQ2_S",)),
+        pytest.param("granitemoe", "all_types", runtimes.BLOCK_TYPES["all_types"][:8], marks=pytest.mark.exhaustive),
+        pytest.param("llama", "k_types", runtimes.BLOCK_TYPES["k_types"], marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_5_text", "all_types", ("IQ3_XXS",), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_llama_cpp_runs_the_lattice_and_k_types(family, numbers, types, tmp_path):
+    shapes = {"hidden_size": 256, "intermediate_size": 256}
+    if family == "qwen3_5_text":  # Its output matrix has its columns reordered, in whole super-blocks.
+        shapes |= {"linear_key_head_dim": 256, "linear_value_head_dim": 256, "head_dim": 64}
+    tiny.save(tmp_path / "original", family, **copy.deepcopy(CHANGES[family]) | shapes)
+    rates = [kernels.ggml.TYPES[name].rate for name in np.resize(types, 8)]
+    widths = [dict(zip(recipe.CLASSES, rates[first : first + 4], strict=True)) for first in (0, 4, 0)]
+    run = pack(tmp_path, "llama.cpp", 8, widths=widths, numbers=numbers)
+    path = exported(run, tmp_path / "tiny.gguf", "gguf")
+    assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors} >= set(types)
+    tokens, logits = in_llama_cpp(path, TEXT)
+    assert usual_error(logits, tiny.logits(run / "hf", [tokens])[0]) < 0.08  # Its activations' blocks are longer here.
+
+
 def test_a_gguf_has_the_weights_the_template_and_a_card(packed, tmp_path):
     run = packed("mixtral", "llama.cpp")
     reader = gguf.GGUFReader(exported(run, tmp_path / "out", "gguf") / "model.gguf")
     theirs = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     ours = Checkpoint(run / "hf").block_arrays(1)
-    np.testing.assert_array_equal(theirs["blk.1.ffn_down_exps.weight"][..., :200], ours["down"])
-    np.testing.assert_array_equal(theirs["blk.1.ffn_up_exps.weight"], np.pad(ours["up"], ((0, 0), (0, 24), (0, 0))))
+    np.testing.assert_array_equal(theirs["blk.1.ffn_gate_exps.weight"], np.pad(ours["gate"], ((0, 0), (0, 24), (0, 0))))
+    through = (
+        theirs["blk.1.ffn_down_exps.weight"] @ theirs["blk.1.ffn_up_exps.weight"]
+    )  # The second has the multipliers.
+    expected = ours["down"] @ ours["up"]
+    np.testing.assert_allclose(through, expected, atol=1e-3 * np.abs(expected).max())
     absorbed = theirs["blk.1.attn_v.weight"] * theirs["blk.1.attn_norm.weight"]
     np.testing.assert_allclose(absorbed, ours["v"][0] * ours["attention_norm"], rtol=1e-6)
     assert reader.fields["tokenizer.chat_template"].contents() == (run / "hf/chat_template.jinja").read_text()

@@ -69,9 +69,9 @@ def test_several_targets_share_a_profile_and_export_their_tuned_weights(spec_pat
     kl = kl_in_transformers(llama, tmp_path / "vllm", spec_path)
     assert kl == pytest.approx(reports["vllm"]["quality"]["kl"], rel=0.02)  # It rounds the folded scales again.
     assert cli.main(["export", str(runs["llama.cpp"]), str(tmp_path / "model.gguf"), "--format", "gguf"]) == 0
-    down = next(t for t in gguf.GGUFReader(tmp_path / "model.gguf").tensors if t.name == "blk.0.ffn_down.weight")
-    measured = artifact.load(artifact.find(runs["llama.cpp"])).block(0)[0]["down"].dequantize(0)
-    np.testing.assert_array_equal(gguf.dequantize(down.data, down.tensor_type)[:, : measured.shape[1]], measured)
+    o = next(t for t in gguf.GGUFReader(tmp_path / "model.gguf").tensors if t.name == "blk.0.attn_output.weight")
+    measured = artifact.load(artifact.find(runs["llama.cpp"])).block(0)[0]["o"].dequantize(0)
+    np.testing.assert_array_equal(gguf.dequantize(o.data, o.tensor_type), measured)
 
 
 def test_a_search_for_llama_cpp_keeps_to_its_types_and_counts_its_bytes(spec_path, tmp_path):
@@ -102,7 +102,7 @@ def test_every_shipped_recipe_and_every_edit_stays_within_the_target(target, fam
             assert (format.row_hadamard, format.outliers, format.rank) == (1, 0, 0)
             is_routed = bool(arch.matrices[matrix].experts)
             assert (format.hadamard > 1) == ((name, target) == ("vllm-hadamard", "vllm") and not is_routed)
-            assert not format.scaled or not (is_routed or matrix == "o" or (matrix, target) == ("down", "llama.cpp"))
+            assert not format.scaled or not (matrix == "o" or (is_routed and (matrix, target) != ("down", "llama.cpp")))
     plain = targets.confined(recipe.shipped("rtn"), arch, target)
     children = [edits.apply(plain.qkv, move) for move in reviewer.moves(plain, "qkv", plain.qkv, {})]
     assert {step.op for steps in children for step in steps.root} >= {"scale", "gptq", "sinks", "clip"}

@@ -15,6 +15,7 @@ from harness.models.architecture import Architecture
 from harness.models.mixed_matrix import Formats
 from harness.plan.memory import Limits
 from harness.plan.rates import ASSUMED_DECODING, Decoding
+from harness.plan.runtimes import OWN
 from harness_kernels import WIDTHS, Format
 
 # The formats that one matrix may have over all its layers and experts, beyond which half bits are given up. Each is a
@@ -264,6 +265,8 @@ def allocate_bits(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.nda
         given_up = set[tuple[int, int]]()
         while True:
             choice, gap = solve_once(weighted_losses)
+            if recipe.target != OWN:  # Another runtime gives each tensor its own type at no cost.
+                return choice, gap
             kept = np.where(choice[:-1] < option_bits.shape[1], matrix_of_unit, -1)
             surplus = {
                 (matrix, option)

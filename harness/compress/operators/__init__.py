@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from harness.compress.operators.base import Operator
 from harness.compress.operators.custom import FromFile
 from harness.compress.operators.exl3 import Exl3, Exl3Padding, TileGptq
+from harness.compress.operators.ggml_types import GgmlTypes
 from harness.compress.operators.grid import Grid
 from harness.compress.operators.keep import Keep
 from harness.compress.operators.native import Native
@@ -23,8 +24,9 @@ from harness.compress.operators.written import Clip, Levels, Saliency, Written
 
 # The operators that other code names. An operator works without being listed here.
 __all__ = [
-    "Clip", "Correct", "Gptq", "Grid", "Hadamard", "Keep", "Levels", "LowRank", "Native", "Nearest", "Outliers",
-    "PlainHadamard", "Pool", "RowHadamard", "Saliency", "Scale", "Shrink", "Sinks", "Sparse", "Table", "Trellis",
+    "Clip", "Correct", "Exl3", "GgmlTypes", "Gptq", "Grid", "Hadamard", "Keep", "Levels", "LowRank", "Native",
+    "Nearest", "Outliers", "PlainHadamard", "Pool", "RowHadamard", "Saliency", "Scale", "Shrink", "Sinks", "Sparse",
+    "Table", "Trellis",
 ]  # fmt: skip
 
 

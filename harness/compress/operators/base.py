@@ -1,6 +1,7 @@
 """The quantization problem that operators work on, and the kinds of operator."""
 
 import abc
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
@@ -11,7 +12,7 @@ from jaxtyping import Float, Int, Shaped
 
 from harness.common.settings import Settings
 from harness.models.architecture import Architecture
-from harness_kernels import Format
+from harness_kernels import WIDTHS, Format
 
 AnyArray = jax.Array | np.ndarray
 TINY = 1e-30
@@ -145,6 +146,14 @@ class Transform(Operator):
 
 class Codebook(Operator):
     """Chooses the values that codes stand for."""
+
+    def real_bits(self, wanted: int | float) -> int | float:
+        """Returns the bits that it gives when asked for so many: the next higher, if it lacks those."""
+        return self.shape_format(Format(max(math.ceil(wanted), WIDTHS[0]))).whole_bits
+
+    def bare_format(self, bits: int | float) -> Format:
+        """Returns the format at `bits` that a list's operators then shape, this one among them."""
+        return Format(bits)
 
     @abc.abstractmethod
     def fit(self, problem: Problem, bits: int) -> Alphabet: ...

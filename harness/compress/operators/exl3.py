@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from harness.compress.operators import common, feedback, tile_feedback
 from harness.compress.operators.base import Alphabet, Importance, Problem, Rounded, Transform, as_stored
-from harness.compress.operators.rounding import MORE_DAMPING, Gptq, Nearest
+from harness.compress.operators.rounding import Gptq
 from harness.compress.operators.trellis import Trellis
 from harness.models.module import Module
 from harness_kernels import EXL3_BLOCK, EXL3_RATES, TILE, Format, packing
@@ -115,16 +115,14 @@ class Exl3(Trellis):
     searched: ClassVar[bool] = False
     code: Exl3Code = "exl3"
 
-    @staticmethod
-    def rate(bits: float) -> int | float:
-        """Returns the lowest of its rates that has at least so many bits."""
-        return next(rate for rate in EXL3_RATES if rate >= bits)
+    def real_bits(self, wanted: int | float) -> int | float:
+        return next(rate for rate in EXL3_RATES if rate >= wanted)
 
     def shape_format(self, format: Format) -> Format:
-        return dataclasses.replace(format, bits=self.rate(format.bits), code=self.code)
+        return dataclasses.replace(format, bits=self.real_bits(format.bits), code=self.code)
 
     def fit(self, problem: Problem, bits: int | float) -> Alphabet:
-        rate = self.rate(bits)
+        rate = self.real_bits(bits)
         return Tiles(_scales(problem.weight, self.widen / _SUITED_RMS[rate]), rate)
 
 
@@ -141,20 +139,17 @@ class TileGptq(Gptq):
     op: Literal["tile_gptq"] = "tile_gptq"  # type: ignore[assignment]
     searched: ClassVar[bool] = False
 
-    def prepare(self, problem: Problem) -> tuple[Callable[[Alphabet], Rounded], str | None]:
+    def _prepare_columns(self, problem: Problem, damping: float) -> Callable[[Alphabet], Rounded] | None:
         order = np.arange(len(problem.hessian))
         if self.ordered:
             energy = np.asarray(jnp.diag(problem.hessian)).reshape(-1, TILE).sum(1)
             order = order.reshape(-1, TILE)[np.argsort(-energy, kind="stable")].reshape(-1)
-        for damping in (self.damping, *(more for more in MORE_DAMPING if more > self.damping)):
-            lower, factored = feedback.coupling(problem.hessian, order, damping, TILE)
-            if not factored:
-                continue
-            note = None if damping == self.damping else "a singular Hessian needed more damping"
-            if (bands := self._row_coupling(problem)) is None:
-                return functools.partial(feedback.round_columns, problem.weight, order, lower, None, TILE), note
-            return functools.partial(tile_feedback.round_matrix, problem.weight, order, lower, bands), note
-        return Nearest().prepare(problem)[0], "a Hessian could not be factored, so rounding was to the nearest"
+        lower, factored = feedback.coupling(problem.hessian, order, damping, TILE)
+        if not factored:
+            return None
+        if (bands := self._row_coupling(problem)) is None:
+            return functools.partial(feedback.round_columns, problem.weight, order, lower, None, TILE)
+        return functools.partial(tile_feedback.round_matrix, problem.weight, order, lower, bands)
 
     def _row_coupling(self, problem: Problem) -> Float[Array, "bands band rows"] | None:
         """Rows of padding take errors at no cost, so they are worth feedback even where the Fisher is diagonal."""

@@ -19,7 +19,7 @@ _ROW_DAMPING = 0.03
 _BROAD_BAND = 64  # Rows rounded at once. Correlations within so few are a small part of a broad metric.
 
 
-def _invert_lower(lower: Float[Array, "batch n n"]) -> Float[Array, "batch n n"]:
+def invert_lower(lower: Float[Array, "batch n n"]) -> Float[Array, "batch n n"]:
     """Inverts a batch of lower-triangular matrices, by substitution.
 
     On a CPU, JAX's batched factorings wait inside XLA's thread pool for work that they have queued there. As many
@@ -33,6 +33,18 @@ def _invert_lower(lower: Float[Array, "batch n n"]) -> Float[Array, "batch n n"]
     return jax.lax.fori_loop(0, len(eye), next_row, jnp.zeros_like(lower))
 
 
+def reversed_cholesky(
+    metric: Float[Array, "n n"], order: Int[Array, " n"], damping: Float[Array, ""]
+) -> Float[Array, "n n"]:
+    """Returns the lower-triangular `U` for which `U' U` is the metric, reordered, normalized and damped.
+
+    It fails with NaN, and does not raise.
+    """
+    backwards = order[::-1]
+    damped = metric[backwards][:, backwards] / (jnp.diag(metric).mean() + TINY) + damping * jnp.eye(len(metric))
+    return jnp.linalg.cholesky(damped, symmetrize_input=False)[::-1, ::-1].T
+
+
 @functools.partial(jax.jit, static_argnames="block")
 def coupling(
     metric: Float[Array, "n n"], order: Int[Array, " n"], damping: Float[Array, ""], block: int
@@ -43,13 +55,10 @@ def coupling(
         `L`, with zeros in and above its diagonal blocks, and whether the factorization succeeded.
     """
     n = len(metric)
-    backwards = order[::-1]
-    damped = metric[backwards][:, backwards] / (jnp.diag(metric).mean() + TINY) + damping * jnp.eye(n)
-    factor = jnp.linalg.cholesky(damped, symmetrize_input=False)[::-1, ::-1].T  # Fails with NaN; it does not raise.
-    bands = factor.reshape(-1, block, n)
+    bands = reversed_cholesky(metric, order, damping).reshape(-1, block, n)
     number = jnp.arange(n) // block
     corners = jnp.einsum("ibic->ibc", bands.reshape(-1, block, n // block, block))
-    unit = jnp.matmul(_invert_lower(corners), bands, precision="highest").reshape(n, n)
+    unit = jnp.matmul(invert_lower(corners), bands, precision="highest").reshape(n, n)
     return jnp.where(number[:, None] > number, unit, 0), jnp.isfinite(unit).all()
 
 

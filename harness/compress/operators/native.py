@@ -1,6 +1,5 @@
 """The number formats of other runtimes. Under an export target they take the place of a recipe's grid."""
 
-import dataclasses
 import functools
 from typing import ClassVar, Literal
 
@@ -33,13 +32,19 @@ class Native(Codebook):
     clip: Literal["none", "weights", "outputs"] = "weights"
     widen: float = 1.0
 
-    def scheme(self, bits: int) -> runtimes.Scheme:
-        """Returns the smallest scheme that has at least this many bits."""
-        return runtimes.at_least(self.schemes, bits)
+    def scheme(self, bits: float) -> runtimes.Scheme:
+        """Returns the smallest scheme that has at least this many bits. A fraction is taken to be for scales."""
+        return runtimes.at_least(self.schemes, int(bits))
 
-    def shape_format(self, format: Format) -> Format:
-        stored = self.scheme(format.whole_bits).format
-        return dataclasses.replace(stored, scaled=format.scaled, hadamard=format.hadamard)
+    def scheme_of(self, format: Format) -> runtimes.Scheme:
+        """Returns the scheme of a matrix that it has packed."""
+        return runtimes.BLOCK_SCHEMES[format.code] if format.block_type else self.scheme(format.bits)
+
+    def real_bits(self, wanted: int | float) -> int | float:
+        return self.scheme(wanted).bits
+
+    def bare_format(self, bits: int | float) -> Format:
+        return self.scheme(bits).format
 
     @property
     def calibrated(self) -> bool:

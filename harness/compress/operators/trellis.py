@@ -171,6 +171,12 @@ class Trellis(Codebook):
     lookahead: int = pydantic.Field(default=LOOKAHEAD, ge=8, le=128, multiple_of=2)
     left_out_if_default: ClassVar[tuple[str, ...]] = ("lookahead",)
 
+    def real_bits(self, wanted: int | float) -> int | float:
+        return wanted
+
+    def bare_format(self, bits: int | float) -> Format:
+        return Format(bits, code="trellis")
+
     def shape_format(self, format: Format) -> Format:
         return dataclasses.replace(format, code="trellis")
 

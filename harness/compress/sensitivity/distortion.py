@@ -1,5 +1,6 @@
 """Runs lists of operators on the profile's sampled rows. It needs no workspace, so it can be sent to other machines."""
 
+import collections
 import concurrent.futures
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from harness.compress import batching, quantize
 from harness.compress.calibration.original import Fold
 from harness.compress.custom import running
+from harness.compress.operators import GgmlTypes
 from harness.compress.operators.base import AnyArray
 from harness.compress.recipe import Steps
 from harness.compress.sensitivity.profile import SAMPLED_ROWS, Profile, Sample
@@ -42,6 +44,13 @@ class ProbeSampling:
     def low(self) -> "ProbeSampling":
         """The same samples, at a trellis's lowest rate."""
         return dataclasses.replace(self, widths=RATES[:1])
+
+    def suiting(self, steps: Steps) -> "ProbeSampling":
+        """Returns the sampling for some steps. ggml's types lie on no one curve, so each within reach is measured."""
+        if not isinstance(codebook := steps.codebook, GgmlTypes):
+            return self
+        reach = range(int(self.widths[0]), int(self.widths[-1]) + 1)
+        return dataclasses.replace(self, widths=tuple(rate for rate in codebook.rates if int(rate) in reach))
 
 
 class ProbeBatch(NamedTuple):
@@ -88,6 +97,16 @@ class DistortionProbe:
         """Returns a batch's curves, averaged over the sampled layers."""
         if batch.low:
             return dataclasses.replace(self, sampling=self.sampling.low).curves(batch._replace(low=False))
+        by_sampling = collections.defaultdict(list)
+        for steps in batch.steps:
+            by_sampling[self.sampling.suiting(steps)].append(steps)
+        curves: dict[Steps, list[float]] = {}
+        for sampling, alike in by_sampling.items():
+            measured = dataclasses.replace(self, sampling=sampling)._curves(batch._replace(steps=tuple(alike)))
+            curves |= zip(alike, measured, strict=True)
+        return [curves[steps] for steps in batch.steps]
+
+    def _curves(self, batch: ProbeBatch) -> Curves:
         live = [s for s in self.profile.samples[batch.matrix] if s.is_live]
         stride = self.sampling.stride
         samples = live[list(self.profile.samples).index(batch.matrix) % stride :: stride] or live

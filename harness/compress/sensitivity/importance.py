@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
-from harness.compress.operators import Gptq, RowHadamard, common, feedback
+from harness.compress.operators import GgmlTypes, Gptq, RowHadamard, common, feedback
 from harness.compress.operators.base import TINY, Importance
 from harness.compress.operators.transforms import row_multipliers
 from harness.compress.recipe import Steps
@@ -39,8 +39,11 @@ def treatment(steps: Steps) -> int:
 
 
 def as_packed(steps: Steps) -> Steps:
-    """Turns off `broad` where rows are not weighted. The profile has not measured that, and it can do great harm."""
-    if not is_broad(steps) or TREATMENTS[treatment(steps)] == "broad":
+    """Turns off `broad` where rows are not weighted. The profile has not measured that, and it can do great harm.
+
+    ggml's types keep it: they take their rows by importance, and fit their scales to what feedback leaves.
+    """
+    if not is_broad(steps) or TREATMENTS[treatment(steps)] == "broad" or steps.has(GgmlTypes):
         return steps
     return Steps.of([*steps.without(Gptq), steps.rounding.model_copy(update={"broad": False})])
 

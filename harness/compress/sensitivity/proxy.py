@@ -128,7 +128,7 @@ class Proxy:
         """
         curves = []
         for (_, _, steps), logs in zip(all_wanted, self._fetch(all_wanted, False), strict=True):
-            tried = steps.widths(self.meter.sampling.widths)
+            tried = steps.widths(self.meter.sampling.suiting(steps).widths)
             bits = np.array(steps.widths(widths))
             beyond = bits - np.clip(bits, tried[0], tried[-1])
             curves.append(np.exp(np.interp(bits, tried, logs)) * 4.0**-beyond if logs else np.zeros(len(bits)))

@@ -86,7 +86,7 @@ class BlockGains:
         if recipe.target == EXLLAMA:
             return cls(matrices, {}, [tuple(names) for names in exl3_layout.joined(arch) if names[0] in matrices])
         schemes = {
-            name: codebook.scheme(next(iter(matrix.stacks)).whole_bits)
+            name: codebook.scheme_of(next(iter(matrix.stacks)))
             for name, matrix in matrices.items()
             if isinstance(codebook := recipe.fitted(arch, name).codebook, Native)
         }

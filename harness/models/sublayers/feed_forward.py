@@ -51,6 +51,11 @@ class FeedForward(Op):
             declare(f"{prefix}down", self.hidden, self.inner, Computes.MLP_OUTPUT),
         )
 
+    @property
+    def is_linear_in_gated(self) -> bool:
+        """Whether scaling a row of `up` scales just one of the writer's inputs, by as much."""
+        return not isinstance(self.activation, ClampedSwiglu)
+
     def reader_inputs(self, x: Any, vectors: Mapping[str, Any]) -> Any:
         """Returns what the readers multiply, which is linear in the op's input. NumPy's arrays will do too."""
         return x

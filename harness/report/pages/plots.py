@@ -123,7 +123,7 @@ def _log_bar(axes: Axes, shaded: QuadMesh | AxesImage, title: str) -> None:
 
 
 def _sensitivity(axes: Axes, report: MeasuredReport) -> None:
-    at = report["profile"]["widths"].index(_SHOWN_BITS)
+    at = int(np.abs(np.array(report["profile"]["widths"]) - _SHOWN_BITS).argmin())  # ggml's rates are not whole.
     per_byte = {
         matrix: np.array(options["own"]["kl"])[:, at] * 2**20 / options["own"]["stored_bytes"][at]
         for matrix, options in report["profile"]["options"].items()

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from harness_kernels.backends import MOSAIC, TRITON, Backend, choose_backend
 from harness_kernels.formats import MixedStacks, Packed
-from harness_kernels.product import cpu, reference, residuals, variants
+from harness_kernels.product import cpu, cpu_ggml, reference, residuals, variants
 
 StackMatmul = Callable[[jax.Array], jax.Array]  # Takes each entry's place in one stack, or -1, and returns outputs.
 
@@ -23,12 +23,15 @@ def matmul(
         x: The inputs, which are cast to float32.
         matrix: The stack to pick from, with any variants that were bound to it.
         index: Each entry's matrix. An index outside the stack gives zeros and reads no weights.
-        backend: A named back end runs or raises; None takes the fastest here. XLA has formats without kernels.
+        backend: A named back end runs or raises; None takes the fastest here. Formats without kernels take XLA,
+            but for ggml's types on a CPU.
     """
     x, index = _check_inputs(x, [matrix], index)
     backend = choose_backend(backend)
     plain = residuals.strip(matrix)
-    if backend == "cpu" and matrix.format.has_kernels:
+    if backend == "cpu" and matrix.format.block_type:
+        y = cpu_ggml.matmul(x, plain, index)
+    elif backend == "cpu" and matrix.format.has_kernels:
         y = cpu.matmul(x, plain, index, knobs=variants.bound(plain, backend, len(x), x.shape[1]))
     else:
         [y] = _gpu_matmuls(x, [MixedStacks((plain,))], index, backend) or [reference.matmul(x, plain, index)]

@@ -1,0 +1,1 @@
+"""The search for the nearest point of one of ggml's lattices."""
