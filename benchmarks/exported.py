@@ -3,12 +3,15 @@
     python benchmarks/exported.py RUN wiki.test.raw                                  # vllm: in transformers
     python benchmarks/exported.py RUN wiki.test.raw --llama-cpp llama.cpp/bin        # llama.cpp: in llama-results
 
+An export for exllamav3 is decoded by tests/exl3_oracle.py, which shares no code with harness, and run in transformers.
+
 The text is the run's evaluation text, and the original runs in transformers. It prints one JSON line, and exits with 1
 if neither the KL nor the perplexity is within 2% of the report's on the same windows.
 """
 
 import argparse
 import json
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -39,7 +42,7 @@ arguments = parser.parse_args()
 report = json.loads((arguments.run / "report.json").read_bytes())
 target, shape = report["spec"]["target"], report["data"]["evaluation"]
 if target not in RUNTIMES or (target == "llama.cpp") != bool(arguments.llama_cpp):
-    parser.error("the run's c.target must be 'vllm', or 'llama.cpp' with --llama-cpp")
+    parser.error("the run's c.target must be 'vllm' or 'exllamav3', or 'llama.cpp' with --llama-cpp")
 source = arguments.original or report["spec"]["model"]["source"]
 tokenizer = AutoTokenizer.from_pretrained(source)
 tokens = tokenizer.encode(arguments.text.read_text("utf-8"), add_special_tokens=False, verbose=False)
@@ -64,6 +67,9 @@ def in_llama_cpp(folder: Path, window: list[int]) -> torch.Tensor | None:
 
 def in_transformers(folder: Path) -> torch.nn.Module:
     """Loads an export, and adds the rotations of its inputs that vLLM would, which transformers leaves out."""
+    if target == "exllamav3":
+        decode = runpy.run_path(str(Path(__file__).parents[1] / "tests/exl3_oracle.py"))["to_transformers"]
+        return AutoModelForCausalLM.from_pretrained(decode(folder, folder / "decoded"), dtype=torch.float32)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if rotations := json.loads((folder / "config.json").read_bytes())["quantization_config"].get("transform_config"):
         apply_transform_config(model, TransformConfig.model_validate(rotations))

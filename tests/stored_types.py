@@ -23,12 +23,12 @@ _WRAPPERS = {
 }
 
 
-def save_wrapped(folder, model_type, **saving):
-    """Saves a multimodal model with transformers, and returns it."""
+def save_wrapped(folder, model_type, text=None, **saving):
+    """Saves a multimodal model with transformers, and returns it. `text` changes its language model's config."""
     torch.manual_seed(0)
     settings = _WRAPPERS[model_type]
     towers = {
-        "text_config": tiny.SHAPES | foreign.SHAPES | settings["text_config"],
+        "text_config": tiny.SHAPES | foreign.SHAPES | settings["text_config"] | (text or {}),
         "vision_config": VISION | {"image_size": 8, "patch_size": 4} | settings.get("vision_config", {}),
     }
     config = transformers.AutoConfig.for_model(model_type, **settings | towers, image_token_index=IMAGE_TOKEN)

@@ -511,7 +511,7 @@ def test_a_local_models_samples_lie_beside_its_report(report, home):
     np.testing.assert_array_equal(WrittenText.model_validate(WrittenText.of(wide).section()).tokens(), wide)
 
 
-@pytest.mark.parametrize("name", ["qwen235b_dualA100", "qwen235b_singleA100", "qwen235b_dualA100_vllm"])
+@pytest.mark.parametrize("name", ["dualA100", "singleA100", "dualA100_vllm", "dualA100_exl3"])
 def test_the_shipped_plans_are_current(name, tmp_path):
-    report = Path(__file__).parents[1] / "reports" / name
+    report = Path(__file__).parents[1] / f"reports/qwen235b_{name}"
     assert cli.main(["replicate", str(report), "--out", str(tmp_path / "out"), "--workspace", str(tmp_path / "w")]) == 0

@@ -158,6 +158,8 @@ def footprint(
         return over_layers(arch, np.maximum(stored, arithmetic(arch, recipe, decoding, variant))).sum(0)
 
     def formats(matrix: str) -> list[Format]:
+        if recipe.target == EXLLAMA:
+            return [recipe.fitted(arch, matrix).format(WIDTHS[0])]
         if recipe.target != OWN:  # It divides among devices as a plain grid does.
             return [Format(WIDTHS[0], recipe.fitted(arch, matrix).format(WIDTHS[0]).group)]
         if keep := dict(recipe.kept).get(matrix):

@@ -18,8 +18,8 @@ from harness.storage.tensor_files import Outgoing
 from harness.storage.tokenizer import Tokenizer
 from harness.workspace.arrays import Arrays
 
-# transformers reads these from a wrapper's own config.
-_OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "architectures")
+# transformers reads these from a wrapper's own config, and exllamav3 the last.
+_OUTER_KEYS = ("dtype", "torch_dtype", "quantization_config", "architectures", "layer_types")
 _IS_BYTE_LEVEL = {  # By transformers' class.
     **dict.fromkeys(("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer"), False),
     **dict.fromkeys(("GPT2Tokenizer", "Qwen2Tokenizer"), True),

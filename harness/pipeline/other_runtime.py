@@ -39,7 +39,16 @@ def starting_recipe(
 def exl3_notes(config: Mapping[str, Any], arch: Architecture) -> list[str]:
     """Returns notes on a model under the target exllamav3. Raises `InputError` if that does not load its type."""
     exl3_limits.checked_class(config)
-    notes = ["For exllamav3 the embedding has 16 bits. It is counted here, though exllamav3 keeps it on the host."]
+    notes = [
+        "Those speeds are for harness's own trellis. It has no kernel for EXL3, and runs that far more slowly.",
+        "For exllamav3 the embedding has 16 bits. It is counted here, though exllamav3 keeps it on the host.",
+        *exl3_limits.differences(arch),
+    ]
+    if arch.shards > 1:
+        notes.append(
+            "The speeds assume tensor parallelism, which exllamav3 has as model.load(tensor_p=True). By default it "
+            "gives each card whole layers, and decodes at about one card's speed."
+        )
     stored = sum(
         arch.occurrences[name] * n * exl3_time.padded_weights(*shape) for name, (n, *shape) in arch.shapes.items()
     )

@@ -325,8 +325,7 @@ def _target_notes(spec: Spec, arch: Architecture) -> list[str]:
             f"{target} computes what this model does only up to {limit} tokens. Keep c.workload.context and "
             f'c.evaluation.window within that, or set c.target = "{runtimes.OWN}".'
         )
-    speeds = "assume kernels that keep up with memory" if target == runtimes.EXLLAMA else "are harness's own"
-    notes = [f"Sizes are those of the {runtime.export} export. Speeds {speeds}: {target} has not been timed."]
+    notes = [f"Sizes are those of the {runtime.export} export. Speeds are harness's own: {target} has not been timed."]
     for name in dict.fromkeys((spec.search.start, *spec.evaluation.baselines)):
         lost = targets.losses(name, arch, target)
         if recipe_files.kv_recipe(name):

@@ -44,6 +44,8 @@ def _unsupported_maths(arch: Architecture) -> Iterator[str]:
         yield f"the activation {arch.activation}"
     if any(rope and rope.rope_type == "dynamic" for rope in arch.ropes):
         yield "the dynamic scaling of RoPE"
+    if arch.family.startswith("gemma4") and any(rope and rope.rope_type == "yarn" for rope in arch.ropes):
+        yield "the yarn scaling of RoPE"
     if any(isinstance(op := layer.attention, LatentAttention) and not op.is_interleaved for layer in arch.layer_kinds):
         yield "rope_interleave = false"
     local_base = {"gemma3_text": _GEMMA_LOCAL_BASE, "olmo3": arch.rope.rope_theta}.get(arch.family)
@@ -88,3 +90,14 @@ def longest_context(arch: Architecture) -> int | None:
     """Returns the context at which the model starts to need a sliding window that exllamav3 ignores."""
     limit = UNLIMITED if arch.family in _WITH_WINDOWS else min(arch.windows)
     return limit if limit < arch.rope.context else None
+
+
+def differences(arch: Architecture) -> Iterator[str]:
+    """Says where exllamav3 runs a model, but not quite as transformers does."""
+    if limit := longest_context(arch):
+        yield f"exllamav3 ignores the sliding window, so it differs beyond {limit} tokens."
+    if arch.family == "olmo3" and min(arch.windows) < arch.rope.context:
+        yield "exllamav3's sliding window is one token wider."
+    original = arch.rope.original_max_position_embeddings
+    if arch.rope.rope_type == "longrope" and arch.rope.max_position_embeddings > original:
+        yield f"exllamav3 always uses LongRoPE's long factors, which the original uses only beyond {original} tokens."

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.models import families
-from harness.models.architecture import Architecture
+from harness.models.architecture import UNLIMITED, Architecture
 from harness.models.sublayers import Attention, Layer
 from harness.models.weights import Layout
 from harness.models.wrappers import BESIDE_TOWERS, NESTED, Naming
@@ -90,15 +90,28 @@ def settings(arch: Architecture, config: Mapping[str, Any]) -> dict[str, Any]:
         needed["num_experts"] = arch.experts
     if arch.family == "qwen3_next":
         needed["full_attention_interval"] = attention_interval(arch)
+    if arch.family == "gemma3_text":  # In a multimodal model's config, it looks for these outside `text_config`.
+        needed["layer_types"] = ["sliding_attention" if size < UNLIMITED else "full_attention" for size in arch.windows]
     if arch.family.startswith("gemma4"):
         full = arch.declarations[-1].attention  # The last layer never has a window.
         assert isinstance(full, Attention)
         needed |= {"global_head_dim": full.head_dim, "num_global_key_value_heads": full.kv_heads}
-    if arch.family in ("gemma3_text", "olmo3"):
-        text = families.text_config(config)
-        by_layer_type = text.get("rope_parameters") or {}
-        scaling = text.get("rope_scaling") or by_layer_type.get("full_attention")
-        needed |= {"rope_theta": arch.rope.rope_theta} | ({"rope_scaling": scaling} if scaling else {})
+    return needed | _rope_settings(arch, families.text_config(config))
+
+
+def _rope_settings(arch: Architecture, text: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys of a language model's config with which exllamav3 computes its RoPE as transformers does."""
+    rope = arch.rope
+    key = "rope_scaling" if text.get("rope_scaling") else "rope_parameters"
+    scaling = text.get(key) or {}
+    needed: dict[str, Any] = {}
+    if arch.family in ("gemma3_text", "olmo3"):  # It does not read their settings by layer type.
+        key, scaling = "rope_scaling", scaling if key == "rope_scaling" else scaling.get("full_attention") or {}
+        needed = {"rope_theta": rope.rope_theta} | ({key: scaling} if scaling else {})
+    if rope.rope_type == "yarn":  # It takes the factor from the two lengths, and has rules of its own for the gain.
+        stated = rope.model_dump(exclude_defaults=True, exclude={"max_position_embeddings"})
+        needed[key] = scaling | stated | {"factor": rope.stretch, "attention_factor": rope.gain()}
+        needed["max_position_embeddings"] = round(rope.original_max_position_embeddings * rope.stretch)
     return needed
 
 

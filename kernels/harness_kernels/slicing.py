@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness_kernels.formats import CHUNK, TILE, Axis, Format, Packed, round_up
+from harness_kernels.formats import CHUNK, EXL3_BLOCK, TILE, Axis, Format, Packed, round_up
 from harness_kernels.trellis import SEGMENT
 
 # Where the matrix's rows and columns run in each array. An array that is not named is kept whole.
@@ -17,6 +17,8 @@ _ARRAY_AXES: dict[Axis, dict[str, int]] = {
 
 def least_granule(format: Format, axis: Axis) -> int:
     """Returns the granule that the codes' layout imposes, however small the groups and rotations are."""
+    if format.is_exl3:  # Its rotations have one size.
+        return EXL3_BLOCK
     if axis == "rows":
         return SEGMENT if format.is_trellis else TILE
     if kind := format.block_type:

@@ -25,7 +25,7 @@ def steps_with(rounding, code="exl3"):
     return Steps.of([Exl3Padding(), Hadamard(block=128), RowHadamard(), Exl3(code=code), rounding])
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(48, 64), (64, 32)])
+@pytest.mark.parametrize(("rows", "columns"), [pytest.param(48, 64, marks=pytest.mark.exhaustive), (64, 32)])
 def test_anti_diagonals_give_the_codes_of_one_tile_after_another(rows, columns):
     order = np.arange(columns).reshape(-1, 16)[::-1].ravel()
     lower, _ = feedback.coupling(correlated(columns, 1), order, 0.01, 16)
@@ -49,7 +49,7 @@ def test_feedback_lowers_the_error_of_the_outputs_and_raises_that_of_the_weights
     assert (fed @ hessian * fed).sum() < 0.4 * (plain @ hessian * plain).sum()
 
 
-@pytest.mark.parametrize("outputs", [False, True])
+@pytest.mark.parametrize("outputs", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_padding_takes_as_much_of_the_error_as_the_proxy_is_told(outputs):
     weight = normal(224, 128)
     rounding = TileGptq(outputs=outputs)

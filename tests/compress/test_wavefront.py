@@ -61,7 +61,11 @@ def test_a_scalar_codebook_gets_the_same_codes(monkeypatch, operators):
     assert share_of_equal_codes(*solve_both_ways(monkeypatch, operators, problem()[1])) > 0.99
 
 
-@pytest.mark.parametrize("settings", [{"outputs": True}, {"broad": True, "block": 4}], ids=["narrow", "broad"])
+@pytest.mark.parametrize(
+    "settings",
+    [pytest.param({"outputs": True}, marks=pytest.mark.exhaustive), {"broad": True, "block": 4}],
+    ids=["narrow", "broad"],
+)
 def test_a_trellis_differs_only_in_what_its_lookahead_sees_of_the_latest_columns(monkeypatch, settings):
     operators = steps("trellis", **settings)
     assert share_of_equal_codes(*solve_both_ways(monkeypatch, operators, quantize.white_noise(COLUMNS))) > 0.98

@@ -5,10 +5,14 @@ import dataclasses
 import json
 import math
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import exl3_oracle
 import numpy as np
 import pytest
+import stored_types
 import tiny
 from target_runs import arch_of, kl_in_transformers, planned, run_and_export
 
@@ -19,17 +23,21 @@ from harness.compress import embeddings, exl3_steps, recipe, sizes, targets
 from harness.compress.allocation import units
 from harness.models import families
 from harness.models.mixed_matrix import Formats, MixedMatrix
-from harness.pipeline import other_runtime
-from harness.plan import runtimes
+from harness.pipeline import other_runtime, save_artifact
+from harness.plan import exl3_limits, runtimes
 from harness.runtime import stream
 from harness.storage import artifact, exl3_layout
 from harness.storage.checkpoint import Checkpoint
 from harness_kernels import samples
 
+from ..models import mesh_child
+
 TARGET = "exllamav3"
 WHOLE_BLOCKS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
 LINEAR = WHOLE_BLOCKS | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "mlp_only_layers": []}
 LINEAR_ROPE = {"rope_type": "linear", "factor": 2.0, "rope_theta": 2e5}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+PLAIN_GEMMA4 = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
 ONE_GROUP = {"n_group": 1, "topk_group": 1}
 CHANGES = {
     "llama": {"hidden_size": 160, "tie_word_embeddings": True},
@@ -47,9 +55,9 @@ CHANGES = {
 PLAIN_FAMILIES = [family for family, name in exl3_layout.CLASSES.items() if name]
 
 
-def random_artifact(root, head_bits=16):
+def random_artifact(root, head_bits=16, shards=1):
     """Makes an artifact of `root/original` whose matrices have random codes, which needs no encoder."""
-    checkpoint = Checkpoint(root / "original")
+    checkpoint = Checkpoint(root / "original", shards)
     arch = checkpoint.arch
     confined = targets.named("default", arch, TARGET)
     blocks, formats = [], []
@@ -71,6 +79,8 @@ def random_artifact(root, head_bits=16):
     model = artifact.PackedModel(arch, Formats(tuple(formats), tables), blocks.__getitem__, lambda: ends)
     (root / "artifact").mkdir()
     about = {"recipe": confined.model_dump(mode="json"), "naming": checkpoint.naming}
+    if checkpoint.carried:
+        about["carried_sha256"] = save_artifact._write_carried(checkpoint, root / "artifact")
     model.save(root / "artifact", checkpoint.support_files, about)
     return model
 
@@ -84,7 +94,7 @@ def exported(root, format="exl3"):
     return root / format
 
 
-@pytest.mark.parametrize("family", tiny.sampled(PLAIN_FAMILIES, ("llama", "qwen3_moe")))
+@pytest.mark.parametrize("family", tiny.sampled(PLAIN_FAMILIES, ("mixtral",)))
 def test_each_familys_decoded_export_gives_the_artifacts_logits_in_transformers(family, tmp_path):
     save_original(tmp_path, family)
     model = random_artifact(tmp_path)
@@ -96,6 +106,42 @@ def test_each_familys_decoded_export_gives_the_artifacts_logits_in_transformers(
     expected = np.asarray(ends.logits(states))
     found = tiny.logits(exl3_oracle.to_transformers(exported(tmp_path), tmp_path / "decoded"), tokens)
     assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.exhaustive
+def test_shards_that_end_within_blocks_give_the_logits_of_the_decoded_export(tmp_path):
+    shapes = {"hidden_size": 160, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 96}
+    tiny.save(tmp_path / "original", "mixtral", intermediate_size=320, **shapes)
+    random_artifact(tmp_path, head_bits=3, shards=2)
+    np.save(tmp_path / "tokens.npy", tokens := tiny.tokens(2, 12))
+    child = subprocess.run([sys.executable, mesh_child.__file__, tmp_path], capture_output=True, text=True, timeout=600)
+    assert child.returncode == 0, child.stderr[-4000:]
+    found = np.load(tmp_path / "results.npz")
+    expected = tiny.logits(exl3_oracle.to_transformers(exported(tmp_path), tmp_path / "decoded"), tokens)
+    assert found["devices"] == 2
+    np.testing.assert_allclose(found["logits"], expected[:, mesh_child.PROMPT - 1 :], atol=0.04)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("wrapper", "text", "prefix", "head"),
+    [
+        ("gemma3", WHOLE_BLOCKS, "language_model.model", "language_model.lm_head"),
+        ("mistral3", WHOLE_BLOCKS, "language_model.model", "language_model.lm_head"),
+        ("gemma4", {"hidden_size": 128} | PLAIN_GEMMA4, "model.language_model", "lm_head"),
+        ("qwen3_5_moe", LINEAR, "model.language_model", "lm_head"),
+    ],
+)
+def test_a_wrapped_model_has_exllamav3s_names_and_keeps_its_towers(wrapper, text, prefix, head, tmp_path):
+    stored_types.save_wrapped(tmp_path / "original", wrapper, text)
+    runtimes.check(TARGET, random_artifact(tmp_path, head_bits=3).arch)
+    stored = exl3_oracle.tensors(exported(tmp_path))
+    wanted = {f"{prefix}.embed_tokens.weight", f"{prefix}.layers.1.self_attn.q_proj.trellis", f"{head}.trellis"}
+    towers = set(Checkpoint(tmp_path / "original").carried)
+    assert towers and stored.keys() > wanted | towers
+    config = json.loads((tmp_path / "exl3/config.json").read_text())
+    assert config["architectures"][0].endswith("ForConditionalGeneration") and not config["tie_word_embeddings"]
+    assert wrapper != "gemma3" or config["layer_types"] == ["sliding_attention", "full_attention"]
 
 
 @pytest.mark.parametrize(
@@ -116,10 +162,42 @@ def test_a_config_gains_the_older_keys_that_exllamav3_reads(family, saved, neede
     assert exl3_layout.settings(families.from_config(config), config).items() >= needed.items()
 
 
-def test_a_tied_head_is_packed_apart_and_padded_projections_are_kept_from_fusing(tmp_path):
+@pytest.mark.parametrize(
+    ("family", "saved", "gain"),
+    [
+        ("qwen3", {"rope_scaling": YARN}, 1 + 0.1 * math.log(4)),
+        ("llama", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}, 1),
+        ("olmo3", {"rope_parameters": {"full_attention": YARN}}, 1 + 0.1 * math.log(4)),
+    ],
+)
+def test_yarn_is_restated_for_a_reader_that_takes_its_factor_from_the_lengths(family, saved, gain):
+    config = {"model_type": family} | tiny.SHAPES | saved | {"max_position_embeddings": 40}
+    arch = families.from_config(config)
+    restated = config | exl3_layout.settings(arch, config)
+    scaling = restated.get("rope_scaling") or restated["rope_parameters"]
+    assert restated["max_position_embeddings"] / scaling["original_max_position_embeddings"] == 4
+    assert scaling["attention_factor"] == pytest.approx(gain)
+    found, expected = (a.rope.rotary(16, np.arange(40), 40) for a in (families.from_config(restated), arch))
+    np.testing.assert_array_equal(found.sin, expected.sin)
+
+
+def test_what_exllamav3_computes_otherwise_is_said():
+    factors = {"rope_type": "longrope", "short_factor": [1.0], "long_factor": [2.0]}
+    phi = arch_of("phi3", rope_scaling=factors, original_max_position_embeddings=32, sliding_window=64)
+    window, rope = exl3_limits.differences(phi)
+    assert "beyond 64 tokens" in window and "only beyond 32 tokens" in rope
+    assert not list(exl3_limits.differences(arch_of("llama")))
+
+
+@pytest.mark.exhaustive
+def test_a_tied_head_is_packed_apart_in_strips_and_padded_projections_are_kept_from_fusing(tmp_path, monkeypatch):
+    monkeypatch.setattr(embeddings, "_ROWS", 128)
     tiny.save(tmp_path / "original", "llama", tie_word_embeddings=True)
     random_artifact(tmp_path, head_bits=4)
-    stored = exl3_oracle.tensors(exported(tmp_path))
+    decoded_tables = exl3_oracle.decoded(exported(tmp_path))
+    head, embedding = (decoded_tables[f"{name}.weight"] for name in ("lm_head", "model.embed_tokens"))
+    assert np.linalg.norm(head[: len(embedding)] - embedding) < 0.1 * np.linalg.norm(embedding)
+    stored = exl3_oracle.tensors(tmp_path / "exl3")
     assert stored["lm_head.trellis"].shape == (128 // 16, 384 // 16, 4 * 16)
     assert stored["model.embed_tokens.weight"].shape == (tiny.VOCABULARY, 128)
     assert not stored["model.layers.0.self_attn.k_proj.bias"].any()
@@ -128,6 +206,15 @@ def test_a_tied_head_is_packed_apart_and_padded_projections_are_kept_from_fusing
     tokens = tiny.tokens(1, 12)
     decoded = tiny.logits(exl3_oracle.to_transformers(tmp_path / "exl3", tmp_path / "decoded"), tokens)
     np.testing.assert_allclose(decoded, tiny.logits(tmp_path / "hf", tokens), atol=0.01)
+
+
+def test_a_run_has_its_reported_kl_in_an_independent_decoder(spec_path, tmp_path):
+    original = tiny.save(tmp_path / "original", "llama", num_hidden_layers=1, intermediate_size=128, **WHOLE_BLOCKS)
+    settings = {"model__source": original, "search__start": "gptq", "budget__embedding_bits": 16}
+    report = run_and_export(spec_path, tmp_path, "exl3", target=TARGET, **settings)
+    decoded = exl3_oracle.to_transformers(tmp_path / "out", tmp_path / "decoded")
+    assert kl_in_transformers(original, decoded, spec_path) == pytest.approx(report["quality"]["kl"], rel=0.005)
+    assert report["quality"]["kl"] < 0.1
 
 
 @pytest.mark.exhaustive
@@ -223,3 +310,10 @@ def test_the_plan_counts_the_padding_and_the_encoders_time(spec_path):
     share = 2 * sum(map(math.prod, padded)) / exl3.deployment.arch.block_weights - 1
     assert any(f"adds {share:.1%}" in note for note in exl3.adjustments)
     assert exl3.cost.seconds > native.cost.seconds
+
+
+def test_the_plan_gives_each_card_whole_blocks():
+    large = Path(__file__).parents[2] / "specs/qwen235b_dualA100_exl3.py"
+    four, eight = (planned(large, hardware__count=n, budget__bits_per_weight=4).section for n in (4, 8))
+    # A card holds 384 of an expert's 1,536 rows, or the two blocks that its 192 reach into. The cache does not shrink.
+    assert 256 / 384 < eight["device_bytes"][0] / four["device_bytes"][0] < 0.75

@@ -316,7 +316,7 @@ def test_compressed_tensors_unpacks_the_embedding_and_the_head(tmp_path):
     assert "transformers cannot load a packed embedding" in (out / card.NAME).read_text()
 
 
-@pytest.mark.parametrize("group", [0, 32])
+@pytest.mark.parametrize("group", tiny.sampled([0, 32], [32]))
 def test_transformers_loads_every_width(group, tmp_path):
     tiny.save(tmp_path / "original", "llama")
     widths = [{"qkv": 2, "o": 3, "gate_up": 5, "down": 6}, {"qkv": 7, "o": 8, "gate_up": 4, "down": 3}]
@@ -416,7 +416,7 @@ def test_transformers_loads_a_dense_gemma_4(packed, tmp_path):
     assert_same_in_transformers(out, run / "hf", tokens)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "granitemoe"])
+@pytest.mark.parametrize("family", tiny.sampled(["llama", "qwen2", "granitemoe"], ["llama", "granitemoe"]))
 @pytest.mark.parametrize(("target", "format"), [("llama.cpp", "gguf"), ("vllm", "compressed-tensors")])
 def test_an_export_is_read_back_as_a_peer(family, target, format, packed, tmp_path, workspace):
     run = packed(family, target)
@@ -430,7 +430,7 @@ def test_an_export_is_read_back_as_a_peer(family, target, format, packed, tmp_pa
     assert usual_error(np.asarray(logits), tiny.logits(run / "hf", tokens)) < 0.03
 
 
-@pytest.mark.parametrize("family", VLLM_ALONE)
+@pytest.mark.parametrize("family", tiny.sampled(VLLM_ALONE, ["granitemoe"]))
 def test_compressed_tensors_unpacks_the_experts_that_transformers_cannot(family, packed, tmp_path):
     run = packed(family, "vllm")
     out, module = exported(run, tmp_path / "out", "compressed-tensors"), f"model.layers.0.{VLLM_ALONE[family]}.3"

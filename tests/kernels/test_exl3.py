@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tiny
 
 import harness_kernels as kernels
 from harness_kernels import EXL3_RATES, samples, slicing
@@ -34,7 +35,7 @@ def test_values_are_those_of_the_mul1_codebook():
     np.testing.assert_array_equal(code.values(), VALUES)
 
 
-@pytest.mark.parametrize("bits", EXL3_RATES)
+@pytest.mark.parametrize("bits", tiny.sampled(EXL3_RATES, (1, 2.5, 3, 8)))
 def test_words_hold_the_windows_that_exllamav3_reads(bits):
     words = samples.stack(exl3(bits), 128, 128).words[0, :2]
     expected = np.zeros((2, 8, 16, 16), int)
@@ -67,7 +68,7 @@ def test_the_search_finds_what_brute_force_does(bits, length, backend):
     np.testing.assert_allclose(errors(targets, windows), least, rtol=0.01, atol=1e-6)
 
 
-@pytest.mark.parametrize("bits", EXL3_RATES)
+@pytest.mark.parametrize("bits", tiny.sampled(EXL3_RATES, (3.5, 4, 6)))
 def test_every_build_finds_one_path_and_it_is_as_good_as_that_of_floats(bits):
     targets = normal(3, 64)
     free = np.full(3, kernels.ANY_STATE)
@@ -78,7 +79,7 @@ def test_every_build_finds_one_path_and_it_is_as_good_as_that_of_floats(bits):
     assert in_floats * 0.9999 <= errors(targets, windows).sum() <= in_floats * 1.01
 
 
-@pytest.mark.parametrize("bits", [1.5, 3, 5])
+@pytest.mark.parametrize("bits", tiny.sampled((1.5, 3, 5), (3,)))
 def test_tiles_come_near_the_rate_distortion_bound(bits):
     tiles = normal(12, 16, 16)
     assert 1 < errors(tiles, encode(tiles, bits)).sum() / (tiles**2).sum() * 4**bits < 1.35
@@ -95,7 +96,7 @@ def test_xla_searches_lanes_in_parts_and_skips_what_is_not_wanted(monkeypatch):
     np.testing.assert_allclose(errors(targets, found), errors(targets, expected), rtol=0.01)
 
 
-@pytest.mark.parametrize("bits", [2, 8])
+@pytest.mark.parametrize("bits", tiny.sampled((2, 8), (8,)))
 def test_wild_targets_still_give_rings(bits):
     tiles = np.random.default_rng(0).choice(np.float32([np.nan, np.inf, -1e30, 3, 0]), (2, 16, 16))
     matrix = code.from_tiles(encode(tiles, bits)[None])
