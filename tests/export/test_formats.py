@@ -201,7 +201,12 @@ def in_llama_cpp(path, text):
     return found["tokens"].tolist(), found["logits"].reshape(len(found["tokens"]), -1)
 
 
-@pytest.mark.parametrize("name", [name for name in SCHEMES if name in gguf.GGMLQuantizationType.__members__])
+@pytest.mark.parametrize(
+    "name",
+    tiny.sampled(
+        [name for name in SCHEMES if name in gguf.GGMLQuantizationType.__members__], ("Q2_K", "Q6_K", "IQ4_NL")
+    ),
+)
 def test_ggml_blocks_hold_exactly_what_the_artifact_does(name):
     scheme, rng = SCHEMES[name], np.random.default_rng(0)
     weight = rng.normal(size=(16, 512)) * np.repeat(rng.lognormal(0, 0.5, (16, 16)), 32, 1)
@@ -219,7 +224,10 @@ def test_ggml_blocks_hold_exactly_what_the_artifact_does(name):
 
 
 @llama_cpp_tools.needed
-@pytest.mark.parametrize("family", tiny.sampled([name for name, family in FAMILIES.items() if family.gguf], USUAL))
+@pytest.mark.parametrize(
+    "family",  # The next test has Granite's MoE.
+    tiny.sampled([name for name, family in FAMILIES.items() if family.gguf], set(USUAL) - {"granitemoe"}),
+)
 def test_llama_cpp_gives_the_same_tokens_and_logits(family, packed, tmp_path):
     import transformers
 

@@ -74,6 +74,7 @@ def test_several_targets_share_a_profile_and_export_their_tuned_weights(spec_pat
     np.testing.assert_array_equal(gguf.dequantize(o.data, o.tensor_type), measured)
 
 
+@pytest.mark.exhaustive
 def test_a_search_for_llama_cpp_keeps_to_its_types_and_counts_its_bytes(spec_path, tmp_path):
     search = {"search__evaluations": 4, "search__proposers": "graph,random", "search__finalists": 1}
     settings = {"target": "llama.cpp", "budget__bits_per_weight": 5.4, "evaluation__baselines": "rtn"}
