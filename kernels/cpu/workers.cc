@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -13,6 +14,8 @@
 namespace harness {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 constexpr int64_t kCyclesPerThread = 3000;  // Less work than this does not repay a hand-off.
 constexpr int64_t kShortestRangeCycles = 1000;
 constexpr int64_t kLongestRangeCycles = 500000;
@@ -20,17 +23,25 @@ constexpr int kSpinsBeforeYielding = 1000;
 
 // Waking a pool thread takes longer than a whole matmul does in decoding, so one that has
 // woken stays this long for the next loop.
-constexpr std::chrono::microseconds kLinger(50);
+constexpr std::chrono::microseconds kLinger(50), kLingerWhileHeld(1000);
+// How long the maker of a loop spins for the others' last ranges. They take longer only if they have lost their core.
+constexpr std::chrono::microseconds kPatience(250);
 
 alignas(64) std::atomic<int64_t> holds{0};
+
+void Pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ __volatile__("yield");
+#endif
+}
 
 template <typename Condition>
 void SpinUntil(Condition condition) {
   for (int64_t spins = 0; !condition(); ++spins) {
     if (spins > kSpinsBeforeYielding) std::this_thread::yield();
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#endif
+    Pause();
   }
 }
 
@@ -45,6 +56,40 @@ class SpinLock {
  private:
   std::atomic<bool> held_{false};
 };
+
+// Limits the threads of a loop while other processes want the same cores.
+//
+// A thread that loses its core within a range holds up the whole loop for a time slice, which is as long as hundreds of
+// loops. Fewer threads that keep their cores are then quicker. No result depends on this, so races do no harm.
+class Throttle {
+ public:
+  // Returns how many of the pool's threads a loop may have now.
+  int64_t Allowed(int64_t threads, Clock::time_point now) {
+    Clock::time_point began = period_began_.load(std::memory_order_relaxed);
+    if (now - began > kPeriod && period_began_.compare_exchange_strong(began, now)) {
+      const int64_t used = std::min(limit_.load(), threads);
+      if (Clock::duration(stalled_.exchange(0)) * kTolerance > now - began) {
+        limit_ = std::max<int64_t>(used * 2 / 3, 1);
+        raise_after_ = now + kRespite;
+      } else if (now > raise_after_.load()) {
+        limit_ = now - began > kRespite ? INT64_MAX : used + CeilDiv(used, 4);
+      }
+    }
+    return std::min(limit_.load(std::memory_order_relaxed), threads);
+  }
+
+  void NoteStall(Clock::duration time) { stalled_ += time.count(); }
+
+ private:
+  static constexpr std::chrono::milliseconds kPeriod{50}, kRespite{500};
+  static constexpr int kTolerance = 6;  // Stalls may take one part in this of a period.
+
+  std::atomic<Clock::time_point> period_began_{Clock::time_point()}, raise_after_{Clock::time_point()};
+  std::atomic<Clock::rep> stalled_{0};
+  std::atomic<int64_t> limit_{INT64_MAX};
+};
+
+Throttle throttle;
 
 // Each thread works through a share of its own, so that what it prefetches is what it needs next, and then
 // helps with the others. One that arrives after the end claims nothing, and touches only the counters.
@@ -63,7 +108,7 @@ class Loop {
   }
 
   int64_t threads() const { return shares_.size(); }
-  bool finished() const { return unfinished_.load(std::memory_order_acquire) == 0; }
+  bool finished() const { return unfinished_.load() == 0; }
 
   // The thread that made the loop is number 0.
   int64_t Arrive() { return arrivals_.fetch_add(1, std::memory_order_relaxed) + 1; }
@@ -71,7 +116,20 @@ class Loop {
   void Work(int64_t own) {
     int64_t done = 0;
     for (int64_t i = 0; i < threads(); ++i) done += Drain(shares_[(own + i) % threads()], own);
-    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+    if (done && unfinished_.fetch_sub(done) == done && has_sleeper_.load()) {
+      const std::lock_guard guard(sleep_lock_);
+      ended_.notify_one();
+    }
+  }
+
+  // Waits for the ranges that others are running. Yielding would give the core away for a whole time slice, where a
+  // sleeper is woken as soon as they end.
+  void Await(Clock::time_point spin_until) {
+    while (!finished() && Clock::now() < spin_until) Pause();
+    if (finished()) return;
+    std::unique_lock guard(sleep_lock_);
+    has_sleeper_.store(true);
+    ended_.wait(guard, [&] { return finished(); });
   }
 
  private:
@@ -97,6 +155,9 @@ class Loop {
   const int64_t shortest_, longest_;
   std::vector<Share> shares_;
   std::atomic<int64_t> arrivals_{0}, unfinished_;
+  std::atomic<bool> has_sleeper_{false};
+  std::mutex sleep_lock_;
+  std::condition_variable ended_;
 };
 
 // The pool threads that are on loan to these kernels, and the places open to them in running loops.
@@ -130,9 +191,9 @@ class Crew {
  private:
   // Returns null if no loop came while the thread waited. It has then left the crew.
   std::shared_ptr<Loop> TakePlace() {
-    const auto deadline = std::chrono::steady_clock::now() + kLinger;
+    const Clock::time_point began = Clock::now();
     const auto late = [&] {
-      return !holds.load(std::memory_order_relaxed) && std::chrono::steady_clock::now() > deadline;
+      return Clock::now() - began > (holds.load(std::memory_order_relaxed) ? kLingerWhileHeld : kLinger);
     };
     while (true) {
       SpinUntil([&] { return any_place_.load(std::memory_order_relaxed) || late(); });
@@ -168,7 +229,8 @@ Workers::Hold::~Hold() { --holds; }
 Workers::Workers(xla::ffi::ThreadPool& pool) : pool_(pool), threads_(std::max<int64_t>(pool.num_threads(), 1)) {}
 
 void Workers::Run(int64_t count, int64_t cycles, Task body) const {
-  const int64_t threads = std::min({threads_, count, count * cycles / kCyclesPerThread});
+  int64_t threads = std::min({threads_, count, count * cycles / kCyclesPerThread});
+  if (threads > 1) threads = std::min(threads, throttle.Allowed(threads_, Clock::now()));
   if (threads <= 1) return body(0, count, 0);
   Share(count, cycles, threads, std::move(body));
 }
@@ -177,11 +239,18 @@ void Workers::Run(int64_t count, int64_t cycles, Task body) const {
 void Workers::Share(int64_t count, int64_t cycles, int64_t threads, Task body) const noexcept {
   const auto loop = std::make_shared<Loop>(std::move(body), count, cycles, threads);
   for (int64_t missing = crew.Open(loop, threads_ - 1); missing > 0; --missing) pool_.Schedule([] { crew.Serve(); });
+  const Clock::time_point began = Clock::now();
   loop->Work(0);
   crew.Close(loop);
 
+  if (loop->finished()) return;
+
   // Only ranges that are already running are waited for, so a busy pool cannot deadlock this.
-  SpinUntil([&] { return loop->finished(); });
+  const Clock::time_point waiting_since = Clock::now();
+  loop->Await(waiting_since + kPatience);
+  // With few and long items, the last one may well take as long as this thread's own did.
+  const Clock::duration stall = Clock::now() - waiting_since - (waiting_since - began);
+  if (stall > kPatience) throttle.NoteStall(stall);
 }
 
 }  // namespace harness

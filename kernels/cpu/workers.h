@@ -20,7 +20,7 @@ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 class Workers {
  public:
-  // While one exists, a thread that has joined a loop waits for the next, however long that takes.
+  // While one exists, a thread that has joined a loop waits longer for the next.
   struct Hold {
     Hold();
     ~Hold();
