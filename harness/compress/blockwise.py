@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from harness.compress import batching, quantize
+from harness.compress import batching, moe_correction
 from harness.compress.allocation.bit_allocation import Treatment
 from harness.compress.calibration import hessians
 from harness.compress.calibration.hessians import Trace
 from harness.compress.compressed import Compressed, block_entry
 from harness.compress.custom import hooks, running
 from harness.compress.custom.hook_api import BlockInSweep
-from harness.compress.operators import Correct, Keep, Pool, Shrink
+from harness.compress.operators import Correct, Keep, Pool
 from harness.compress.operators.base import AnyArray, Importance
 from harness.compress.quantize import HessianStats, QuantizeTask
 from harness.compress.sensitivity import profile
@@ -97,10 +97,14 @@ class _BlockQuantizer:
             self._packed[treatment] = packed, None
         return bool(packed)
 
-    def _task(self, treatment: Treatment, statistics: HessianStats | None) -> QuantizeTask:
+    def _task(
+        self, treatment: Treatment, statistics: HessianStats | None, input_map: np.ndarray | None = None
+    ) -> QuantizeTask:
         name, steps, bits, expert = treatment
         matrix = self._declared[name]
         weight = self.original.matrices[name](expert)
+        if input_map is not None:
+            weight = _product(weight, input_map)
         if statistics and not matrix.writes_stream:
             statistics = _with_output_drift(weight, statistics)
         importance = self.importance(matrix, expert, is_broad(steps))
@@ -124,17 +128,24 @@ class _BlockQuantizer:
         wanted.sort(key=lambda each: each.expert)
         by_expert = {expert: list(same) for expert, same in itertools.groupby(wanted, lambda each: each.expert)}
         statistics: Iterable[tuple[int, HessianStats | None]] = dict.fromkeys(by_expert).items()
+        input_map = None
         if inputs:
+            sublayer = layer.declaration.sublayer_of(first)
             target_error = target_error if any(each.steps.has(Correct) for each in wanted) else None
+            if target_error is not None and (shared := moe_correction.shared_correction(wanted[0].steps, first)):
+                assert isinstance(sublayer.op, Moe)
+                input_map = moe_correction.input_map(
+                    layer, sublayer.op, shared, inputs[sublayer.input_tap], target_error
+                )
+                target_error = None
             pool = any(each.steps.has(Pool) for each in wanted)
             window = self.model.calibration.shape[1]
             statistics = hessians.by_expert(layer, first, inputs, window, target_error, list(by_expert), pool)
-            sublayer = layer.declaration.sublayer_of(first)
             if isinstance(sublayer.op, Moe) and not first.writes_stream:
                 self._coverage = [len(tokens) for tokens, _ in layer.routes(sublayer.op, inputs[sublayer.input_tap])]
         needs_room = not first.experts and any(run_memory.is_wide(matrix.rows, matrix.columns) for matrix in group)
         statistics = list(statistics) if needs_room else statistics  # While the layer is on the device.
-        tasks = (self._task(each, hessian) for expert, hessian in statistics for each in by_expert[expert])
+        tasks = (self._task(each, hessian, input_map) for expert, hessian in statistics for each in by_expert[expert])
         lanes = batching.device_lanes(min(map(run_memory.lanes, group)))
         with contextlib.ExitStack() as room:
             if needs_room:
@@ -187,11 +198,13 @@ def _batches(tasks: Iterator[QuantizeTask], size: int) -> Iterator[list[Quantize
 
 def _with_output_drift(weight: AnyArray, statistics: HessianStats) -> HessianStats:
     """Turns the drift of a matrix's inputs into that of its outputs."""
-    if statistics.drift is None:
-        return statistics
-    with batching.reserved(5 * 4 * weight.size + statistics.drift.nbytes):
-        drift = np.asarray(jnp.matmul(weight.astype(np.float32), statistics.drift, precision="highest"))
-    return statistics._replace(drift=drift)
+    return statistics if statistics.drift is None else statistics._replace(drift=_product(weight, statistics.drift))
+
+
+def _product(weight: AnyArray, other: AnyArray) -> np.ndarray:
+    """Returns `weight @ other` in float32, computed on the device."""
+    with batching.reserved(5 * 4 * weight.size + other.nbytes):
+        return np.asarray(jnp.matmul(weight.astype(np.float32), other, precision="highest"))
 
 
 def quantize_alone(model: Compressed, number: int, states: np.ndarray) -> tuple[StreamedBlock, list[MixedMatrix]]:
@@ -344,16 +357,6 @@ def _trace_in_turn(layer: StreamedBlock, x: np.ndarray, visit: _Visitor) -> tupl
     return layer, known
 
 
-def _with_aligned_router(layer: StreamedBlock, moe: Moe, inputs: np.ndarray, error: np.ndarray) -> StreamedBlock:
-    """Refits the router to make up for the error in its inputs, as far as `correct` trusts the evidence."""
-    router = np.asarray(layer.block.vectors[moe.router.name])
-    inputs, error = (np.asarray(moe.router_inputs(part, layer.block.vectors)) for part in (inputs, error))
-    statistics = hessians.statistics(inputs, target_error=error @ router.astype(np.float32).T)
-    posed = quantize.pose(router, quantize.column_rms(router), statistics, 0)
-    aligned = Correct(strength=1).apply(Shrink().apply(posed)).weight[: len(router), : router.shape[1]]
-    return layer.replaced(vectors={moe.router.name: aligned.astype(router.dtype)})
-
-
 def _token_weights(*streams: np.ndarray) -> np.ndarray:
     """Returns weights [tokens, 1] that play down tokens with massive activations in the error correction.
 
@@ -400,7 +403,7 @@ def _quantize_in_turn(
             tap = sublayer.tap_before(group[0])
             error = targets.pop(tap) - taps[tap]
             if isinstance(sublayer.op, Moe) and quantizer.model.allocation.recipe.router_alignment:
-                layer = _with_aligned_router(layer, sublayer.op, taps[sublayer.input_tap], error)
+                layer = moe_correction.with_aligned_router(layer, sublayer.op, taps[sublayer.input_tap], error)
         quantizer.quantize(group, treatments, layer, taps, error)
         packed = quantizer.matrices([each for each in treatments if declaration.matrices[each.matrix] in group])
         matrices.update(packed)

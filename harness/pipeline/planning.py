@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.common.errors import InputError
 from harness.common.quantities import format_size
-from harness.compress import sizes, targets
+from harness.compress import moe_correction, sizes, targets
 from harness.compress.custom import files as recipe_files
 from harness.compress.kv_cache import recipe as cache_recipe
 from harness.compress.kv_cache.recipe import CacheRecipe
@@ -508,7 +508,11 @@ def method(recipe: Recipe, arch: Architecture) -> work.Method:
         block_passes=recipe.block_tuning.passes if recipe.block_tuning else 0,
         model_passes=recipe.distillation.passes if recipe.distillation else 0,
         schedules={name: _schedule(steps[name], matrix) for name, matrix in arch.matrices.items()},
-        corrected=frozenset(name for name in steps if steps[name].has(Correct)),
+        corrected=frozenset(
+            name
+            for name, matrix in arch.matrices.items()
+            if steps[name].has(Correct) and not moe_correction.shared_correction(steps[name], matrix)
+        ),
         is_exl3=recipe.target == runtimes.EXLLAMA,
         block_types=frozenset(name for name in steps if steps[name].has(GgmlTypes)),
     )

@@ -11,12 +11,12 @@ import pytest
 import tiny
 from tiny import MLP
 
-from harness.compress import batching, quantize
+from harness.compress import batching, moe_correction, quantize
 from harness.compress.allocation import solvers
 from harness.compress.blockwise import quantize_blocks
 from harness.compress.calibration import hessians
 from harness.compress.compressed import Compressed
-from harness.compress.operators import Pool
+from harness.compress.operators import Correct, Pool
 from harness.compress.recipe import Recipe, Steps, shipped
 from harness.compress.sensitivity import saliency
 from harness.data import mixture, prompts
@@ -212,6 +212,30 @@ def test_aligned_routers_agree_more_with_the_original(uneven):
         return np.mean(job.evaluator.routing_agreement(one.key, one.model(), job.search))
 
     assert agreement(True) > agreement(False)
+
+
+def test_the_experts_shared_correction_is_the_regression_of_the_originals_inputs_on_ours(uneven):
+    layer, rng = uneven.job.checkpoint.layer(1), np.random.default_rng(0)
+    hidden = uneven.job.arch.hidden
+    theirs = rng.normal(size=(8192, hidden)) * np.geomspace(0.1, 3, hidden) @ np.linalg.qr(rng.random((hidden,) * 2))[0]
+    ours = theirs + 0.5 * rng.normal(size=theirs.shape)
+    correct = Correct(pooled=True, shared=True)
+    found = moe_correction.input_map(layer, layer.declaration.moe, correct, np.float32(ours), np.float32(theirs - ours))
+    best = np.linalg.lstsq(ours, theirs)[0].T
+    errors = [np.square(ours @ matrix.T - theirs).mean() for matrix in (best, found, np.eye(hidden))]
+    assert errors[1] < 1.05 * errors[0] < 0.7 * errors[2]
+
+
+def test_a_shared_correction_lowers_the_error_of_the_experts(uneven):
+    job = dataclasses.replace(uneven.job, calibration=tiny.tokens(64, 64, seed=3))
+    plain = shipped("rtn")
+
+    def kl(recipe):
+        quantize_blocks([one := Compressed(job, uneven.proxy.profile, uneven.allocate(recipe, 3.2))])
+        return one.search_kl("").mean()
+
+    shared = Steps.of([*plain.gate_up.root, Correct(pooled=True, shared=True)])
+    assert kl(plain.model_copy(update={"gate_up": shared})) < kl(plain)
 
 
 def test_the_engine_finds_the_mixtures_operators(uneven, spec_path, monkeypatch):

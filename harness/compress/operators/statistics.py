@@ -79,6 +79,8 @@ class Correct(Transform):
 
     With `pooled`, that agreement is measured for groups of input directions and groups of output directions. Without,
     a few loud outputs decide it for all, and one direction at a time it is itself noisy.
+
+    With `shared`, an MoE's experts get one correction for the input that they all read: see `moe_correction`.
     """
 
     op: Literal["correct"] = "correct"
@@ -86,7 +88,8 @@ class Correct(Transform):
     searched: ClassVar[bool] = False
     strength: float = pydantic.Field(1.0, gt=0, le=1)
     pooled: bool = False
-    left_out_if_default: ClassVar[tuple[str, ...]] = ("pooled",)
+    shared: bool = False
+    left_out_if_default: ClassVar[tuple[str, ...]] = ("pooled", "shared")
 
     def apply(self, problem: Problem) -> Problem:
         if problem.drift is None:
