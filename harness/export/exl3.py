@@ -92,7 +92,12 @@ class _Stream:
         if self.hidden == self.arch.hidden:
             return {}
         epsilon = self.arch.norm_epsilon * self.arch.hidden / self.hidden
-        return {"hidden_size": self.hidden, "head_dim": self.arch.head_dim, "rms_norm_eps": epsilon}
+        changed = {"hidden_size": self.hidden, "head_dim": self.arch.head_dim, "rms_norm_eps": epsilon}
+        if self.arch.family == "llama" and self.hidden % self.arch.heads:
+            # exllamav3 goes by `architectures`. But its chat templates come from transformers' `AutoTokenizer`, which
+            # fails on a Llama whose heads do not divide its width.
+            return changed | {"model_type": "mistral", "sliding_window": None}
+        return changed
 
     def widened(self, array: np.ndarray) -> np.ndarray:
         """Pads an array whose last axis is the stream's."""

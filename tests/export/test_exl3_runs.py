@@ -181,6 +181,18 @@ def test_yarn_is_restated_for_a_reader_that_takes_its_factor_from_the_lengths(fa
     np.testing.assert_array_equal(found.sin, expected.sin)
 
 
+@pytest.mark.exhaustive
+def test_transformers_reads_the_tokenizer_of_a_llama_whose_heads_do_not_divide_its_widened_stream(tmp_path):
+    import transformers
+
+    shapes = {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1}
+    original = tiny.save(tmp_path / "original", "llama", **shapes)
+    random_artifact(tmp_path)
+    found, expected = map(transformers.AutoTokenizer.from_pretrained, (exported(tmp_path), original))
+    assert found(tiny.text(40)).input_ids == expected(tiny.text(40)).input_ids
+    assert json.loads((tmp_path / "exl3/config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+
+
 def test_what_exllamav3_computes_otherwise_is_said():
     factors = {"rope_type": "longrope", "short_factor": [1.0], "long_factor": [2.0]}
     phi = arch_of("phi3", rope_scaling=factors, original_max_position_embeddings=32, sliding_window=64)
