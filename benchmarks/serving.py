@@ -68,9 +68,9 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    # With reuse, whichever came second would find its prompts read.
+    # With reuse, whichever came second would find its prompts read. Speculation would speed up only the lone client.
     flags = ["--port=0", f"--batch={arguments.clients}", f"--context={arguments.tokens + 512}", "--no-reuse"]
-    command = [sys.executable, "-m", "harness", "serve", arguments.run, *flags]
+    command = [sys.executable, "-m", "harness", "serve", arguments.run, *flags, "--no-speculation"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             if not (url := server.stdout.readline().strip()):
