@@ -135,7 +135,7 @@ class NativeModel:
                     f"The manifest gives {', '.join(names)} several formats, and {runtime.name} needs one"
                 )
         self.is_folded = bool(recipe.get("fold"))
-        self.table_scheme = formats.tables and self._scheme("embedding", (formats.tables,))
+        self.table_scheme = self._scheme("embedding", (formats.tables,)) if formats.tables else None
 
     def _scheme(self, matrix: str, formats: ExpertFormats) -> Scheme:
         if len(set(formats)) == 1 and (format := formats[0]):
