@@ -27,7 +27,9 @@ _VERSION = 2
 # What only a whole model can have.
 _LEFT_OUT: dict[str, object] = {"block_tuning": None, "distillation": None, "model_hook": None, "prior": None}
 _LEFT_OUT |= {"alternatives": (), "allocation": "uniform"}
-_SWITCHED_OFF = dict.fromkeys(("fold", "long_calibration", "distance_protection", "expert_allocation"), False)
+_SWITCHED_OFF = dict.fromkeys(
+    ("fold", "long_calibration", "first_tokens", "distance_protection", "expert_allocation"), False
+)
 
 
 def _layer(setting: Setting) -> int:

@@ -256,6 +256,15 @@ def _sweep_independent(models: Sequence[Compressed]) -> None:
     scan(job.workspace, "Compressing", [[model.blocks[layer] for model in models] for layer in layers], first, step)
 
 
+def _first_tokens(calibration: np.ndarray, seed: int) -> np.ndarray:
+    """Draws two windows of a text's tokens, each to begin a sequence: by their frequency, and evenly.
+
+    A sequence's first token becomes the attention sink of all the others, but a text has only one in each window.
+    """
+    rng = np.random.default_rng(seed)
+    return np.stack([rng.choice(pool, calibration.shape[1]) for pool in (calibration.ravel(), np.unique(calibration))])
+
+
 def _sweep_sequential(model: Compressed) -> None:
     """Quantizes each block on the activations of the quantized blocks before it, aiming at the original's.
 
@@ -265,16 +274,17 @@ def _sweep_sequential(model: Compressed) -> None:
     packed = model.model()
     tuning = model.allocation.recipe.block_tuning
     hook = model.allocation.recipe.block_hook
+    text = slice(len(model.calibration))
+    lone = _first_tokens(model.calibration, job.seed)[: None if model.allocation.recipe.first_tokens else 0]
 
     def first() -> Arrays:
-        return {
-            "theirs": model.original.embed(model.calibration),
-            "ours": stream.embed(packed.bound_ends(), model.calibration),
-        }
+        windows = np.concatenate([model.calibration, lone])
+        return {"theirs": model.original.embed(windows), "ours": stream.embed(packed.bound_ends(), windows)}
 
     def store(number: int, state: Arrays) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Returns the original's output, and any taps of the stored block that are known."""
         quantizer = _BlockQuantizer(model, number)
+        quantizer.original = quantizer.original.with_lone_windows(len(lone))
         treatments = model.allocation.treatments(number)
         declaration = quantizer.original.declaration
         targets = hessians.trace(quantizer.original, state["theirs"], _target_taps(declaration))
@@ -293,16 +303,18 @@ def _sweep_sequential(model: Compressed) -> None:
                     weights = weights / np.maximum(squares, _LEAST_GAIN_SHARE * squares.mean() + 1e-30)
                 known.clear()
                 to_tune = BlockGains.of(model.allocation.recipe, job.arch, number, matrices)
-                matrices = block_tuning.tune_block(layer, to_tune, state["ours"], goal, weights, tuning, job.seed)
+                matrices = block_tuning.tune_block(
+                    layer, to_tune, state["ours"][text], goal[text], weights, tuning, job.seed
+                )
             if hook:
                 known.clear()
-                layer, matrices = quantizer.refined(matrices, layer, state["ours"], goal)
+                layer, matrices = quantizer.refined(matrices, layer, state["ours"][text], goal[text])
             job.workspace.put(model.blocks[number], quantizer.entry(treatments, matrices, layer))
         return goal, known
 
     def step(number: int, state: Arrays) -> Arrays:
         goal, known = store(number, state)
-        layer = packed.layer(number)
+        layer = packed.layer(number).with_lone_windows(len(lone))
         if not (
             known or tuning or hook
         ):  # It was stored already. The same programs give the same bits as they did then.

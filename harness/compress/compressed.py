@@ -101,6 +101,8 @@ class Compressed:
         settings: list[object] = [recipe.fold, recipe.block_tuning, recipe.router_alignment]
         if recipe.long_calibration or recipe.distance_protection:
             settings += [self.calibration, self.growth]
+        if recipe.first_tokens:
+            settings.append("first tokens")
         if recipe.block_hook:
             settings.append(recipe.block_hook)
         keys = [self.ends]

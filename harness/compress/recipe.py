@@ -207,6 +207,7 @@ class Recipe(Settings):
     block_hook: str | None = None  # The SHA-256 of a method's file, if it has a `refine_block`,
     model_hook: str | None = None  # or a `refine_model`.
     long_calibration: bool = False  # Whether statistics come from windows as long as the context.
+    first_tokens: bool = False  # Whether they also come from many tokens that each begin a sequence.
     distance_protection: bool = False  # Whether the channels of q and k count by how their error grows with distance.
     # These four are for MoEs. The second and third need the first, and that needs the profile.
     expert_allocation: bool = False  # Each expert's projections get their own options, by saliency.
@@ -216,7 +217,16 @@ class Recipe(Settings):
     target: Target = OWN  # The runtime that it is confined to: see `targets`.
     numbers: Numbers = "integers"  # The formats that it may use if that is vLLM or llama.cpp.
     kept: tuple[tuple[str, Keep], ...] = ()  # The matrices that keep their published codes. The plan sets it.
-    left_out_if_default = ("target", "numbers", "kept", "block_hook", "model_hook", *FURTHER_RATES, "salient_rows")
+    left_out_if_default = (
+        "target",
+        "numbers",
+        "kept",
+        "block_hook",
+        "model_hook",
+        *FURTHER_RATES,
+        "salient_rows",
+        "first_tokens",
+    )
 
     @pydantic.field_validator("prior")
     @classmethod
@@ -311,13 +321,13 @@ class Recipe(Settings):
     @property
     def sequential(self) -> bool:
         """Whether a block's codes depend on the blocks before it."""
-        refits = self.block_tuning or self.block_hook or self.router_alignment
+        refits = self.block_tuning or self.block_hook or self.router_alignment or self.first_tokens
         return bool(refits) or any(self.steps(t).has(Correct) for t in CLASSES)
 
     def draft(self) -> "Recipe":
         """Returns the part of the recipe that treats each matrix by itself, which is what the proxy can predict."""
         steps = {tensors: Steps.of(self.steps(tensors).without(Correct)) for tensors in CLASSES}
-        return self.model_copy(update=steps | UNREFINED | {"router_alignment": False})
+        return self.model_copy(update=steps | UNREFINED | {"router_alignment": False, "first_tokens": False})
 
     def for_text(self, tokens: int) -> "Recipe":
         """Returns the recipe without any tuning for which a calibration text of so many tokens is too short."""

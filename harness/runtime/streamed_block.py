@@ -103,6 +103,7 @@ class StreamedBlock:
         self.declaration = arch.declarations[number]
         self.matrices = dict(matrices)
         self.codec: kernels.Codec | None = None  # If set, `stream` has attention read a packed cache.
+        self.lone_windows = 0  # In so many of the last windows that are traced, each token is a sequence of its own.
         self._bind = bind
         self.block = Block.of(arch, number, self._resident(self.declaration.matrices), vectors)
 
@@ -149,6 +150,11 @@ class StreamedBlock:
         """Returns a copy that attends through a packed cache. `codec` is for this layer alone."""
         changed = copy.copy(self)
         changed.codec = codec
+        return changed
+
+    def with_lone_windows(self, count: int) -> "StreamedBlock":
+        changed = copy.copy(self)
+        changed.lone_windows = count
         return changed
 
     def route(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -33,16 +33,17 @@ def input_taps(layer: Layer) -> tuple[str, ...]:
     return tuple(dict.fromkeys(taps))
 
 
-@functools.partial(jax.jit, static_argnames="wanted")
+@functools.partial(jax.jit, static_argnames=("wanted", "is_lone"))
 def _trace_window(
-    block: Block, x: jax.Array, known: dict[str, jax.Array], wanted: tuple[str, ...]
+    block: Block, x: jax.Array, known: dict[str, jax.Array], wanted: tuple[str, ...], is_lone: bool = False
 ) -> dict[str, jax.Array]:
     seen = dict(known)  # A tap goes on with the known value, so the compiler drops the work that led up to it.
-    arguments = (x[None], stream.window_rotaries(block.arch, len(x)))
+    sequences = x[:, None] if is_lone else x[None]
+    arguments = (sequences, stream.window_rotaries(block.arch, sequences.shape[1]))
     if block.declaration.moe:
         seen[_PAUSED], _ = block.until_feed_forward(*arguments, tap=seen.setdefault)
     else:
-        seen[OUTPUT] = block(*arguments, tap=seen.setdefault)[0]
+        seen[OUTPUT] = block(*arguments, tap=seen.setdefault).reshape(x.shape)
     return {name: seen[name] for name in wanted if name in seen}
 
 
@@ -73,7 +74,7 @@ def trace(
     for i, x in enumerate(states):
         rows = slice(i * t, (i + 1) * t)
         known_rows = {name: values[rows] for name, values in known.items()}
-        for name, values in _trace_window(layer.block, x, known_rows, taps).items():
+        for name, values in _trace_window(layer.block, x, known_rows, taps, i >= windows - layer.lone_windows).items():
             if name not in seen:
                 seen[name] = np.empty((windows * t, values.shape[1]), np.float32)
             seen[name][rows] = stream.checked(values)
