@@ -238,6 +238,37 @@ def test_a_shared_correction_lowers_the_error_of_the_experts(uneven):
     assert kl(plain.model_copy(update={"gate_up": shared})) < kl(plain)
 
 
+def test_a_lone_window_is_traced_as_transformers_runs_each_of_its_tokens_alone(uneven):
+    import torch
+    import transformers
+
+    checkpoint, tokens = uneven.job.checkpoint, tiny.tokens(2, 64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    with torch.no_grad():
+        after_first_layer = [
+            model(torch.tensor(part), output_hidden_states=True).hidden_states[1].flatten(0, 1)
+            for part in (tokens[:1], tokens[1, :, None])
+        ]
+    layer = checkpoint.layer(0).with_lone_windows(1)
+    traced = hessians.trace(layer, stream.embed(checkpoint.ends(), tokens), [hessians.OUTPUT])[hessians.OUTPUT]
+    np.testing.assert_allclose(traced, torch.cat(after_first_layer), atol=1e-3 * traced.std())
+
+
+def test_first_tokens_lower_the_error_at_a_sequences_start(uneven):
+    starts = tiny.tokens(64, 1, seed=5)
+
+    def output(ends, layers):
+        return stream.run(ends, layers, starts, "")["states"]
+
+    def error(first_tokens):
+        recipe = shipped("qep").model_copy(update={"first_tokens": first_tokens})
+        quantize_blocks([one := Compressed(uneven.job, uneven.proxy.profile, uneven.allocate(recipe, 3.2))])
+        packed, original = one.model(), uneven.job.checkpoint
+        return np.square(output(packed.bound_ends(), packed.layer) - output(original.ends(), original.layer)).mean()
+
+    assert error(True) < error(False)
+
+
 def test_the_engine_finds_the_mixtures_operators(uneven, spec_path, monkeypatch):
     spec = loading.load(Path(spec_path), ["--config.search.proposers=graph"])
     search = RecipeSearch(spec, uneven.job.workspace, uneven.proxy, PLAIN, uneven.limits(5), knowledge.shipped())
