@@ -275,7 +275,7 @@ def _sweep_sequential(model: Compressed) -> None:
     tuning = model.allocation.recipe.block_tuning
     hook = model.allocation.recipe.block_hook
     text = slice(len(model.calibration))
-    lone = _first_tokens(model.calibration, job.seed)[: None if model.allocation.recipe.first_tokens else 0]
+    lone = _first_tokens(model.calibration, job.seed) if model.allocation.recipe.first_tokens else model.calibration[:0]
 
     def first() -> Arrays:
         windows = np.concatenate([model.calibration, lone])

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
-from harness.models.architecture import Architecture
+from harness.models.architecture import Architecture, head_among
 from harness.models.linear import Dense
 from harness.runtime import caches, paging
 from harness.runtime.caches import AnyCache, MixedCache
@@ -88,7 +88,8 @@ class Batch:
         self.rereads = same_bits or (keys_are_final and not decoder.is_fused and size > 1)
         self.can_check = not obstacle_to_checking(decoder.arch, bool(decoder.codec))
         # Whether `check` gives the very logits that steps would. XLA multiplies by a float head.
-        self.checks_exactly = same_bits and not isinstance(decoder.ends.tables[decoder.arch.head_table], Dense)
+        tables = decoder.ends.tables
+        self.checks_exactly = same_bits and not isinstance(tables[head_among(tables)], Dense)
         self._weights, structure = jax.tree.flatten(decoder)  # Flattening at each step would cost more than the step.
 
         def read(

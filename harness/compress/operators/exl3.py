@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from harness.compress.operators import common, feedback, tile_feedback
-from harness.compress.operators.base import Alphabet, Importance, Problem, Rounded, Transform, as_stored
+from harness.compress.operators import feedback, tile_feedback
+from harness.compress.operators.base import Alphabet, Importance, Problem, Rounded, Transform
 from harness.compress.operators.rounding import Gptq
-from harness.compress.operators.trellis import Trellis
+from harness.compress.operators.trellis import Trellis, row_scales
 from harness.models.module import Module
 from harness_kernels import EXL3_BLOCK, EXL3_RATES, TILE, Format, packing
 from harness_kernels.exl3 import code, encoder
@@ -123,14 +123,8 @@ class Exl3(Trellis):
 
     def fit(self, problem: Problem, bits: int | float) -> Alphabet:
         rate = self.real_bits(bits)
-        return Tiles(_scales(problem.weight, self.widen / _SUITED_RMS[rate]), rate)
-
-
-@jax.jit
-def _scales(weight: Float[Array, "rows columns"], per_rms: Float[Array, ""]) -> Float[Array, " rows"]:
-    """Returns each row's scale. It is applied after the outputs' rotation, so a block of rows shares one."""
-    rms = common.rms(weight.reshape(len(weight) // EXL3_BLOCK, -1))
-    return jnp.repeat(as_stored(jnp.maximum(rms * per_rms, common.SMALLEST_SCALE)), EXL3_BLOCK)
+        # A scale is applied after the outputs' rotation, so a block of rows shares one.
+        return Tiles(row_scales(problem.weight, self.widen / _SUITED_RMS[rate], EXL3_BLOCK), rate)
 
 
 class TileGptq(Gptq):
@@ -140,10 +134,7 @@ class TileGptq(Gptq):
     searched: ClassVar[bool] = False
 
     def _prepare_columns(self, problem: Problem, damping: float) -> Callable[[Alphabet], Rounded] | None:
-        order = np.arange(len(problem.hessian))
-        if self.ordered:
-            energy = np.asarray(jnp.diag(problem.hessian)).reshape(-1, TILE).sum(1)
-            order = order.reshape(-1, TILE)[np.argsort(-energy, kind="stable")].reshape(-1)
+        order = self._column_order(problem, TILE)
         lower, factored = feedback.coupling(problem.hessian, order, damping, TILE)
         if not factored:
             return None

@@ -63,14 +63,19 @@ class Gptq(Rounding):
                 return round_to, None if damping == self.damping else "a singular Hessian needed more damping"
         return Nearest().prepare(problem)[0], "a Hessian could not be factored, so rounding was to the nearest"
 
+    def _column_order(self, problem: Problem, run: int) -> np.ndarray:
+        """Returns the order of rounding. Act-order goes by the Hessian's diagonal, and keeps each `run` together."""
+        order = np.arange(len(problem.hessian))
+        if not self.ordered:
+            return order
+        energy = np.asarray(jnp.diag(problem.hessian)).reshape(-1, run).sum(1)
+        return order.reshape(-1, run)[np.argsort(-energy, kind="stable")].reshape(-1)
+
     def _prepare_columns(self, problem: Problem, damping: float) -> Callable[[Alphabet], Rounded] | None:
         """Returns the function that rounds to fixed scales, or None if the Hessian needs more damping."""
         run = sparsity.RUN if problem.format.sparse else 1
         block = max(self.block, run)
-        order = np.arange(len(problem.hessian))
-        if self.ordered:  # Act-order: by the Hessian's diagonal, with 2:4's runs of columns kept together.
-            energy = np.asarray(jnp.diag(problem.hessian)).reshape(-1, run).sum(1)
-            order = order.reshape(-1, run)[np.argsort(-energy, kind="stable")].reshape(-1)
+        order = self._column_order(problem, run)
         coupling, factored = feedback.coupling(problem.hessian, order, damping, block)
         if not factored:
             return None

@@ -186,13 +186,13 @@ class Trellis(Codebook):
 
     def fit(self, problem: Problem, bits: int | float) -> Alphabet:
         sharing = TILE if problem.format.tile_scales else 1
-        scales = _scales(problem.weight, self.widen / CODEBOOKS[bits].unit, sharing)
+        scales = row_scales(problem.weight, self.widen / CODEBOOKS[bits].unit, sharing)
         clipped = common.apply_clipping(scales, problem, bits)
         return Paths(clipped, jnp.int32(bits) if bits in WIDTHS else jnp.float32(bits), self.lookahead)
 
 
 @functools.partial(jax.jit, static_argnames="sharing")
-def _scales(weight: Float[Array, "rows columns"], per_rms: Float[Array, ""], sharing: int) -> Float[Array, " rows"]:
+def row_scales(weight: Float[Array, "rows columns"], per_rms: Float[Array, ""], sharing: int) -> Float[Array, " rows"]:
     """Returns each row's scale, from the RMS of the `sharing` rows that share it."""
     rms = common.rms(weight.reshape(len(weight) // sharing, -1))
     return jnp.repeat(as_stored(jnp.maximum(rms * per_rms, common.SMALLEST_SCALE)), sharing)
