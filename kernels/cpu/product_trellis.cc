@@ -14,17 +14,6 @@ constexpr int kRowsAtOnce = 4;  // A value is a chain of multiplications, so sev
 
 using Rows = Shorts[kRowsAtOnce];
 
-// Multiplies each lane's unsigned bytes by the signed ones of `weights`, and adds the two.
-HARNESS_INLINE Shorts WeighBytes(Shorts bytes, Shorts weights) {
-#if defined(HARNESS_BUILDING_AVX512)
-  return Shorts(_mm512_maddubs_epi16(__m512i(bytes), __m512i(weights)));
-#elif defined(HARNESS_BUILDING_AVX2)
-  return Shorts(_mm256_maddubs_epi16(__m256i(bytes), __m256i(weights)));
-#else
-  return (bytes & 0xFF) * (((weights & 0xFF) ^ 0x80) - 0x80) + (bytes >> 8) * (weights >> 8);
-#endif
-}
-
 // Each kind of codebook turns windows into their values plus `Trellis::offset`.
 class ByteSum {
  public:

@@ -196,6 +196,20 @@ HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, const int16_t* pair) {
 #endif
 }
 
+// Multiplies each lane's unsigned bytes by the signed ones of `weights`, and adds the two. The sum must fit int16.
+HARNESS_INLINE Shorts WeighBytes(Shorts bytes, Shorts weights) {
+#if defined(HARNESS_BUILDING_AVX512)
+  return Shorts(_mm512_maddubs_epi16(__m512i(bytes), __m512i(weights)));
+#elif defined(HARNESS_BUILDING_AVX2)
+  return Shorts(_mm256_maddubs_epi16(__m256i(bytes), __m256i(weights)));
+#else
+  // The low byte needs no mask, since the second term takes off what the high byte adds to the first. With weights
+  // that are fixed in a loop, NEON takes a shift and two multiply-adds.
+  const Shorts low = ((weights & 0xFF) ^ 0x80) - 0x80, high = ((weights >> 8) ^ 0x80) - 0x80;
+  return bytes * low + (bytes >> 8) * (high - (low << 8));
+#endif
+}
+
 // A uint16_t that stands for a float is a bfloat16.
 HARNESS_INLINE Floats LoadFloats(const uint16_t* from) { return Floats(Widen(from) << 16); }
 HARNESS_INLINE Floats LoadFloats(const float* from) { return Load<Floats>(from); }
