@@ -94,7 +94,7 @@ def test_whole_bits_keep_their_keys_and_a_record_keeps_half_bits():
     blueprint = Blueprint.model_validate_json(blueprint.model_dump_json())
     assert blueprint.recipe == ALL
     np.testing.assert_array_equal(blueprint.tables()[0], allocation.bits)
-    for word in ("nan", "2.25", "1e9", "9" * 400):
+    for word in ("nan", "2.", "1e9", "9" * 400):
         with pytest.raises(ValueError, match="number of bits"):
             blueprint.model_copy(update={"options": [word]}).tables()
 

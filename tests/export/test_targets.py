@@ -17,6 +17,7 @@ from harness import cli
 from harness.common.errors import InputError
 from harness.compress import recipe, targets
 from harness.compress.allocation import solvers, units
+from harness.compress.sensitivity import fisher
 from harness.evolve import edits
 from harness.evolve.recipes import trials
 from harness.evolve.recipes.review import Reviewer
@@ -57,9 +58,10 @@ def test_several_targets_share_a_profile_and_export_their_tuned_weights(spec_pat
     settings = {"target": "vllm,llama.cpp", "budget__bits_per_weight": 5.0}
     settings |= {"search__start": tmp_path / "tuned.json", "evaluation__baselines": tmp_path / "untuned.json"}
     places = ["--out", str(tmp_path / "study"), "--workspace", str(tmp_path / "workspace")]
-    assert cli.main(["run", spec_path, *places, *flags(**settings)]) == 0
+    with mock.patch.object(fisher, "at_output", wraps=fisher.at_output) as starts_backwards:
+        assert cli.main(["run", spec_path, *places, *flags(**settings)]) == 0
+    assert starts_backwards.call_count == 1
     said = capfd.readouterr()
-    assert said.err.count("Profiling, backwards: done") == 1
     assert "--format gguf" in said.out and "--format compressed-tensors" in said.out
 
     runs = {target: tmp_path / "study/runs" / target for target in ("vllm", "llama.cpp")}
@@ -114,7 +116,7 @@ def test_every_shipped_recipe_and_every_edit_stays_within_the_target(target, fam
 def test_a_recipe_for_harness_has_the_key_that_it_had_without_a_target():
     own = recipe.shipped("default-0.1")
     later = ("target", "numbers", "kept", "block_hook", "model_hook", "half_bits", "low_bits", "salient_rows")
-    fields = {name: value for name, value in own if name not in later}
+    fields = {name: value for name, value in own if name not in (*later, "first_tokens")}
     assert store.key("recipe", 1, own) == store.key("recipe", 1, fields)
     confined = targets.confined(own, arch_of("llama"), "vllm")
     assert recipe.Recipe.model_validate_json(confined.model_dump_json()) == confined
