@@ -79,6 +79,9 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+    startup = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # Not the user's own.
+    config.add_cleanup(startup.cleanup)
+    os.environ["HARNESS_STARTUP_CACHE"] = startup.name
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

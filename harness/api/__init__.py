@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, cast
 
 from ml_collections import config_dict
 
-from harness.common import cpus
+from harness.common import cpus, imports
 from harness.common.errors import InputError
 from harness.spec import grid, loading, schema
 from harness.workspace.store import DEFAULT_ROOT
@@ -37,7 +37,8 @@ class Model:
     """A run's quantized model. Its weights are read when it first generates."""
 
     def __init__(self, run: Path, draft: Path | None = None) -> None:
-        from harness.serve.model import ServedModel, StoredModel
+        with imports.uncollected():
+            from harness.serve.model import ServedModel, StoredModel
 
         self._stored = StoredModel(run, draft=draft)
         self._served: ServedModel | None = None

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Sequence
 
 from harness.cli import commands
-from harness.common import cpus, huge_pages
+from harness.common import cpus, huge_pages, imports
 from harness.common.errors import InputError, explained
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")  # A message may quote a stranger's file.
@@ -28,17 +28,9 @@ def _parser(command: str | None = None) -> argparse.ArgumentParser:
     for name in [command] if command in names else names:
         module = importlib.import_module(f"{commands.__name__}.{name}")
         sub = group.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        sub.set_defaults(action=module.main, without_torch=False)
+        sub.set_defaults(action=module.main, without_torch=False, generates=False)
         module.declare(sub)
     return parser
-
-
-def _import_transformers_without_torch() -> None:
-    """Imports transformers with torch hidden. A tokenizer needs no torch, which would take 2 s and 200 MiB."""
-    if "torch" not in sys.modules:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # Python's way to say that a module is absent.
-        importlib.import_module("transformers").AutoTokenizer  # noqa: B018
-        del sys.modules["torch"]
 
 
 def _heed_interrupts() -> None:
@@ -68,8 +60,12 @@ def _run_command(argv: Sequence[str] | None) -> None:
     if rest and "overrides" not in arguments:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.overrides = rest
-    if argv is None and arguments.without_torch:
-        _import_transformers_without_torch()
+    if argv is None:
+        if arguments.without_torch:
+            imports.do_without_torch()
+        if arguments.generates:
+            with imports.uncollected(freeze=True):
+                importlib.import_module("harness.serve.model")
     arguments.action(arguments)
 
 

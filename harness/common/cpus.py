@@ -2,9 +2,14 @@
 
 import math
 import os
+import platform
+import re
+from pathlib import Path
 
 from harness.common import cgroups
 
+_CPU_INFO = Path("/proc/cpuinfo")
+_MODEL_LINE = re.compile(r"(?m)^(?:model|cpu family|flags|Features|CPU ).*$")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")  # The last is the tokenizers'.
 
 
@@ -19,6 +24,15 @@ def cores() -> int:
     A quota is rounded down: the kernels' threads spin as they wait, and overrunning it stalls all of them.
     """
     return max(math.floor(min(_schedulable_cores(), cgroups.cpu_quota() or math.inf)), 1)
+
+
+def model() -> str:
+    """Returns a text that is the same on two machines only if one can run the code that was compiled for the other.
+
+    That is the CPU's model and instruction sets, or the machine's name where the system does not list those.
+    """
+    lines = _MODEL_LINE.findall(_CPU_INFO.read_text()) if _CPU_INFO.exists() else []
+    return "\n".join([platform.system(), platform.machine(), *(sorted(set(lines)) or [platform.node()])])
 
 
 def limit_threads() -> None:

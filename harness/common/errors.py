@@ -7,8 +7,6 @@ import shlex
 import sqlite3
 from collections.abc import Iterable
 
-from harness.common import installation
-
 _BAD_PATH = (errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EROFS)
 _KEPT = "Finished work is kept"
 
@@ -41,6 +39,8 @@ def _missing_package(module: str) -> InputError | None:
     package = module.partition(".")[0]
     if importlib.util.find_spec(package):
         return None
+    from harness.common import installation  # It is slow to import, and a command may start twice: see `huge_pages`.
+
     cause = f"This needs the Python package {package}, which is not installed."
     if missing := installation.missing_packages():
         return InputError(f"{cause} {how_to_install(missing)}")

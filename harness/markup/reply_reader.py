@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from harness.common import imports
 from harness.markup.escaping import ReplyEscaper, unescaped_reply
 from harness.markup.schemas import Schema
 from harness.markup.thinking import ThinkingMarkup
@@ -55,7 +56,8 @@ class ReplyReader:
 
     def __init__(self, layout: ReplyLayout, token_markers: Iterable[str] = ()) -> None:
         """`token_markers` are the markers that have tokens. Spelt with other tokens, they are text."""
-        from transformers.utils.chat_parsing import ResponseParser
+        with imports.of_transformers():
+            from transformers.utils.chat_parsing import ResponseParser
 
         self._layout = layout
         self._escaper = ReplyEscaper(token_markers)

@@ -61,7 +61,7 @@ def unsupported(key: str, value: object) -> InputError:
 class Config(pydantic.BaseModel):
     """The checked keys of a `config.json`. A family with keys of its own adds them in a subclass."""
 
-    model_config = pydantic.ConfigDict(allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(allow_inf_nan=False, defer_build=True)  # A process uses one family's.
     scales_queries: ClassVar[bool] = False  # Whether the family obeys RoPE's `llama_4_scaling_beta`.
 
     num_hidden_layers: Count

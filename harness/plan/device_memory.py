@@ -10,8 +10,9 @@ from harness.models.architecture import Architecture
 from harness.models.partition import Cut, partition
 from harness.models.states import KvState, State
 from harness.plan import caches
+from harness.plan.devices import CPU_OVERHEAD, GPU_OVERHEAD
 from harness.runtime.prefill import PREFILL_CHUNK, activation_bytes, cache_capacity
-from harness_kernels import WIDTHS, Format
+from harness_kernels import WIDTHS, Codec, Format
 
 BlockFormats = Sequence[Mapping[str, Sequence[Format | None]]]  # By layer, matrix and expert.
 
@@ -135,3 +136,26 @@ def parts(
         "kv_cache": cache(arch, devices, context, batch, packed),
         "activations": activation_bytes(arch, devices, batch, PREFILL_CHUNK),
     }
+
+
+def serving_bytes(
+    arch: Architecture,
+    block_formats: BlockFormats,
+    table_format: Format | None,
+    cards: int,
+    positions: int,
+    codec: Codec | None = None,
+    batch: int = 1,
+    salient_rows: int = 0,
+) -> int:
+    """Returns each device's planned bytes for serving a finished artifact, on a machine with so many GPUs."""
+    count = arch.shards if arch.shards <= cards else 1
+    table = arch.table_bytes(table_format, salient_rows)
+    packed = caches.extent(arch, positions, batch).nbytes(codec) if codec else None
+    planned = parts(arch, count, blocks(arch, count, block_formats), table, positions, batch, packed)
+    return sum(planned.values()) + overhead(cards)
+
+
+def overhead(cards: int) -> int:
+    """Returns the part of `serving_bytes` that a process takes whatever its models."""
+    return GPU_OVERHEAD if cards else CPU_OVERHEAD

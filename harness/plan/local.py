@@ -129,19 +129,21 @@ def _pool_fraction(card: Device, wanted: int) -> float:
     return math.ceil(1e4 * pool / (card.memory - max(card_memory("reserved"), default=0))) / 1e4
 
 
-def start_jax(device_bytes: int | None = None, *, shared: bool = False) -> None:
+def start_jax(device_bytes: int | None = None, *, shared: bool = False, factors: bool = True) -> None:
     """Sets JAX's threads and its GPU memory. Call it before the first computation.
 
     Args:
         device_bytes: What to claim of each card at once, as one pool that cannot fragment. Without it, memory is
             taken as it is needed. Neither exceeds what plans count on, or what is free.
         shared: Whether other processes need the cards too, so that memory is only ever taken as it is needed.
+        factors: Whether matrices may be factored or inverted. If not, SciPy need not be imported.
     """
     cpus.limit_threads()
     import jax
-    import scipy.linalg  # noqa: F401 (JAX factors matrices with its LAPACK, which must be loaded to be limited)
     import threadpoolctl
 
+    if factors:
+        import scipy.linalg  # noqa: F401 (JAX factors matrices with its LAPACK, which must be loaded to be limited)
     # OpenBLAS's threads spin as they wait. With one on each core beside XLA's, factoring can take 50 times as long.
     threadpoolctl.threadpool_limits(max(cores() // 2, 1), "blas")
     card = gpu()

@@ -11,12 +11,12 @@ import numpy as np
 
 from harness.common.quantities import GIB, MIB, format_size
 from harness.models.architecture import Architecture
-from harness.plan import caches, device_memory, devices, gpu, rates, run_memory
+from harness.plan import caches, device_memory, gpu, rates, run_memory
 from harness.plan.devices import Device
 from harness.plan.rates import ASSUMED_DECODING, Decoding, Rates
 from harness.spec.schema import Spec
 from harness.storage.published import Published
-from harness_kernels import Codec, Format
+from harness_kernels import Format
 from harness_kernels.kv.format import Extent
 
 _DEFAULT_CONTEXT = 4096
@@ -378,29 +378,6 @@ class Deployment:
 
     def _fits_with(self, **change: int) -> bool:
         return dataclasses.replace(self, **change).fits  # type: ignore[arg-type]
-
-
-def serving_bytes(
-    arch: Architecture,
-    blocks: device_memory.BlockFormats,
-    tables: Format | None,
-    cards: int,
-    positions: int,
-    codec: Codec | None = None,
-    batch: int = 1,
-    salient_rows: int = 0,
-) -> int:
-    """Returns each device's planned bytes for serving a finished artifact, on a machine with so many GPUs."""
-    count = arch.shards if arch.shards <= cards else 1
-    table = arch.table_bytes(tables, salient_rows)
-    packed = caches.extent(arch, positions, batch).nbytes(codec) if codec else None
-    parts = device_memory.parts(arch, count, device_memory.blocks(arch, count, blocks), table, positions, batch, packed)
-    return sum(parts.values()) + overhead(cards)
-
-
-def overhead(cards: int) -> int:
-    """Returns the part of `serving_bytes` that a process takes whatever its models."""
-    return devices.GPU_OVERHEAD if cards else devices.CPU_OVERHEAD
 
 
 def size_to_type(size: int) -> str:

@@ -10,7 +10,8 @@ A recurrent state cannot be rewound to a shared prefix. So a slot keeps two snap
 of chunks: one near its prompt's end, and one where that prompt parted from the slot's previous tokens.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +21,7 @@ import numpy as np
 import harness_kernels as kernels
 from harness.models.architecture import Architecture, head_among
 from harness.models.linear import Dense
-from harness.runtime import caches, paging
+from harness.runtime import caches, paging, program_cache
 from harness.runtime.caches import AnyCache, MixedCache
 from harness.runtime.decoder import Decoder, EmbedAndHead
 from harness.runtime.prefill import affordable_chunk, cache_capacity, longest_chunk, next_chunk
@@ -64,12 +65,22 @@ class Batch:
     It compiles one program for each prefill chunk size, and one for each power of two of slots in a step.
     """
 
-    def __init__(self, decoder: Decoder, size: int, positions: int, *, reuse: bool = True, exact: bool = True) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        size: int,
+        positions: int,
+        *,
+        reuse: bool = True,
+        exact: bool = True,
+        keep_programs: bool = False,
+    ) -> None:
         """Makes `size` slots of `positions` tokens each.
 
         Args:
             reuse: whether to skip the prefill of a prefix that a free slot has cached.
             exact: on a CPU, reuse only where it changes no bit of the logits. Otherwise it may change their rounding.
+            keep_programs: whether to use `program_cache` where that can be done.
         """
         self.size = size
         self.capacity = cache_capacity(positions)
@@ -116,9 +127,14 @@ class Batch:
             states, cache = model(tokens[None], cache, start, start + count, slot[None])
             return model.ends.first_logits(states[0], count), cache
 
-        self._check = jax.jit(check, donate_argnames="cache")
-        self._read = jax.jit(read, donate_argnames="cache")
-        self._step = jax.jit(step, donate_argnames="in_use")
+        keeps = keep_programs and decoder.mesh is None and program_cache.is_usable()
+        jit: Callable[..., Callable[..., Any]] = program_cache.jit if keeps else jax.jit
+        self._check = jit(check, donate_argnames="cache")
+        self._read = jit(read, donate_argnames="cache")
+        self._step = jit(step, donate_argnames="in_use")
+        new_cache = functools.partial(decoder.empty_cache, size if self._one_cache else 1, self.capacity)
+        # Outside a program, each array's zeros would be compiled apart. A codec's arrays would become constants in one.
+        self._new_cache = jit(new_cache) if keeps and not decoder.codec else new_cache
         self.reset()
         longest = longest_chunk(decoder.arch, self.capacity, self._fused)
         self.chunk = affordable_chunk(decoder.arch, longest, 1, jax.tree.leaves(self._caches)[0].devices())
@@ -127,7 +143,7 @@ class Batch:
         """Frees all slots and makes new caches. A call that fails loses the caches that were donated to it."""
         self._caches: list[AnyCache] = []
         count, rows = (1, self.size) if self._one_cache else (self.size, 1)
-        first = self._decoder.empty_cache(rows, self.capacity)  # All are alike, so only one is scanned.
+        first = self._new_cache()  # All are alike, so only one is scanned.
         self.is_paged = paging.is_paged(first) and not self._one_cache
         self._blank = paging.blank_arrays(first) if self.is_paged else []
         self._slot_bytes = sum(array.nbytes for array in jax.tree.leaves(first)) // rows
@@ -283,7 +299,7 @@ class Batch:
         return 0 if self._one_cache else slot
 
     def _empty_cache(self) -> AnyCache:
-        cache = self._decoder.empty_cache(1, self.capacity)
+        cache = self._new_cache()
         paging.discard(cache, self._blank)
         return cache
 

@@ -120,7 +120,7 @@ class _Stacks:
             local_format, rows, columns = self._layout(format)
             packed = kernels.Packed(**arrays[format], format=local_format, rows=rows, columns=columns)
             stacks.append(Piece(packed, self._cut, self._cut.windows(format)[0]) if self._cut else packed)
-        return Quantized(stacks, stack, place)
+        return Quantized(stacks, *jax.device_put((stack, place)))  # Unlike `jnp.asarray`, this compiles nothing.
 
 
 def _all_stacks(arch: Architecture, formats: BlockFormats, mesh: Mesh | None) -> dict[str, _Stacks]:

@@ -60,9 +60,11 @@ class Engine:
     def step(self) -> list[Event]:
         """Prefills about one chunk of prompts, and decodes a token for each reply that has been prefilled.
 
-        A reply that decodes alone may get several, by speculation.
+        A reply that decodes alone may get several, by speculation. If no reply was decoding before, the step ends with
+        the prefill, so that a first token does not wait for the second.
         """
         events = list[Event]()
+        was_decoding = any(not reply.is_prefilling for reply in self._scheduler.active())
         budget = self._batch.chunk
         while budget > 0:
             self._admit()
@@ -72,6 +74,8 @@ class Engine:
             event = reply.prefill()
             budget -= max(reply.cached - before, 1)
             events += self._release_finished([event])
+        if events and not was_decoding:
+            return events
         decoding = [reply for reply in self._scheduler.active() if not reply.is_prefilling]
         if self._speculator and len(decoding) == 1 and not decoding[0].is_replaying:
             events += self._release_finished(self._speculator.step(decoding[0]))

@@ -17,7 +17,7 @@ from harness.evolve.kernels import autotuning
 from harness.markup import reply_grammar
 from harness.markup.lark import ControlTokens
 from harness.markup.reply_reader import ReplyLayout
-from harness.plan import local, machine, memory
+from harness.plan import device_memory, local, machine
 from harness.report import kernel_variants
 from harness.runtime.batch import Batch, obstacle_to_checking
 from harness.runtime.decoder import Decoder
@@ -27,6 +27,7 @@ from harness.serve.speculation.guesses import DraftModel
 from harness.serve.speculation.speculator import Speculator
 from harness.storage import artifact, sampling_defaults
 from harness.storage.tokenizer import Tokenizer
+from harness.storage.tokenizer_cache import CachedTokenizer
 
 _WORKING_MEMORY = 150 * MIB  # An allowance for activations, ordinary requests, and llguidance's copy of the vocabulary.
 _USUAL_CONTEXTS = (4096, 2048, 1024)
@@ -61,9 +62,9 @@ class ServedModel:
     @functools.cached_property
     def _grammar_tokenizer(self) -> Any:
         """llguidance's view of the tokenizer, which knows each token's bytes."""
-        import llguidance.hf
+        backend = self.tokenizer.original
+        import llguidance.hf  # It imports transformers, which `original` has done without torch.
 
-        backend = self.tokenizer.backend
         ends = sorted(self.tokenizer.stop_tokens) or None
         try:
             return llguidance.hf.from_tokenizer(backend, n_vocab=max(self.vocabulary, len(backend)), eos_token=ends)
@@ -107,7 +108,7 @@ class StoredModel:
         self._folder = folder
         self._packed = artifact.load(folder)
         self.arch = self._packed.arch
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = CachedTokenizer(folder)
         self.encoder = PromptEncoder(self.tokenizer, self.arch.rope.context, self.arch.vocabulary)
         self._speculate = speculate
         self._draft = StoredModel(draft) if draft else None
@@ -133,14 +134,19 @@ class StoredModel:
         """Reads the weights and makes the caches. `reuse` and `exact` are as for `Batch`."""
         context, needed = self._fitting_context(slots, context)
         self.tokenizer.encode_prompt("")  # It loads now, and settles its options before two threads can use it at once.
-        local.start_jax(needed)
+        local.start_jax(needed, factors=any(model._factors for model in (self, self._draft) if model))
         if reason := kernels.fallback_reason():
             progress.say(reason)
         draft = self._draft._as_draft(context, self.arch.vocabulary) if self._draft else None
-        batch = Batch(self._decoder(), slots, context, reuse=reuse, exact=exact)
+        batch = Batch(self._decoder(), slots, context, reuse=reuse, exact=exact, keep_programs=True)
         # When it guesses depends on timing, so it does so unasked only where that cannot change the text.
         speculator = Speculator(batch, draft) if draft or (self._speculate and batch.checks_exactly) else None
         return ServedModel(batch, self.tokenizer, context, self.arch.vocabulary, speculator=speculator)
+
+    @property
+    def _factors(self) -> bool:
+        """Whether decoding may call LAPACK: for the delta rule, or to invert a packed cache's basis."""
+        return bool(self.arch.recurrent_values or self._packed.codec)
 
     def _decoder(self) -> Decoder:
         return autotuning.bound(self._packed.decoder(), kernel_variants.reported(self.run))
@@ -148,7 +154,7 @@ class StoredModel:
     def _as_draft(self, context: int, vocabulary: int) -> DraftModel:
         """Reads the weights for guessing another model's tokens. Its cache has 16 bits, so that it can be rewound."""
         context = min(context, self.arch.rope.context)
-        batch = Batch(self._decoder().with_codec(None), 1, context, exact=False)
+        batch = Batch(self._decoder().with_codec(None), 1, context, exact=False, keep_programs=True)
         return DraftModel(batch, min(vocabulary, self.arch.vocabulary), context)
 
     def sampling_defaults(self) -> dict[str, Any]:
@@ -170,7 +176,7 @@ class StoredModel:
         for length in [context] if context else [min(arch.rope.context, usual) for usual in _USUAL_CONTEXTS]:
             needed = self._serving_bytes(cards, length, self._packed.codec, slots)
             if self._draft:
-                needed += self._draft._serving_bytes(cards, length, None, 1) - memory.overhead(cards)
+                needed += self._draft._serving_bytes(cards, length, None, 1) - device_memory.overhead(cards)
             if needed <= room:
                 break
         if needed > capacity:
@@ -187,7 +193,7 @@ class StoredModel:
 
     def _serving_bytes(self, cards: int, length: int, codec: kernels.Codec | None, slots: int) -> int:
         formats = self._packed.formats
-        return memory.serving_bytes(
+        return device_memory.serving_bytes(
             self.arch, formats.blocks, formats.tables, cards, length, codec, slots, formats.salient_rows
         )
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import harness_kernels as kernels
@@ -75,6 +74,11 @@ def _packed_stack(stored: Arrays, name: str, format: kernels.Format, shape: tupl
     if {k: (a.shape, a.dtype) for k, a in fields.items()} != {k: (a.shape, a.dtype) for k, a in expected.items()}:
         raise arrays.DamagedError(f"The arrays of {name!r} do not match the manifest")
     return kernels.Packed(**fields, format=format, rows=rows, columns=columns)
+
+
+def _kept_packed(table: kernels.Packed) -> Quantized:
+    first = np.zeros(1, np.int32)
+    return Quantized([table], *jax.device_put((first, first)))  # Unlike `jnp.asarray`, this compiles nothing.
 
 
 class PackedModel:
@@ -156,14 +160,14 @@ class PackedModel:
         )
         return layer.with_codec(self.codec and self.codec.layer(number))
 
-    def bound_ends(
-        self, bind: Callable[[kernels.Packed], Dense | Quantized] = lambda table: Quantized([table])
-    ) -> EmbedAndHead:
+    def bound_ends(self, bind: Callable[[kernels.Packed], Dense | Quantized] = _kept_packed) -> EmbedAndHead:
         """Puts the embedding, the final norm and the head on the device. `bind` wraps a packed matrix.
 
         A per-layer embedding stays packed, since it is large and only looked up.
         """
-        stored, vectors, signs = jax.device_put(self.ends())
+        stored, vectors, signs = self.ends()
+        vectors = {name: vector.astype(np.float32) for name, vector in vectors.items()}
+        stored, on_device, device_signs = jax.device_put((stored, vectors, signs))
         residuals = jax.device_put(self.residuals())
 
         def bound(name: str, table: Any) -> Table:
@@ -171,10 +175,10 @@ class PackedModel:
                 return Dense(table)
             if name in residuals:
                 return RefinedTable(bind(table), bind(residuals[name].rows), residuals[name].tokens)
-            return Quantized([table]) if name == PER_LAYER_EMBEDDING else bind(table)
+            return _kept_packed(table) if name == PER_LAYER_EMBEDDING else bind(table)
 
         tables = {name: bound(name, table) for name, table in stored.items()}
-        return EmbedAndHead(self.arch, tables, {name: v.astype(jnp.float32) for name, v in vectors.items()}, signs)
+        return EmbedAndHead(self.arch, tables, on_device, device_signs)
 
     def decoder(self) -> Decoder:
         """Binds the weights to the kernels. They stay packed."""

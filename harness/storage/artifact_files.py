@@ -1,9 +1,10 @@
 """Tells the files that make up an artifact from those that the user has put beside them, such as a licence."""
 
+import contextlib
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness.common.quantities import GIB
@@ -41,9 +42,24 @@ def copy_support(path: Path, folder: Path) -> None:
 
 def weights(folder: Path) -> list[str]:
     """Returns the relative names of the manifest and of the arrays' files."""
-    patterns = (MANIFEST, *(f"{part}/{depth}" for part in ("blocks/*", "ends", "cache") for depth in ("*", "*/*")))
-    names = (path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern))
-    return [name for name in names if holds_weights(name) and (folder / name).is_file()]
+    names = [MANIFEST] if (folder / MANIFEST).is_file() else []
+    for part, depth in {"blocks": 3, "ends": 2, "cache": 2}.items():
+        names += filter(holds_weights, _files_under(str(folder / part), part, depth))
+    return names
+
+
+def _files_under(folder: str, name: str, depth: int) -> Iterator[str]:
+    """Yields the files up to so many levels below a folder, through links. `glob` takes five times as long."""
+    try:
+        entries = list(os.scandir(folder))
+    except OSError:
+        return
+    for entry in entries:
+        with contextlib.suppress(OSError):  # A link may lead in a circle.
+            if entry.is_file():
+                yield f"{name}/{entry.name}"
+            elif depth > 1:
+                yield from _files_under(entry.path, f"{name}/{entry.name}", depth - 1)
 
 
 def digested_files(folder: Path) -> list[str]:

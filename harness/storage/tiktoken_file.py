@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from harness.common import imports
 from harness.common.errors import InputError
 from harness.storage import source
 
@@ -37,7 +38,9 @@ def is_kimi(folder: Path) -> bool:
 def convert(folder: Path, target: Path) -> None:
     """Writes a tokenizer.json into `target`, and settings that name no code."""
     import tokenizers
-    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    with imports.of_transformers():
+        from transformers.convert_slow_tokenizer import TikTokenConverter
 
     ranks = _read_ranks(folder / source.TIKTOKEN)
     settings = source.read_json(folder / _SETTINGS)

@@ -38,6 +38,11 @@ class Tokenizer:
         return tokenizer_files.load(self._folder)
 
     @property
+    def original(self) -> Any:
+        """The transformers tokenizer, even where a subclass's `backend` only stands in for it."""
+        return self.backend
+
+    @property
     def largest_ordinary_token(self) -> int:
         """The largest id that is not an added token's. Many models have no embedding row for their padding token."""
         return max(set(self.backend.get_vocab().values()) - self.backend.added_tokens_decoder.keys(), default=0)
@@ -85,12 +90,14 @@ class Tokenizer:
         tools: Tools | None = None,
     ) -> str:
         """Renders a chat prompt. `variables` go to the template. Without a new turn, the last message is left open."""
-        # transformers would take some names as its own options, one of which replaces the template.
-        taken = {*inspect.signature(self.backend.apply_chat_template).parameters, "self", "messages", "conversations"}
-        if reserved := sorted(taken & variables.keys()):
+        if variables and (reserved := sorted(self._reserved_names() & variables.keys())):
             raise InputError(f"{reserved[0]!r} cannot be set as a variable of the chat template. Leave it out.")
         turn = "add_generation_prompt" if new_turn else "continue_final_message"
         return self._render(messages, tools, {turn: True, **variables})
+
+    def _reserved_names(self) -> set[str]:
+        """Returns the names that transformers would take as its own options. One of them replaces the template."""
+        return {*inspect.signature(self.original.apply_chat_template).parameters, "self", "messages", "conversations"}
 
     def transcript(self, messages: Messages, tools: Tools | None = None, options: Mapping[str, Any] = {}) -> str:
         """Renders a conversation. A template that writes today's date gets a fixed one, so runs repeat.

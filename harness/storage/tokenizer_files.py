@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from harness.common import imports
 from harness.common.errors import InputError
 from harness.storage import source, tiktoken_file
 
@@ -72,12 +73,13 @@ def _from_pretrained(folder: Path) -> Any:
     A class such as LlamaTokenizer takes only the vocabulary from that file, and brings its own pre-tokenizer and
     decoder. Some models name it for a byte-level vocabulary, which it does not fit.
     """
-    import transformers
+    with imports.of_transformers():
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    picked = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    picked = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if _is_lossless(picked) or not (folder / "tokenizer.json").exists():
         return picked
-    as_written = transformers.PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+    as_written = PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
     return as_written if _is_lossless(as_written) or not _keeps_spaces(picked) else picked
 
 

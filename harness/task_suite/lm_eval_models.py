@@ -30,7 +30,7 @@ class TokenizingLM(TemplateLM):
         self._tokenizer = tokenizer
         self._render_chat = render_chat
         self._chat_openings: set[str] = set()
-        self.tokenizer = tokenizer.backend
+        self.tokenizer = tokenizer.original
         self.max_length = max_length
 
     @abc.abstractmethod

@@ -44,15 +44,20 @@ def check_path(folder: Path) -> None:
         raise InputError(f"Arrays cannot be stored under {str(folder.resolve())!a}. Use a path with no {match[0]!a}.")
 
 
-def _spec(folder: Path, name: str) -> dict[str, Any]:
+def _spec(metadata: dict[str, Any]) -> ts.Spec:
+    # By default a lost chunk would read as zeros.
+    exact = {"fill_missing_data_reads": False, "store_data_equal_to_fill_value": True}
+    return ts.Spec({"driver": "zarr3", "metadata": metadata, **exact})
+
+
+def _opened(folder: Path, specs: Mapping[str, ts.Spec], *, create: bool = False) -> list[ts.TensorStore]:
+    """Opens some of a folder's arrays at once. They share what they can, since a model has thousands."""
     check_path(folder)
-    return {
-        "driver": "zarr3",
-        "kvstore": {"driver": "file", "path": f"{folder.resolve()}/{name}/"},
-        # By default a lost chunk would read as zeros.
-        "fill_missing_data_reads": False,
-        "store_data_equal_to_fill_value": True,
-    }
+    context = ts.Context()
+    root = ts.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"}, context=context).result()
+    mode: dict[str, Any] = {"create": True} if create else {"read": True}
+    opening = [ts.open(spec, kvstore=root / f"{name}/", context=context, **mode) for name, spec in specs.items()]
+    return [store.result() for store in opening]
 
 
 def _metadata(array: np.ndarray) -> dict[str, Any]:
@@ -76,8 +81,8 @@ def write(folder: Path, arrays: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     values = {name: np.asarray(array) for name, array in arrays.items()}
     try:
-        opening = [ts.open(_spec(folder, name) | {"metadata": _metadata(a)}, create=True) for name, a in values.items()]
-        for writing in [store.result().write(a) for store, a in zip(opening, values.values(), strict=True)]:
+        stores = _opened(folder, {name: _spec(_metadata(array)) for name, array in values.items()}, create=True)
+        for writing in [store.write(array) for store, array in zip(stores, values.values(), strict=True)]:
             writing.result()
     except ValueError as error:  # TensorStore's type for a full disk too.
         raise _system_error(error, folder) or OSError(f"cannot write {folder}: {_short_message(error)}") from None
@@ -136,10 +141,8 @@ def read(folder: Path, only: Collection[str] | None = None) -> Arrays:
         if (folder / _PINNED).exists() and json.loads((folder / _PINNED).read_bytes()) != _checksums(folder):
             raise ValueError("a chunk was changed through a hard link")
         names = [name for name in _read_index(folder) if only is None or name in only]
-        opening = [ts.open(_spec(folder, name) | {"metadata": {"codecs": _CODECS}}, read=True) for name in names]
-        reading = [
-            _check_chunk_sizes(store.result(), folder / name).read() for name, store in zip(names, opening, strict=True)
-        ]
+        stores = _opened(folder, dict.fromkeys(names, _spec({"codecs": _CODECS})))
+        reading = [_check_chunk_sizes(store, folder / name).read() for name, store in zip(names, stores, strict=True)]
         return {name: array.result() for name, array in zip(names, reading, strict=True)}
     except (ValueError, RecursionError, FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         if (failure := _system_error(error, folder)) and failure.errno in _NOT_THE_DATAS_FAULT:
@@ -153,7 +156,7 @@ def _read_index(folder: Path) -> list[str]:
         raise ValueError(f"{INDEX} is not a list of names within its folder")
     if {name.partition("/")[0] for name in names} != {path.name for path in folder.glob("[!.]*/")}:
         raise ValueError(f"{INDEX} does not list the arrays that are there")
-    return names
+    return list(dict.fromkeys(names))
 
 
 def _check_chunk_sizes(store: ts.TensorStore, path: Path) -> ts.TensorStore:
@@ -162,7 +165,8 @@ def _check_chunk_sizes(store: ts.TensorStore, path: Path) -> ts.TensorStore:
     TensorStore would allocate the array, and request all its chunks, before it noticed a mismatch.
     """
     chunk = [length or 1 for length in store.chunk_layout.read_chunk.shape or ()]
-    sizes = [file.stat().st_size for file in path.glob("c*")]
+    with os.scandir(path) as entries:
+        sizes = [entry.stat().st_size for entry in entries if entry.name.startswith("c")]
     count = math.prod(-(-length // step) for length, step in zip(store.shape, chunk, strict=True))
     size = math.prod(chunk) * store.dtype.numpy_dtype.itemsize + _CHECKSUM_BYTES
     if len(sizes) != count or set(sizes) - {size}:

@@ -122,7 +122,7 @@ def folder_size(folder: Path) -> int:
     for parent, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
-                size += (Path(parent) / name).stat().st_size
+                size += os.stat(f"{parent}/{name}").st_size  # noqa: PTH116 (making a `Path` takes longer than this)
     return size
 
 

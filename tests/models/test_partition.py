@@ -13,7 +13,7 @@ from harness.compress import recipe, sizes
 from harness.compress.operators import OPERATORS, Nearest
 from harness.models import families
 from harness.models.partition import partition
-from harness.plan import device_memory, devices, local, memory
+from harness.plan import device_memory, devices, local
 
 
 def qwen(shards, heads=64, kv_heads=4, head_dim=128, inner=1536):
@@ -93,7 +93,7 @@ def test_segments_across_boundaries_are_counted():
 def test_jax_claims_what_the_plan_counts_on(monkeypatch):
     arch, card, format = qwen(2), devices.CATALOGUE["a100-80gb"], sizes.QUICK_STEPS.format(4)
     blocks = [{name: [format] * n for name, (n, _, _) in arch.shapes.items()}] * arch.layers
-    alone, shared = (memory.serving_bytes(arch, blocks, format, cards, 4096) for cards in (1, 2))
+    alone, shared = (device_memory.serving_bytes(arch, blocks, format, cards, 4096) for cards in (1, 2))
     assert shared - card.overhead == pytest.approx((alone - card.overhead) / 2, rel=0.15)
     monkeypatch.setattr(local, "gpu", lambda: card)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

@@ -499,7 +499,7 @@ def test_the_command_refuses_what_cannot_start(run, capsys, monkeypatch):
     with server.bind("127.0.0.1", 0) as taken:
         assert "Choose another" in refusal(f"--port={taken.getsockname()[1]}")
     assert "context is 2048" in refusal("--context=2049")
-    monkeypatch.setattr(model.memory, "serving_bytes", lambda *_: 2**60)
+    monkeypatch.setattr(model.device_memory, "serving_bytes", lambda *_: 2**60)
     assert "smaller batch" in refusal()
     monkeypatch.setenv("HARNESS_API_KEY", "")
     assert "HARNESS_API_KEY is empty" in refusal()

@@ -15,7 +15,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     generate.take_speculation(parser)
     parser.epilog = "With piped input, each line is a message, and standard output has only the replies."
-    parser.set_defaults(without_torch=True)
+    parser.set_defaults(without_torch=True, generates=True)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -37,7 +37,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat", action="store_true", help="send the prompt through the chat template")
     take_sampling(parser, max_tokens=128, temperature=0.0)
     take_speculation(parser)
-    parser.set_defaults(without_torch=True)
+    parser.set_defaults(without_torch=True, generates=True)
 
 
 def main(arguments: argparse.Namespace) -> None:

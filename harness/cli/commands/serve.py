@@ -34,7 +34,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     generate.take_speculation(parser)
     parser.epilog = f"If {_KEY} is set, clients must send it as their key."
-    parser.set_defaults(without_torch=True)
+    parser.set_defaults(without_torch=True, generates=True)
 
 
 def main(arguments: argparse.Namespace) -> None:
