@@ -1,17 +1,18 @@
 """`harness bench` and the rates that it leaves for the plan. No test depends on how long anything takes."""
 
 import dataclasses
+import itertools
 import json
 import shutil
-import sys
 from pathlib import Path
 
+import fake_llama_bench
 import numpy as np
 import pytest
 import tiny
 
 from harness import cli
-from harness.bench import kernels, model, peers, suite
+from harness.bench import kernels, llama_cpp, model, peers, suite, text
 from harness.common.errors import InputError
 from harness.evaluate import device_rates, matmul_benchmark, timing
 from harness.evolve.kernels import autotuning
@@ -26,15 +27,6 @@ from harness_kernels import WIDTHS, Format
 from harness_kernels.product import cpu
 
 RATES = rates.Rates(bandwidth=1e6, decoding=rates.Decoding.at_any_bits(0.1, 2, 3, 4), layer_seconds=0.01, measured=True)
-LLAMA_BENCH = """#!{python}
-import json, sys
-given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
-if "broken" in given["-m"]:
-    sys.exit("main: error: failed to load model")
-assert given["-t"] == "{threads}" and given["-o"] == "json"
-speed = (40 if given["-fa"] == "on" else 30) if given["-p"] == "0" else (500 if given["-fa"] == "on" else 600)
-print(json.dumps([{{"backends": "CPU", "model_type": "llama Q4_0", "model_size": 9, "avg_ts": speed}}]))
-"""
 
 
 @pytest.fixture
@@ -49,8 +41,9 @@ def bench(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(rates, "_LEAST_TIMED_BYTES", 0)
     monkeypatch.setattr(device_rates, "measure", lambda: RATES)
 
-    def run(*arguments):
-        status = cli.main(["bench", *map(str, arguments), "--rounds=1", f"--workspace={tmp_path / 'workspace'}"])
+    def run(*arguments, rounds=1):
+        options = f"--rounds={rounds}", f"--workspace={tmp_path / 'workspace'}"
+        status = cli.main(["bench", *map(str, arguments), *options])
         return status, *capsys.readouterr()
 
     return run
@@ -71,15 +64,6 @@ def finished(spec_path, tmp_path_factory):
             == 0
         )
     return folder / "run"
-
-
-@pytest.fixture
-def llama_bench(tmp_path):
-    (program := tmp_path / "llama bench").write_text(LLAMA_BENCH.format(python=sys.executable, threads=local.threads()))
-    program.chmod(0o755)
-    for name in ("q4 $(x).gguf", "broken.gguf", "a,b.gguf"):
-        (tmp_path / name).touch()
-    return program
 
 
 def test_every_kernel_is_checked_and_timed_beside_its_peers(bench):
@@ -126,31 +110,71 @@ def test_reported_variants_are_used_only_on_such_a_device(finished, monkeypatch)
     assert kernel_variants.reported(finished) == []
 
 
-def test_a_model_is_timed_beside_llama_cpp_at_its_best(bench, finished, llama_bench):
-    arguments = finished, "--llama-bench", llama_bench, "--gguf", llama_bench.with_name("q4 $(x).gguf")
-    status, out, _ = bench(*arguments, "--json")
+def test_a_model_is_timed_beside_both_peers_at_their_best(bench, finished, tmp_path):
+    mainline, ik = (fake_llama_bench.install(tmp_path, name) for name in ("llama.cpp", "ik_llama.cpp"))
+    (first := tmp_path / "q4 $(x).gguf").touch()
+    (second := tmp_path / "iq2.gguf").touch()
+    given = "--gguf", first, "--llama-bench", mainline, "--llama-bench", ik, "--gguf", second
+    status, out, _ = bench(finished, *given, "--beside", finished / "artifact", "--json")
+    result = json.loads(out)
+    assert (status, result["fused"], len(result["variants"]), result["context"]) == (0, True, 3, None)
+    assert [(peer["program"], peer["build"], peer["name"]) for peer in result["peers"]] == [
+        ("llama.cpp", "abc1234", first.name),
+        ("ik_llama.cpp", "def5678", second.name),
+    ]
+    for peer, decoding in zip(result["peers"], (48, 53), strict=True):
+        assert (peer["decode_tokens_per_second"], peer["prefill_tokens_per_second"]) == pytest.approx((decoding, 600))
+    (other,) = result["beside"]
+    for entry, kind in itertools.product([other, *result["peers"]], ("decode", "prefill")):
+        key = f"{kind}_tokens_per_second"
+        assert entry[f"{kind}_ratio"] == pytest.approx(result[key] / entry[key])
+    shown = text.of_model(result)
+    assert "llama.cpp (CPU), q4 $(x).gguf" in shown and f"harness, {finished / 'artifact'}" in shown
+    assert "llama.cpp abc1234, q4 $(x).gguf: decode with -fa 1 --repack 1; prefill with -fa 0 --repack 0." in shown
+
+
+def test_decoding_at_a_context_fills_each_peers_cache_once(bench, finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "_TRIAL_DEPTH", 8)
+    program = fake_llama_bench.install(tmp_path, "ik_llama.cpp")
+    (file := tmp_path / "model.gguf").touch()
+    status, out, _ = bench(finished, "--llama-bench", program, "--gguf", file, "--context=96", "--json", rounds=3)
     result = json.loads(out)
     (peer,) = result["peers"]
-    assert (status, result["fused"], len(result["variants"])) == (0, True, 3)
-    assert (peer["decode_tokens_per_second"], peer["prefill_tokens_per_second"]) == pytest.approx((40, 600))
-    assert peer["decode_ratio"] == pytest.approx(result["decode_tokens_per_second"] / 40)
-    assert peer["prefill_ratio"] == pytest.approx(result["prefill_tokens_per_second"] / 600)
-    assert "llama.cpp (CPU), q4 $(x).gguf" in bench(*arguments)[1]
+    assert (status, result["context"], list(result["rounds"]), len(result["rounds"]["decode"])) == (
+        0,
+        96,
+        ["decode"],
+        3,
+    )
+    assert peer["rounds"] == {"decode": [pytest.approx(15)]} and peer["settings"]["decode"]["-fa"] == 0
+    assert peer["decode_ratio"] == pytest.approx(result["decode_tokens_per_second"] / 15)
+    assert sum("-gp 32,64" in call for call in fake_llama_bench.calls(program)) == 1
+    assert "Decoding at 96" in text.of_model(result)
 
 
 @pytest.mark.parametrize(
-    ("program", "file", "message"),
+    ("arguments", "message"),
     [
-        ("llama bench", "broken.gguf", "failed to load model"),
-        ("llama bench", "absent.gguf", "Correct --gguf"),
-        ("llama bench", "a,b.gguf", "comma"),
-        ("broken.gguf", "broken.gguf", "Correct --llama-bench"),
-        (None, "broken.gguf", "give all of"),
+        ("RUN --llama-bench llama.cpp --gguf broken.gguf", "failed to load model"),
+        ("RUN --llama-bench llama.cpp --gguf absent.gguf", "Correct --gguf"),
+        ("RUN --llama-bench llama.cpp --gguf a,b.gguf", "comma"),
+        ("RUN --llama-bench broken.gguf --gguf broken.gguf", "Correct --llama-bench"),
+        ("RUN --gguf model.gguf", "give all of"),
+        ("RUN --llama-bench llama.cpp --gguf model.gguf --llama-bench old", "give all of"),
+        ("RUN --llama-bench old --gguf model.gguf --context 96", "neither -d nor -gp"),
+        ("RUN --context 8", "--context must be at least"),
+        ("RUN --context 100000000", "positions"),
+        ("RUN --beside absent", "holds no artifact"),
+        ("--context 96", "Give its RUN"),
     ],
 )
-def test_a_bad_peer_is_refused(bench, finished, llama_bench, program, file, message):
-    given = ["--llama-bench", llama_bench.with_name(program)] if program else []
-    status, _, err = bench(finished, *given, "--gguf", llama_bench.with_name(file))
+def test_a_bad_comparison_is_refused(bench, finished, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for name in ("llama.cpp", "old"):
+        fake_llama_bench.install(tmp_path, name)
+    for name in ("model.gguf", "broken.gguf", "a,b.gguf"):
+        Path(name).touch()
+    status, _, err = bench(*(finished if word == "RUN" else word for word in arguments.split()))
     assert status == 2 and message in err
 
 
@@ -214,7 +238,7 @@ def test_damaged_variants_are_refused(finished, tmp_path, damage):
         kernel_variants.reported(tmp_path)
 
 
-@pytest.mark.parametrize("tiles", [7, 2**70])
+@pytest.mark.parametrize("tiles", [7, pytest.param(2**70, marks=pytest.mark.exhaustive)])
 def test_a_reported_variant_that_the_kernel_lacks_gets_no_traceback(finished, tmp_path, capsys, tiles):
     run = shutil.copytree(finished, tmp_path / "run")
     speed = json.loads((run / "report.json").read_text())["speed"]

@@ -81,12 +81,29 @@ def of_model(result: Section) -> str:
         )
         return ["{:,.1f} ({:,.1f} to {:,.1f})".format(*span) for span in spans]
 
-    rows = [["Tokens/s, median (range)", "Decoding", "Prefill"], ["harness", *speeds(result)]]
+    def compared(label: str, entry: Section) -> list[list[str]]:
+        ratios = (f"{entry[f'{kind}_ratio']:.2f}" for kind in entry["rounds"])
+        return [[label, *speeds(entry)], ["  ours over it", *ratios]]
+
+    kinds = [f"Decoding at {result['context']:,}"] if result["context"] else ["Decoding", "Prefill"]
+    rows = [["Tokens/s, median (range)", *kinds], ["harness", *speeds(result)]]
+    for other in result["beside"]:
+        rows += compared(f"harness, {other['name']}", other)
     for peer in result["peers"]:
-        rows.append([f"llama.cpp ({peer['backends']}), {peer['name']}", *speeds(peer)])
-        rows.append(["  ours over it", f"{peer['decode_ratio']:.2f}", f"{peer['prefill_ratio']:.2f}"])
-    reading = (
+        rows += compared(f"{peer['program']} ({peer['backends']}), {peer['name']}", peer)
+    notes = [
         f"A token reads {format_size(result['bytes_per_token'])}, at {result['bandwidth_share']:.0%} of the memory's "
-        f"speed. The prediction for decoding was {result['predicted_tokens_per_second']:,.1f} tokens/s."
+        "speed."
+    ]
+    if predicted := result["predicted_tokens_per_second"]:
+        notes[0] += f" The prediction for decoding was {predicted:,.1f} tokens/s."
+    notes += map(_settings_line, result["peers"])
+    return "\n".join([_header(result), "", *_columns(rows, 1), "", *notes, *_autotuning_lines(result["variants"])])
+
+
+def _settings_line(peer: Section) -> str:
+    chosen = (
+        f"{kind} with {' '.join(f'{flag} {value}' for flag, value in switches.items()) or 'its defaults'}"
+        for kind, switches in peer["settings"].items()
     )
-    return "\n".join([_header(result), "", *_columns(rows, 1), "", reading, *_autotuning_lines(result["variants"])])
+    return f"{peer['program']} {peer['build']}, {peer['name']}: {'; '.join(chosen)}."

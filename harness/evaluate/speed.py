@@ -1,6 +1,6 @@
 """Measures a model's speed at batch 1."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
@@ -15,15 +15,21 @@ WARMING_TOKENS = 16
 TIMED_TOKENS = 48
 ROUNDS = 5
 MEAN_CONTEXT = WARMING_TOKENS + TIMED_TOKENS // 2  # Of the timed tokens.
-_TIMED_AT_CONTEXT = max(PAGES)  # Whole pages, so that packing them has its true share of the time.
+TIMED_AT_CONTEXT = max(PAGES)  # Whole pages, so that packing them has its true share of the time.
+
+Picker = Callable[[np.ndarray], np.ndarray]  # From logits [batch, vocabulary] to the next tokens [batch].
 
 
-def decode_clock(generator: Generator, timed: int, warming: int) -> timing.Clock:
-    """Returns a clock for one greedy token. `warming` untimed tokens first bring the weights back into the caches."""
+def _greedy(logits: np.ndarray) -> np.ndarray:
+    return logits.argmax(-1)
+
+
+def decode_clock(generator: Generator, timed: int, warming: int, pick: Picker = _greedy) -> timing.Clock:
+    """Returns a clock for one token. `warming` untimed tokens first bring the weights back into the caches."""
 
     def decode(logits: np.ndarray, count: int) -> np.ndarray:
         for _ in range(count):
-            logits = generator.step(logits.argmax(-1))
+            logits = generator.step(pick(logits))
         return logits
 
     def clock() -> float:
@@ -33,10 +39,10 @@ def decode_clock(generator: Generator, timed: int, warming: int) -> timing.Clock
     return clock
 
 
-def context_clock(decoder: Decoder, context: int) -> timing.Clock:
+def context_clock(decoder: Decoder, context: int, pick: Picker = _greedy) -> timing.Clock:
     """Returns a clock for one token at the end of a context. There is no prefill: the work ignores what is cached."""
-    first = max(context - _TIMED_AT_CONTEXT, WARMING_TOKENS)
-    cache = decoder.empty_cache(1, cache_capacity(first + _TIMED_AT_CONTEXT))
+    first = max(context - TIMED_AT_CONTEXT, WARMING_TOKENS)
+    cache = decoder.empty_cache(1, cache_capacity(first + TIMED_AT_CONTEXT))
     weights, structure = jax.tree.flatten(decoder)
 
     def run(weights: list[jax.Array], cache: AnyCache, token: jax.Array, at: jax.Array) -> tuple[jax.Array, AnyCache]:
@@ -49,11 +55,11 @@ def context_clock(decoder: Decoder, context: int) -> timing.Clock:
         token = np.zeros((1, 1), np.int32)
         for position in range(start, start + count):
             logits, cache = step(weights, cache, token, position)
-            token[:, 0] = np.asarray(logits).argmax(-1)
+            token[:, 0] = pick(np.asarray(logits))
 
     def clock() -> float:
         decode(first - WARMING_TOKENS, WARMING_TOKENS)
-        return timing.seconds(lambda: decode(first, _TIMED_AT_CONTEXT)) / _TIMED_AT_CONTEXT
+        return timing.seconds(lambda: decode(first, TIMED_AT_CONTEXT)) / TIMED_AT_CONTEXT
 
     return clock
 
