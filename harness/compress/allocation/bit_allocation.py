@@ -21,7 +21,7 @@ from harness_kernels import WIDTHS, Format
 # The formats that one matrix may have over all its layers and experts, beyond which half bits are given up. Each is a
 # stack, which adds to the time to compile, and seven stacks fill one of a GPU's launches.
 _MOST_FORMATS = len(WIDTHS)
-_LAST_RESORT = 16  # As costly as two bits fewer.
+_LAST_RESORT = 16  # On a fragile unit's loss under 2 bits, which is then as costly as two bits fewer.
 
 
 class Treatment(NamedTuple):
@@ -206,15 +206,6 @@ def _surplus_formats(option_bits: np.ndarray, chosen: np.ndarray, widths: int) -
     return halves[: max(len(formats) - _MOST_FORMATS, 0)]
 
 
-def _last_resorts(arch: Architecture, option_bits: np.ndarray) -> np.ndarray:
-    """Returns factors on the losses [matrices, options] that keep attention at 2 bits or more, if the budget allows.
-
-    The profile's gradients miss the heads that are sure of where to look, and so coarse a code unsettles those.
-    """
-    is_attention = arch.columns_where(lambda matrix: matrix.is_attention)[:, None]
-    return np.where(is_attention & (option_bits < WIDTHS[0]), _LAST_RESORT, 1)
-
-
 def allocate_bits(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.ndarray | float = 1.0) -> BitAllocation:
     """Chooses each unit's option, for the least predicted KL within the limits.
 
@@ -257,11 +248,12 @@ def allocate_bits(proxy: Proxy, recipe: Recipe, limits: Limits, emphasis: np.nda
         [[recipe.fitted(arch, matrix, v).widths(widths) for v in recipe.variants] for matrix in arch.matrices]
     ).reshape(len(arch.matrices), -1)
     matrix_of_unit = np.where(arch.present[:, layer_units.matrix], layer_units.matrix, -1).reshape(-1)
+    is_last_resort = layer_units.is_fragile.reshape(-1, 1) & (option_bits < WIDTHS[0])[matrix_of_unit]
 
     def solve(weighted_losses: np.ndarray) -> tuple[np.ndarray, float]:
         """Minimizes `weighted_losses`, and again without the rarest half bits while a matrix has too many formats."""
         weighted_losses = weighted_losses.copy()
-        weighted_losses[:-1, : option_bits.shape[1]] *= _last_resorts(arch, option_bits)[matrix_of_unit]
+        weighted_losses[:-1, : option_bits.shape[1]] *= np.where(is_last_resort, _LAST_RESORT, 1)
         given_up = set[tuple[int, int]]()
         while True:
             choice, gap = solve_once(weighted_losses)

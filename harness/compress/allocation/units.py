@@ -23,6 +23,7 @@ class Units:
     loss: np.ndarray  # Its share of that matrix's KL,
     reads: np.ndarray  # and of the time that decoding spends on it.
     favour: np.ndarray  # A factor on its loss, for the solver.
+    is_fragile: np.ndarray  # Whether it should have 2 bits or more, whatever the profile predicts.
     pruning_loss: np.ndarray  # Its part of its expert's.
     bundles: np.ndarray | None  # Of the experts that may be pruned: see `solvers`.
 
@@ -37,14 +38,29 @@ def protected(experts: Experts, recipe: Recipe) -> np.ndarray:
     return experts.huge & (recipe.by_saliency and recipe.expert_protection)
 
 
+def _fragile(arch: Architecture, experts: Experts | None) -> np.ndarray:
+    """Marks the matrices whose harm the profile misses when their code is very coarse, [layers, matrices].
+
+    Its gradients miss the attention heads that are sure of where to look. And some of the experts that make attention
+    sinks are called by first tokens alone, so they look idle.
+    """
+    fragile = np.tile(arch.columns_where(lambda matrix: matrix.is_attention), (arch.layers, 1))
+    if experts is not None:
+        fragile[np.array(arch.moe_layers)[experts.forms_sinks]] = True
+    return fragile
+
+
 def of(profile: Profile, recipe: Recipe) -> Units:
     """Returns the units: whole matrices, unless the recipe treats experts one by one."""
     arch = profile.arch
     experts = profile.experts
+    is_fragile = _fragile(arch, experts)
     if experts is None or not (recipe.by_saliency or recipe.allocation == "frequency"):
         ones = np.ones(arch.present.shape)
         columns = np.arange(len(arch.matrices))
-        return Units(matrix=columns, loss=ones, reads=ones, favour=ones, pruning_loss=ones, bundles=None)
+        return Units(
+            matrix=columns, loss=ones, reads=ones, favour=ones, is_fragile=is_fragile, pruning_loss=ones, bundles=None
+        )
 
     names = list(arch.matrices)
     columns = np.array([names.index(name) for name, _ in arch.slots])
@@ -64,6 +80,7 @@ def of(profile: Profile, recipe: Recipe) -> Units:
     bundles = None
     if recipe.by_saliency and recipe.expert_pruning:
         prunable = ~spared if experts.relied_on is None else ~(spared | experts.relied_on)
+        prunable[experts.forms_sinks] = False
         prunable[np.arange(len(prunable)), experts.pruning_loss.argmax(1)] = False  # A layer keeps one at least.
         bundles = routed_places.swapaxes(1, 2)[prunable]
     return Units(
@@ -71,6 +88,7 @@ def of(profile: Profile, recipe: Recipe) -> Units:
         loss=by_unit(np.stack(losses, axis=1)),
         reads=by_unit(experts.frequency[:, None]),
         favour=by_unit(np.where(spared, _PROTECTION, 1)[:, None]),
+        is_fragile=is_fragile[:, columns],
         pruning_loss=by_unit(experts.pruning_loss[:, None] / len(arch.routed)),
         bundles=bundles,
     )

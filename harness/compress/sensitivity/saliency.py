@@ -91,3 +91,12 @@ class Experts:
     def huge(self) -> np.ndarray:
         """Marks the few experts that write a model's massive activations, which its attention sinks depend on."""
         return (self.peak > np.quantile(self.peak, 1 - _HUGE_SHARE)) & (self.peak > _HUGE_FLOOR * self.peak.max())
+
+    @property
+    def forms_sinks(self) -> np.ndarray:
+        """Marks the layers through which a sequence's first token becomes the attention sink, [MoE layers].
+
+        They reach to the last huge expert of the model's first half. Later ones take the massive activations away.
+        """
+        layers = np.arange(len(self.peak))
+        return layers <= layers[self.huge.any(1) & (2 * layers < len(layers))].max(initial=-1)
