@@ -12,7 +12,7 @@ import tiny
 from tiny import MLP
 
 from harness.compress import batching, moe_correction, quantize
-from harness.compress.allocation import solvers
+from harness.compress.allocation import solvers, units
 from harness.compress.blockwise import quantize_blocks
 from harness.compress.calibration import hessians
 from harness.compress.compressed import Compressed
@@ -302,3 +302,23 @@ def test_experts_rounded_side_by_side_as_on_a_gpu_are_as_good(uneven, workspace,
 def test_the_shipped_recipe_is_the_winner_of_its_published_lineage():
     lineage = json.loads((Path(__file__).parents[2] / "reports/granite_moe/lineage.json").read_text())
     assert Recipe.model_validate(lineage["recipe"]) == shipped("moe-salient-aq")
+
+
+@pytest.mark.parametrize(("loud", "expected"), [([5, 23], 6), ([1, 2, 3], 4), ([23], 0)])
+def test_sinks_form_up_to_the_last_huge_expert_of_the_first_half(uneven, loud, expected):
+    peak = np.ones((24, 32))
+    peak[loud, 4] = 1000
+    experts = dataclasses.replace(uneven.proxy.profile.experts, peak=peak)
+    assert experts.forms_sinks.tolist() == [layer < expected for layer in range(24)]
+
+
+def test_an_idle_expert_is_kept_where_it_may_make_the_attention_sink(uneven, monkeypatch):
+    def idle_bits(recipe, bits):
+        allocation = uneven.allocate(recipe, bits)
+        return allocation.of_matrix(allocation.bits, "down")[1, IDLE]
+
+    fragile = units.of(uneven.proxy.profile, PRUNING).is_fragile
+    assert fragile[0].all() and fragile[1].tolist() == [name not in MLP for name, _ in uneven.job.arch.slots]
+    assert idle_bits(PRUNING, 5) == 0
+    monkeypatch.setattr(saliency.Experts, "forms_sinks", np.array([True, True]))
+    assert idle_bits(PRUNING, 5) == 2
