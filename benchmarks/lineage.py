@@ -1,4 +1,4 @@
-"""A spec's search by itself, judged by the proxy alone: how `moe-salient-aq` and `q-enhance`'s cache were made.
+"""A spec's search by itself, judged by the proxy alone: how `moe-salient-aq-0.1` and `q-enhance`'s cache were made.
 
     python benchmarks/lineage.py SPEC --config.search.start=moe-start --config.search.evaluations=60 > lineage.json
 

@@ -63,8 +63,9 @@ def afflict(model):
 def test_every_shipped_recipe_bears_dead_inputs_and_extreme_magnitudes(spec_path, tmp_path):
     names = sorted(path.stem for path in (Path(cli.__file__).parents[1] / "compress" / "recipes").iterdir())
     # Other tests run these.
-    left_out = ("default", "default-0.1", "tuned", "evolved", "long-start", "q-enhance", "gptq-by-profile")
+    left_out = ("default", "tuned", "evolved", "long-start", "q-enhance", "gptq-by-profile")
     names = [name for name in names if name not in left_out and not name.startswith(("gguf", "portable", "vllm"))]
+    names = [name for name in names if not name.endswith("-0.1")]
     more = [f"model.source={tiny.save(tmp_path / 'model', 'llama', afflict)}", "search.swaps=2", "workload.context=128"]
     report = finished(spec_path, tmp_path, f"evaluation.baselines={','.join(names)}", *more)
     kl = {baseline["name"]: baseline["kl"] for baseline in report["baselines"]}

@@ -299,9 +299,9 @@ def test_experts_rounded_side_by_side_as_on_a_gpu_are_as_good(uneven, workspace,
     assert in_lanes.search_kl("").mean() == pytest.approx(one.search_kl("").mean(), rel=0.2)
 
 
-def test_the_shipped_recipe_is_the_winner_of_its_published_lineage():
+def test_the_first_edition_of_the_recipe_is_the_winner_of_its_published_lineage():
     lineage = json.loads((Path(__file__).parents[2] / "reports/granite_moe/lineage.json").read_text())
-    assert Recipe.model_validate(lineage["recipe"]) == shipped("moe-salient-aq")
+    assert Recipe.model_validate(lineage["recipe"]) == shipped("moe-salient-aq-0.1")
 
 
 @pytest.mark.parametrize(("loud", "expected"), [([5, 23], 6), ([1, 2, 3], 4), ([23], 0)])

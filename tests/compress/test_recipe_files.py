@@ -34,11 +34,12 @@ def test_an_earlier_edition_has_the_recipes_of_its_time(tmp_path):
     assert files.weights_recipe(mine) == recipe.shipped("default") != earlier[0]
 
 
-def test_the_default_is_where_its_lineage_ends(tmp_path):
-    steps = json.loads((Path(recipe.__file__).parent / "lineages" / "default.json").read_text())["steps"]
+@pytest.mark.parametrize("name", ["default", "moe-salient-aq"])
+def test_a_recipe_is_where_its_lineage_ends(tmp_path, name):
+    steps = json.loads((Path(recipe.__file__).parent / "lineages" / f"{name}.json").read_text())["steps"]
     first, last = (read(tmp_path, f"{i}.json", steps[i]["source"]) for i in (0, -1))
-    assert first == recipe.shipped("default-0.1")
-    assert last.model_copy(update={"salient_rows": True}) == recipe.shipped("default")
+    assert first == recipe.shipped(f"{name}-0.1")
+    assert last.model_copy(update={"salient_rows": True}) == recipe.shipped(name)
     assert all(step["model_written"] and step["origin"] in ("published", "new") for step in steps[1:])
 
 
