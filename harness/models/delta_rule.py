@@ -8,11 +8,14 @@ reads it with the token's query:
     output = query @ S
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+import harness_kernels as kernels
 
 CHUNK = 64
 
@@ -45,6 +48,19 @@ def _step(token: Tokens, memory: Memory) -> tuple[Outputs, Memory]:
     return (token.queries[..., None] * memory).sum(-2)[:, None], memory
 
 
+def _solved(coupling: jax.Array, sides: jax.Array) -> jax.Array:
+    """Solves a batch of lower triangular systems with unit diagonals.
+
+    A CPU takes them one by one. jaxlib hands a batch to XLA's thread pool and blocks one of its threads meanwhile, so
+    as many batches at once as the pool has threads wait for ever.
+    """
+    solve = functools.partial(jax.scipy.linalg.solve_triangular, lower=True, unit_diagonal=True)
+    if kernels.uses_pallas():
+        return solve(coupling, sides)
+    systems = [part.reshape(-1, *part.shape[-2:]) for part in (coupling, sides)]
+    return jax.lax.map(lambda system: solve(*system), systems).reshape(sides.shape)
+
+
 def _in_chunks(tokens: Tokens, memory: Memory) -> tuple[Outputs, Memory]:
     """Runs the rule with matmuls within each chunk of tokens, and a scan only from chunk to chunk.
 
@@ -64,8 +80,7 @@ def _in_chunks(tokens: Tokens, memory: Memory) -> tuple[Outputs, Memory]:
     between = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), since_start - since_start.mT, -jnp.inf))
     coupling = jnp.tril(strengths * between * (keys @ keys.mT), -1)
     sides = strengths * jnp.concatenate([values, keys * jnp.exp(since_start)], axis=-1)
-    solved = jax.scipy.linalg.solve_triangular(coupling, sides, lower=True, unit_diagonal=True)
-    from_values, from_memory = jnp.split(solved, [values.shape[-1]], axis=-1)
+    from_values, from_memory = jnp.split(_solved(coupling, sides), [values.shape[-1]], axis=-1)
     scores = between * (queries @ keys.mT)
 
     def through_chunk(memory: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:

@@ -1,6 +1,7 @@
 """Linear attention: the chunked delta rule against its definition, and the state that a server keeps and reuses."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -48,6 +49,15 @@ def test_the_delta_rule_in_chunks_is_the_rule_token_by_token(t, decay):
         np.testing.assert_allclose(found, expected, atol=5e-4)
     gradients = jax.jit(jax.grad(lambda tokens: delta_rule.run(tokens, memory)[0].sum()))(tokens)
     assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+@on_cpu
+def test_lapack_gets_one_system_at_a_time():
+    """A batch of them can deadlock XLA's thread pool, but only now and then."""
+    tokens = delta_rule.Tokens(*(np.ones((2, 70, 2, 1, width), np.float32) for width in (8, 8, 5, 1, 1)))
+    gradient = jax.jit(jax.grad(lambda tokens: delta_rule.run(tokens, np.ones((2, 2, 1, 8, 5), np.float32))[0].sum()))
+    matrices = re.findall(r"trsm.* : \(tensor<(\w+)>", gradient.lower(tokens).as_text())
+    assert set(matrices) == {"64x64xf32"}
 
 
 @functools.cache
