@@ -11,6 +11,7 @@ import jaxtyping
 import pytest
 import stand_in
 import tiny
+from jax.experimental.compilation_cache import compilation_cache
 
 # In tests, every annotation in these modules is checked at each call, shapes included. Leave out a module that refuses
 # users' bad shapes itself, or that has a pytree dataclass: JAX builds those with leaves that are not arrays.
@@ -140,6 +141,18 @@ def no_trusted_code(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for name, empty in {"_runnable": {}, "_named": set(), "_foreign": set()}.items():
         monkeypatch.setattr(code, name, empty)
+
+
+@pytest.fixture
+def kept_programs(tmp_path, monkeypatch):
+    """Compiled programs go to an empty start-up cache, and not to JAX's own."""
+    before = jax.config.jax_compilation_cache_dir
+    monkeypatch.setenv("HARNESS_STARTUP_CACHE", str(tmp_path / "startup"))
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_compilation_cache_dir", before)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture

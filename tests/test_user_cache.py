@@ -75,7 +75,7 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(folder, monkeyp
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's programs are kept")
-def test_a_program_is_compiled_again_only_if_it_or_the_machine_differs(monkeypatch):
+def test_a_program_is_compiled_again_only_if_it_or_the_machine_differs(kept_programs, monkeypatch):
     compiled, compile = [], jax.stages.Lowered.compile
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: compiled.append(self) or compile(self))
     x, y = np.arange(3.0, dtype=np.float32), np.ones(3, np.float32)
@@ -93,3 +93,9 @@ def test_a_program_is_compiled_again_only_if_it_or_the_machine_differs(monkeypat
     assert run(lambda x, y: 2 * x) == ([0, 2, 4], 1)
     monkeypatch.setattr(user_cache, "read", lambda _: b"no program")
     assert run(lambda x, y: 2 * x) == ([0, 2, 4], 1)
+
+
+def test_nothing_is_stored_while_jaxs_own_cache_is_on():
+    assert jax.config.jax_compilation_cache_dir
+    assert program_cache.jit(lambda x: x + 1)(np.zeros(1)) == 1
+    assert not list(user_cache.folder().iterdir())

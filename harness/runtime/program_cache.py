@@ -50,8 +50,10 @@ def _compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
                 stored, lowered.in_tree, lowered.out_tree, execution_devices=jax.devices()[:1]
             )
     compiled = lowered.compile()
-    with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):  # It cannot be serialized.
-        user_cache.write(key, serialize_executable.serialize(compiled)[0])
+    # JAX's cache may have been turned on since. A program that comes from there would be stored without its code.
+    if is_usable():
+        with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):  # Not all can be stored.
+            user_cache.write(key, serialize_executable.serialize(compiled)[0])
     return compiled
 
 

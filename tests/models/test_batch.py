@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import tiny
 
+from harness.common import user_cache
 from harness.compress import sizes
 from harness.models.mixed_matrix import Formats
-from harness.runtime import paging
+from harness.runtime import paging, program_cache
 from harness.runtime.batch import Batch
 from harness.runtime.generation import Generator
 from harness.storage import artifact, synthetic
@@ -183,3 +184,23 @@ def test_a_small_constant_of_a_cache_is_never_discarded():
     """It may cover a whole page in one slot and none in another, as the rotary table of a packed cache can."""
     constants = [jax.numpy.ones(size, np.uint8) for size in (1, mmap.PAGESIZE, 2 * mmap.PAGESIZE - 64)]
     assert paging.blank_arrays([*constants, jax.numpy.zeros(4 * mmap.PAGESIZE)]) == [3]
+
+
+@on_cpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("family", "packs"), [("qwen2", False), ("qwen2", True), ("qwen3_next", False)])
+def test_programs_from_the_users_cache_give_the_same_bits(family, packs, tmp_path, monkeypatch):
+    decoder = with_packed_cache(turned(family).decoder()) if packs else turned(family).decoder()
+
+    def logits(keep_programs):
+        batch = Batch(decoder, 2, 128, keep_programs=keep_programs)
+        slots = [batch.claim(()), batch.claim(())]
+        rows = [batch.read(slot, [5, 6, 7, slot])[0] for slot in slots]
+        return np.vstack([*rows, batch.step(slots, [8, 9]), batch.step(slots[:1], [3])])
+
+    monkeypatch.setenv(user_cache.FOLDER_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(program_cache, "is_usable", lambda: True)
+    expected = logits(keep_programs=False)
+    np.testing.assert_array_equal(logits(keep_programs=True), expected)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda _: pytest.fail("a program was compiled again"))
+    np.testing.assert_array_equal(logits(keep_programs=True), expected)
