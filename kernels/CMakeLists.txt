@@ -63,6 +63,25 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_precompile_headers(avx512 PRIVATE <immintrin.h> ${standard_headers})
   # Linked in this order, so an inline function that several builds emit is taken from the one that most CPUs run.
   target_link_libraries(cpu_kernels PRIVATE avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  # Every such CPU has NEON, so it takes the place of the portable build.
+  set(targets cpu_kernels)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-march=armv8.2-a+dotprod has_dot_products)
+  if(has_dot_products)
+    # A library of its own is linked last, so Armv8.0 never gets its copy of an inline function.
+    add_library(dot_products STATIC cpu/product_dot.cc)
+    target_compile_options(dot_products PRIVATE -march=armv8.2-a+dotprod)
+    target_compile_definitions(cpu_kernels PRIVATE HARNESS_HAS_DOT_PRODUCTS)
+    target_link_libraries(cpu_kernels PRIVATE dot_products)
+    list(APPEND targets dot_products)
+  endif()
+  foreach(target ${targets})
+    target_compile_definitions(${target} PRIVATE HARNESS_BUILDING_NEON)
+    # GCC's scheduling before register allocation moves every load to the top of a loop, and then spills the sums.
+    target_compile_options(${target} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")
+  endforeach()
+  target_precompile_headers(cpu_kernels PRIVATE <arm_neon.h>)
 endif()
 
 install(TARGETS cpu_kernels LIBRARY DESTINATION harness_kernels)

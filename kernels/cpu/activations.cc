@@ -73,7 +73,19 @@ HARNESS_INLINE Ints HighBytes(Ints first, Ints second) {
 
 template <int kDistance>
 void SplitIntoBytes(int16_t* values, int64_t length) {
-  if constexpr (kDistance < kLanes) {
+  if constexpr (kIsNeon) {
+    for (int16_t* at = values; at < values + length; at += kChunk) {
+      Ints first[2] = {}, second[2] = {};
+      Unroll<2 * kLanes>([&](auto step) {
+        first[step / kLanes][step % kLanes] = Load<int32_t>(at + 2 * FirstPair(kDistance, step));
+        second[step / kLanes][step % kLanes] = Load<int32_t>(at + 2 * (FirstPair(kDistance, step) + kDistance));
+      });
+      for (int i = 0; i < 2; ++i) {
+        Store(at + 2 * kLanes * i, LowBytes(first[i], second[i]));
+        Store(at + 2 * kLanes * i + kChunk / 2, HighBytes(first[i], second[i]));
+      }
+    }
+  } else if constexpr (kDistance < kLanes) {
     for (int16_t* at = values; at < values + length; at += 2 * kLanes) {
       const Ints own = Load<Ints>(at), other = Exchange<kDistance>(own);
       Store(at, (LaneNumbers() & kDistance) == 0 ? LowBytes(own, other) : HighBytes(other, own));
@@ -97,8 +109,12 @@ void Activations::Fill(const Product& product, int64_t row) const {
     const int64_t length = std::min(run_length, padded - at);
     *run++ = RoundRun(&transformed[at], length, unit, product.stack->trellis, &values_[At(row, at)]);
   }
-  if (product.m == 1 && product.variant().bytes) {
-    WithConstant<2, 8>(product.stack->bits, [&](auto bits) { SplitIntoBytes<PairDistance(bits())>(values_, padded); });
+  if ((product.m == 1 || kIsNeon) && product.variant().bytes) {
+    WithConstant<2, 8>(product.stack->bits, [&](auto bits) {
+      for (int64_t at = 0; at < padded; at += kLongestRun) {
+        SplitIntoBytes<PairDistance(bits())>(&values_[At(row, at)], std::min(kLongestRun, padded - at));
+      }
+    });
   }
 }
 

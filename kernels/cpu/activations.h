@@ -17,6 +17,9 @@ struct Run {
 // With the variant `bytes`, a word of codes holds two pairs of columns that are this many pairs apart.
 constexpr int PairDistance(int bits) { return 8 / (bits & -bits); }
 
+// The first of the two pairs in a chunk's word of codes number `step`.
+constexpr int FirstPair(int distance, int step) { return step / distance * 2 * distance + step % distance; }
+
 // A view of memory that the caller provides.
 class Activations {
  public:
@@ -43,6 +46,7 @@ class Activations {
   // The values from `column` to the end of its run. The next row's are always `kLongestRun` further on.
   // With the variant `bytes`, a single row is stored otherwise. In place of a pair and the one at `PairDistance` lie
   // first the low bytes of all four values and then their high bytes, both signed, in the order of a word's codes.
+  // With NEON every row is split so, and a chunk has the low bytes for all its words and then the high ones.
   const int16_t* values(int64_t row, int64_t column) const { return &values_[At(row, column)]; }
   const Run* runs(int64_t row) const { return &runs_[row * runs_per_row]; }
 

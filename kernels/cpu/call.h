@@ -21,6 +21,8 @@
 #ifdef HARNESS_HAS_AVX
 #define HARNESS_CHOOSE(function, lanes) \
   (WidestBuild(lanes) == 16 ? avx512::function : WidestBuild(lanes) == 8 ? avx2::function : portable::function)
+#elif defined(HARNESS_BUILDING_NEON)
+#define HARNESS_CHOOSE(function, lanes) (static_cast<void>(lanes), neon::function)
 #else
 #define HARNESS_CHOOSE(function, lanes) (static_cast<void>(lanes), portable::function)
 #endif

@@ -13,7 +13,7 @@ constexpr int32_t kNotFinite = 255;  // As a float32 exponent.
 // An int16_t that stands for a float is a companded code. This gives its value over its vector's scale.
 HARNESS_INLINE Floats LoadFloats(const int16_t* codes) {
   const Floats roots = ToFloats(Widen(codes));
-  return roots * Floats(Ints(roots) & INT32_MAX);
+  return roots * Abs(roots);
 }
 
 // The scales of some vectors, from the first and the second code of each.

@@ -62,7 +62,8 @@ template <bool kAccumulate, typename T>
 void Multiply(Strided<float> a, Blocks<T> b, int64_t blocks, int64_t rows, int64_t depth, Strided<float> c) {
   for (int64_t r = 0; r < rows; r += kRegisterRows) {
     WithConstant<1, kRegisterRows>(std::min<int64_t>(rows - r, kRegisterRows), [&](auto height) {
-      constexpr int kRows = decltype(height)::value, kMost = kLanes == 16 ? 4 : kLanes == 8 && kRows <= 2 ? 2 : 1;
+      constexpr int kRows = decltype(height)::value;
+      constexpr int kMost = kLanes == 16 ? 4 : (kLanes == 8 || kIsNeon) && kRows <= 2 ? 2 : 1;
       for (int64_t i = 0; i < blocks; i += kMost) {
         const Blocks<T> own{{b.first.data + i * b.step, b.first.stride}, b.step};
         const Strided<float> out{c[r] + i * kPage, c.stride};

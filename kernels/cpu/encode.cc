@@ -3,7 +3,7 @@
 // It runs from the last target to its first. A step then takes window `w` from state `w >> bits` to
 // state `w % states`, so neighbouring lanes read neighbouring values and share the cost so far. Costs are kept
 // for every step, and the way back finds each choice again, which is cheaper than recording all of them.
-// With AVX, and up to 4 bits a weight, the quicker search of encode_fixed.h has the first try.
+// With AVX or NEON, and up to 4 bits a weight, the quicker search of encode_fixed.h has the first try.
 #include "encode.h"
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 #include "simd.h"
 
-#if defined(HARNESS_BUILDING_AVX512) || defined(HARNESS_BUILDING_AVX2)
+#if defined(HARNESS_BUILDING_AVX512) || defined(HARNESS_BUILDING_AVX2) || defined(HARNESS_BUILDING_NEON)
 #define HARNESS_HAS_FIXED_POINT
 #include "encode_fixed.h"
 #endif
@@ -23,7 +23,14 @@ namespace {
 constexpr float kBarred = std::numeric_limits<float>::infinity();
 constexpr int kLineFloats = 16;
 
-HARNESS_INLINE Floats Cheaper(Floats a, Floats b) { return a < b ? a : b; }
+// Either both costs are NaN or neither is.
+HARNESS_INLINE Floats Cheaper(Floats a, Floats b) {
+#if defined(HARNESS_BUILDING_NEON)
+  return vminq_f32(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
 
 HARNESS_INLINE Floats Cost(Floats targets, Floats values, Floats so_far) {
   const Floats miss = targets - values;

@@ -64,7 +64,7 @@ class Step {
           const Signed miss = SaturatingSub(near, Load<Signed>(values + ValuePlace(low) + upper));
           const Signed factor = kIsBeyond ? SaturatingSub(miss, minus_beyond) : miss;
           const Shorts to_go = Load<Shorts>(next + NextPlace(low >> kBits) + upper);
-          return SaturatingAdd(MultiplyFractions(Shorts(miss), Shorts(factor)), to_go);
+          return SaturatingAdd(UnsignedProduct(miss, factor), to_go);
         };
         Shorts best[kRows];
         Unroll<kRows>([&](auto row) { best[row] = cost(0, row); });

@@ -5,12 +5,14 @@
 namespace harness::HARNESS_ISA {
 namespace {
 
-constexpr bool kHasTables = kLanes > 4;
+constexpr bool kHasTables = kLanes > 4 || kIsNeon;
 
 Kind KindOf(int width, uint16_t cubic) {
   if (!width) return kEmpty;
-  if (kHasTables && 1 << width <= kLanes) return width <= 2 ? kOfFour : kOfTable;
-  return cubic & 0x7fff ? kCurved : kEven;
+  const bool is_curved = cubic & 0x7fff;
+  // NEON looks up bytes, which takes longer than converting an even code.
+  if (kHasTables && 1 << width <= kLanes && (is_curved || !kIsNeon)) return width <= 2 ? kOfFour : kOfTable;
+  return is_curved ? kCurved : kEven;
 }
 
 }  // namespace

@@ -27,8 +27,8 @@ __attribute__((noinline, flatten)) void MultiplyRows(const Panel* panels, const 
       SendFor(ahead);
       Unroll<kRows>([&](auto r) {
         const int16_t* inputs = values + r * kLongestRun;
-        if constexpr (kWidth == 1) {
-          sums[r][0] = AddPairProducts(sums[r][0], weights[0], inputs);
+        if constexpr (kWidth == 1 || kIsNeon) {
+          Unroll<kWidth>([&](auto v) { sums[r][v] = AddPairProducts(sums[r][v], weights[v], inputs); });
         } else {
           const Ints both = Splat(Load<int32_t>(inputs));
           Unroll<kWidth>([&](auto v) { sums[r][v] = AddPairProducts(sums[r][v], weights[v], both); });

@@ -30,7 +30,8 @@ class Block {
         x(rows),
         stack_(*rows.stack),
         kernels_(ChooseKernels(rows)),
-        direct_(rows.m == 1 ? !!kernels_.multiply_row : rows.m <= kFewRows && kernels_.multiply_few),
+        direct_(rows.m == 1 ? !!kernels_.multiply_row
+                            : kernels_.multiply_few && (rows.m <= kFewRows || kernels_.skips_panel)),
         tiles_(direct_ ? 1 : rows.variant().tiles),
         width_(stack_.row_multipliers ? stack_.tiles() * kTile : stack_.rows),
         y_(rows.out) {}
@@ -51,7 +52,7 @@ class Block {
 
   void Multiply(const Activations& inputs, int64_t item) const {
     if (!direct_) return MultiplyThroughPanels(inputs, item * tiles_);
-    Totals totals[kFewRows];
+    Totals totals[kIsNeon ? kTallestBlock : kFewRows];
     if (product.m == 1) {
       kernels_.multiply_row(TileAt(item), inputs, totals[0]);
     } else {

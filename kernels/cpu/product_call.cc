@@ -35,6 +35,10 @@ ffi::Error Matmul(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::BufferR1
 
 HARNESS_PUBLIC int64_t harness_lanes(int64_t most) { return WidestBuild(most); }
 
+#ifdef HARNESS_HAS_DOT_PRODUCTS
+HARNESS_PUBLIC int64_t harness_has_dot_products() { return HasDotProducts(); }
+#endif
+
 HARNESS_EXPORT(harness_matmul, Matmul,
                ffi::Ffi::Bind()
                    .Ctx<ffi::ThreadPool>()

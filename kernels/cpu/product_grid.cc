@@ -124,11 +124,14 @@ __attribute__((flatten)) void Unpack(const Tile& tile, const Activations& x, Pan
 }  // namespace
 
 TileKernels GridKernels(int64_t bits, bool bytes) {
+#ifdef HARNESS_HAS_DOT_PRODUCTS
+  if (bytes) return DotProductKernels(bits);
+#endif
   TileKernels kernels;
   WithConstant<2, 8>(bits, [&](auto width) {
     constexpr int kBits = decltype(width)::value;
     kernels = {Unpack<kBits>, MultiplyRow<kBits, PairSums<kBits>>};
-    if constexpr (kLanes > 4) kernels.multiply_few = MultiplyFew<kBits>;  // The portable build never waits for memory.
+    if constexpr (kLanes > 4) kernels.multiply_few = MultiplyFew<kBits>;  // Four lanes never wait for memory.
     if constexpr (MultipliesBytes(kLanes, kBits)) {
       if (bytes) kernels.multiply_row = MultiplyRow<kBits, QuadSums<kBits>>;
     }

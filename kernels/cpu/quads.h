@@ -12,7 +12,12 @@ template <int kFirst, int kSecond>
 HARNESS_INLINE Shorts Join(const uint32_t* plane) {
   const Shorts first = Load<Shorts>(plane + kFirst / 2 * kTile), second = Load<Shorts>(plane + kSecond / 2 * kTile);
   if constexpr (kFirst / 2 == kSecond / 2) return first;
+#if defined(HARNESS_BUILDING_NEON)
+  const uint8x16_t a = uint8x16_t(first), b = uint8x16_t(second);
+  return Shorts(kFirst % 2 ? vtrn2q_u8(a, b) : vtrn1q_u8(a, b));
+#else
   return kFirst % 2 ? first >> 8 | (second & 0xFF00) : (first & 0xFF) | second << 8;
+#endif
 }
 
 // The codes of pair `kPair` in the even bytes of each lane, and of the pair at `PairDistance` in the odd ones.
@@ -35,7 +40,7 @@ HARNESS_INLINE Shorts Quad(const uint32_t* chunk) {
   }
 }
 
-// The sums of a run, for one tile. The portable build has none.
+// The sums of a run, for one tile. The portable build has none, and NEON's are in product_dot.cc.
 template <int kBits>
 class QuadSums;
 
@@ -46,7 +51,7 @@ class QuadSums {
   HARNESS_INLINE void Add(const uint32_t* chunk, const int16_t* values) {
     constexpr int kDistance = PairDistance(kBits);
     Unroll<kPairs / 2>([&](auto step) {
-      constexpr int kStep = decltype(step)::value, kPair = kStep / kDistance * 2 * kDistance + kStep % kDistance;
+      constexpr int kStep = decltype(step)::value, kPair = FirstPair(kDistance, kStep);
       Unroll<kVectors>([&](auto v) {
         const Shorts codes = Quad<kBits, kPair>(chunk + v * kLanes);
         AddStep<kStep>(v, codes, values + 2 * kPair, values + 2 * (kPair + kDistance));

@@ -38,6 +38,19 @@ HARNESS_INLINE __m128i Part(Shorts value) {
   return kPart ? _mm256_extracti128_si256(__m256i(value), 1) : _mm256_castsi256_si128(__m256i(value));
 }
 
+#elif defined(HARNESS_BUILDING_NEON)
+
+HARNESS_INLINE Signed SaturatingSub(Signed a, Signed b) { return vqsubq_s16(a, b); }
+HARNESS_INLINE Signed SaturatingAdd(Signed a, Signed b) { return vqaddq_s16(a, b); }
+HARNESS_INLINE Shorts SaturatingAdd(Shorts a, Shorts b) { return vqaddq_u16(a, b); }
+HARNESS_INLINE Shorts ZipLow(Shorts a, Shorts b) { return vzip1q_u16(a, b); }
+HARNESS_INLINE Shorts ZipHigh(Shorts a, Shorts b) { return vzip2q_u16(a, b); }
+
+template <int kPart>
+HARNESS_INLINE Shorts Part(Shorts value) {
+  return value;
+}
+
 #else
 
 // Replaces the lanes of a sum or a difference that `overflows`, with the limit on the side of its first term `a`.
@@ -64,6 +77,13 @@ HARNESS_INLINE Shorts Part(Shorts value) {
 }
 
 #endif
+
+// `MultiplyFractions` for factors of one sign. Minus one squared is 0x8000 in every build.
+HARNESS_INLINE Shorts UnsignedProduct(Signed a, Signed b) {
+  const Shorts product = MultiplyFractions(Shorts(a), Shorts(b));
+  if constexpr (kIsNeon) return product - Shorts(Max(a, b) == INT16_MIN);
+  return product;
+}
 
 HARNESS_INLINE Shorts Cheaper(Shorts a, Shorts b) { return a < b ? a : b; }
 

@@ -1,4 +1,4 @@
-// Vectors for the arithmetic, which is compiled for AVX-512 with VNNI, for AVX2 with FMA and for any CPU.
+// Vectors for the arithmetic, which is compiled for AVX-512 with VNNI, for AVX2 with FMA, for NEON and for any CPU.
 #pragma once
 
 #include <cmath>
@@ -15,6 +15,9 @@
 #elif defined(HARNESS_BUILDING_AVX2)
 #include <immintrin.h>
 #define HARNESS_ISA avx2
+#elif defined(HARNESS_BUILDING_NEON)
+#include <arm_neon.h>
+#define HARNESS_ISA neon
 #else
 #define HARNESS_ISA portable
 #endif
@@ -29,6 +32,12 @@ constexpr int kLanes = 16;
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
+#endif
+
+#if defined(HARNESS_BUILDING_NEON)
+constexpr bool kIsNeon = true;
+#else
+constexpr bool kIsNeon = false;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -115,7 +124,7 @@ HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
   return sum;
 }
 
-// The rounded products of signed 16-bit fractions.
+// The rounded products of signed 16-bit fractions. Minus one squared is 0x8000, but 0x7FFF with NEON.
 HARNESS_INLINE Shorts MultiplyFractions(Shorts a, Shorts b) {
   return Shorts(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
 }
@@ -145,6 +154,48 @@ HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
   for (int i = 0; i < 4; ++i) {
     use(i, Ints(_mm256_permute2x128_si256(fours[0][i], fours[1][i], 0x20)));
     use(i + 4, Ints(_mm256_permute2x128_si256(fours[0][i], fours[1][i], 0x31)));
+  }
+}
+
+#elif defined(HARNESS_BUILDING_NEON)
+
+HARNESS_INLINE Floats Fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+HARNESS_INLINE Ints Widen(const uint16_t* from) { return Ints(vmovl_u16(Load<uint16x4_t>(from))); }
+HARNESS_INLINE Ints Widen(const int16_t* from) { return vmovl_s16(Load<int16x4_t>(from)); }
+HARNESS_INLINE Floats Sqrt(Floats value) { return vsqrtq_f32(value); }
+
+HARNESS_INLINE Ints Widen(const uint8_t* from) {
+  return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(Load<uint32_t>(from))))));
+}
+
+// The first int16 of every lane, and then the second of every lane.
+HARNESS_INLINE int16x8_t Unzip(Ints pairs) {
+  return int16x8_t(vqtbl1q_u8(uint8x16_t(pairs), uint8x16_t{0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15}));
+}
+
+// NEON's widening multiplications take half a vector each. An operand that several calls share is unzipped once.
+HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, Ints b) {
+  // Given the intrinsics, Clang moves each upper half to a register of its own.
+  asm("smlal %0.4s, %1.4h, %2.4h\n\tsmlal2 %0.4s, %1.8h, %2.8h" : "+&w"(sum) : "w"(Unzip(a)), "w"(Unzip(b)));
+  return sum;
+}
+
+HARNESS_INLINE Shorts MultiplyFractions(Shorts a, Shorts b) {
+  return Shorts(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b)));
+}
+
+HARNESS_INLINE Floats LookUp(Floats table, Ints which) {
+  return Floats(vqtbl1q_u8(uint8x16_t(table), uint8x16_t((which & 3) * 0x04040404 + 0x03020100)));
+}
+
+HARNESS_INLINE Floats LookUpInFours(Floats table, Ints which) { return LookUp(table, which); }
+
+template <typename Use>
+HARNESS_INLINE void Transpose(const Ints* rows, Use use) {
+  const int32x4x2_t even = vzipq_s32(rows[0], rows[2]), odd = vzipq_s32(rows[1], rows[3]);
+  for (int half = 0; half < 2; ++half) {
+    use(2 * half, Ints(vzip1q_s32(even.val[half], odd.val[half])));
+    use(2 * half + 1, Ints(vzip2q_s32(even.val[half], odd.val[half])));
   }
 }
 
@@ -191,6 +242,15 @@ HARNESS_INLINE Ints AddPairProducts(Ints sum, Ints a, const int16_t* pair) {
   ShowLoad(pair);
   asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(*reinterpret_cast<const int16_t(*)[2]>(pair)));
   return sum;
+#elif defined(HARNESS_BUILDING_NEON)
+  // Either way the pair is loaded straight into a vector register. Clang takes no scalar for this operand.
+#ifdef __clang__
+  const Ints both = Splat(Load<int32_t>(pair));
+#else
+  const float both = Load<float>(pair);
+#endif
+  asm("smlal %0.4s, %1.4h, %2.h[0]\n\tsmlal2 %0.4s, %1.8h, %2.h[1]" : "+&w"(sum) : "w"(Unzip(a)), "x"(both));
+  return sum;
 #else
   return AddPairProducts(sum, a, Splat(Load<int32_t>(pair)));
 #endif
@@ -207,6 +267,14 @@ HARNESS_INLINE Shorts WeighBytes(Shorts bytes, Shorts weights) {
   // that are fixed in a loop, NEON takes a shift and two multiply-adds.
   const Shorts low = ((weights & 0xFF) ^ 0x80) - 0x80, high = ((weights >> 8) ^ 0x80) - 0x80;
   return bytes * low + (bytes >> 8) * (high - (low << 8));
+#endif
+}
+
+HARNESS_INLINE Floats Abs(Floats value) {
+#if defined(HARNESS_BUILDING_NEON)
+  return vabsq_f32(value);  // A mask would overwrite its operand, which then has to be copied.
+#else
+  return Floats(Ints(value) & INT32_MAX);
 #endif
 }
 

@@ -1,5 +1,11 @@
 #include "stack_call.h"
 
+#if defined(HARNESS_HAS_DOT_PRODUCTS) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(HARNESS_HAS_DOT_PRODUCTS) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace harness {
 namespace {
 
@@ -21,12 +27,28 @@ bool HasValidFormat(const Stack& s) {
 }
 
 bool Runs(const Variant& v, const Stack& stack, int64_t lanes) {
-  return (!v.bytes || (stack.dense_grid() && MultipliesBytes(lanes, stack.bits))) && v.unroll >= 1 &&
-         v.unroll <= RegisterRows(lanes, v.tiles) && v.panel > 0 && v.panel <= kLongestPanel &&
-         v.panel % kLongestRun == 0 && v.block_m >= 2 && v.block_m <= kTallestBlock;
+  const bool has_bytes = stack.dense_grid() && (MultipliesBytes(lanes, stack.bits) || HasDotProducts());
+  return (!v.bytes || has_bytes) && v.unroll >= 1 && v.unroll <= RegisterRows(lanes, v.tiles) && v.panel > 0 &&
+         v.panel <= kLongestPanel && v.panel % kLongestRun == 0 && v.block_m >= 2 && v.block_m <= kTallestBlock;
 }
 
 }  // namespace
+
+bool HasDotProducts() {
+#if defined(HARNESS_HAS_DOT_PRODUCTS) && defined(__APPLE__)
+  static const bool has = [] {
+    int value = 0;
+    size_t size = sizeof(value);
+    // macOS 11 lacks the name, and every Mac that runs it has the extension.
+    return sysctlbyname("hw.optional.arm.FEAT_DotProd", &value, &size, nullptr, 0) != 0 || value;
+  }();
+  return has;
+#elif defined(HARNESS_HAS_DOT_PRODUCTS) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
 
 int64_t StackReader::Number() {
   if (next_number_ < numbers_.size()) {

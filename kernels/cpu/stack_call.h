@@ -6,6 +6,9 @@
 
 namespace harness {
 
+// Whether this is an Arm CPU with the dot-product extension, and the library has the kernels for it.
+bool HasDotProducts();
+
 // Takes arrays and numbers from the front, in the order in which product/cpu.py lists them.
 class StackReader {
  public:

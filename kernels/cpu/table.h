@@ -31,6 +31,18 @@ class Table {
       });
       return found;
     }
+#elif defined(HARNESS_BUILDING_NEON)
+    if constexpr (kSize <= 64) {  // A lookup covers up to four vectors, and gives zero beyond them.
+      const uint8x16_t bytes = uint8x16_t(codes * 0x0202 + 0x0100);
+      const uint8_t* const levels = reinterpret_cast<const uint8_t*>(levels_);
+      if constexpr (kSize == 4) return Shorts(vqtbl1q_u8(vcombine_u8(vld1_u8(levels), vdup_n_u8(0)), bytes));
+      if constexpr (kSize == 8) return Shorts(vqtbl1q_u8(vld1q_u8(levels), bytes));
+      if constexpr (kSize == 16) return Shorts(vqtbl2q_u8(vld1q_u8_x2(levels), bytes));
+      Unroll<kSize / 32>([&](auto part) {
+        found |= Shorts(vqtbl4q_u8(vld1q_u8_x4(levels + 64 * part), bytes - uint8_t{64 * part()}));
+      });
+      return found;
+    }
 #endif
     for (int half = 0; half < 2 * kLanes; ++half) found[half] = levels_[codes[half]];
     return found;

@@ -21,9 +21,11 @@ struct TileKernels {
   void (*multiply_row)(const Tile& tile, const Activations& x, Totals& out);
   // Multiplies input rows `first` to `end` without a panel. May be null.
   void (*multiply_few)(const Tile& tile, const Activations& x, int64_t first, int64_t end, Totals* out) = nullptr;
+  bool skips_panel = false;  // Whether `multiply_few` is for any number of rows.
 };
 
 TileKernels GridKernels(int64_t bits, bool bytes);
+TileKernels DotProductKernels(int64_t bits);  // For a grid, with Arm's dot-product extension.
 TileKernels TrellisKernels(const Stack& stack);
 TileKernels MappedKernels();  // For a table, 2:4 or both.
 

@@ -33,7 +33,7 @@ void Pause() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  __asm__ __volatile__("yield");
+  __asm__ __volatile__("isb");  // On most cores `yield` takes no time at all.
 #endif
 }
 

@@ -11,6 +11,7 @@ class ThreadPool;
 // The arithmetic is compiled once for each instruction set, in a namespace of its own.
 #define HARNESS_FOR_EACH_BUILD(declaration) \
   namespace portable { declaration; }       \
+  namespace neon { declaration; }           \
   namespace avx2 { declaration; }           \
   namespace avx512 { declaration; }
 

@@ -48,9 +48,20 @@ def _require() -> None:
 
 
 def lanes(most: int = 16) -> int:
-    """Returns the lanes of the widest build that this CPU runs, up to `most`: 16 (AVX-512), 8 (AVX2) or 4."""
+    """Returns the lanes of the widest build that this CPU runs, up to `most`.
+
+    That is 16 for AVX-512, 8 for AVX2, and 4 for NEON on 64-bit Arm or for the portable build elsewhere.
+    """
     _require()
     return ctypes.CDLL(str(_path())).harness_lanes(ctypes.c_int64(most))
+
+
+@functools.cache
+def has_dot_products() -> bool:
+    """Returns whether the kernels can use Arm's dot-product extension on this CPU."""
+    _require()
+    library = ctypes.CDLL(str(_path()))
+    return hasattr(library, "harness_has_dot_products") and bool(library.harness_has_dot_products())
 
 
 def kernel(name: str, results: Any, aliases: dict[int, int] | None = None) -> Callable[..., Any]:

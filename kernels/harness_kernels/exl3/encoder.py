@@ -101,7 +101,7 @@ def best_path(
         seams: The state in which each path begins and ends: its first window without the code. Or `ANY_STATE`.
         wanted: The paths that are needed, if not all are. The others' windows are 0, and cost a CPU no time.
         backend: "cpu", or any other for XLA. None takes the fastest here.
-        lanes: On "cpu", the widest build to use: 16 is AVX-512, 8 is AVX2 and 4 is portable.
+        lanes: On "cpu", the widest build to use: 16 is AVX-512, 8 is AVX2 and 4 is NEON or portable.
     """
     if bits not in EXL3_RATES:
         raise ValueError(f"bits must be one of {EXL3_RATES}, not {bits}")

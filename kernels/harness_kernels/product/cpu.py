@@ -17,9 +17,9 @@ _MOST_UNROLLED = {16: {1: 16, 2: 12}, 8: {1: 5}, 4: {1: 5}}  # By lanes and tile
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """The CPU matmul's knobs. `bytes` is for a single input row, and the last four for more. All give the same bits."""
+    """The CPU matmul's knobs. The last four are for several input rows. All give the same bits."""
 
-    bytes: int  # 1 unpacks a dense grid's codes to bytes, and 0 to int16.
+    bytes: int  # 1 unpacks a dense grid's codes to bytes, and 0 to int16. On x86 it is only for a single input row.
     prefetch: int  # How many bytes ahead the weights are prefetched.
     tiles: int  # Tiles of weights that multiply an input together.
     unroll: int  # Input rows whose sums are in registers at once.
@@ -29,7 +29,8 @@ class Config:
 
 def _can_unpack_to_bytes(matrix: Packed, lanes: int) -> bool:
     format = matrix.format
-    return format.code == "grid" and not format.sparse and (lanes == 16 or (lanes == 8 and format.bits < 8))
+    multiplies_bytes = lanes == 16 or (lanes == 8 and format.bits < 8) or native.has_dot_products()
+    return format.code == "grid" and not format.sparse and multiplies_bytes
 
 
 def _skips_panel(m: int, matrix: Packed, lanes: int) -> bool:
@@ -66,6 +67,7 @@ def choices(batch: int, m: int, matrix: Packed, lanes: int = 16) -> dict[str, tu
         return {"prefetch": prefetch}
     most = max(_MOST_UNROLLED[lanes].values())
     return {
+        **({"bytes": (0, 1)} if native.has_dot_products() and _can_unpack_to_bytes(matrix, lanes) else {}),
         "prefetch": prefetch,
         "tiles": tuple(_MOST_UNROLLED[lanes]),
         "unroll": tuple(rows for rows in (3, 4, 5, 8, 10, 12, 16) if most / 2 <= rows <= most),
@@ -116,7 +118,7 @@ def matmul(
     lanes: int = 16,
     knobs: Mapping[str, int] | None = None,
 ) -> Float[Array, "batch m rows"]:
-    """Runs the widest build that this CPU has within `lanes`: 16 is AVX-512, 8 is AVX2 and 4 is portable."""
+    """Runs the widest build that this CPU has within `lanes`: 16 is AVX-512, 8 is AVX2 and 4 is NEON or portable."""
     config = configured(len(x), x.shape[1], matrix, knobs or {}, lanes)
     arrays, numbers = describe(matrix, config, config)
     kernel = native.kernel("harness_matmul", jax.ShapeDtypeStruct((*x.shape[:2], matrix.rows), jnp.float32))

@@ -13,7 +13,7 @@ from harness_kernels.packing import transform_input, transform_output
 def matmul(
     x: Float[Array, "batch m columns"], matrix: Packed, index: Int[Array, " batch"], *, lanes: int = 16
 ) -> Float[Array, "batch m rows"]:
-    """Runs the widest build that this CPU has within `lanes`: 16 is AVX-512, 8 is AVX2 and 4 is portable."""
+    """Runs the widest build that this CPU has within `lanes`: 16 is AVX-512, 8 is AVX2 and 4 is NEON or portable."""
     kind = matrix.format.block_type
     assert kind
     x = transform_input(x, matrix, index)
