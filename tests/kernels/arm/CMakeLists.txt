@@ -1,0 +1,31 @@
+# Cross-compiled, this builds the kernels and the server for the emulator. Otherwise it builds the relay to them.
+cmake_minimum_required(VERSION 3.19)
+project(harness_relay LANGUAGES CXX)
+
+set(kernels "${CMAKE_CURRENT_SOURCE_DIR}/../../../kernels")
+find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(Threads REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+if(CMAKE_CROSSCOMPILING)
+  add_subdirectory("${kernels}" kernels)
+  add_executable(relay server.cc request.cc)
+  set_target_properties(relay PROPERTIES OUTPUT_NAME server)
+else()
+  add_library(relay MODULE relay.cc request.cc)
+  file(GLOB entry_files CONFIGURE_DEPENDS "${kernels}/cpu/*_call.cc")
+  set_property(DIRECTORY PROPERTY CMAKE_CONFIGURE_DEPENDS ${entry_files})
+  foreach(file ${entry_files})
+    file(STRINGS "${file}" exports REGEX "^HARNESS_EXPORT")
+    list(TRANSFORM exports REPLACE "^HARNESS_EXPORT\\(([a-z0-9_]+),.*" "RELAY(\\1)")
+    string(JOIN " " relayed ${relayed} ${exports})
+  endforeach()
+  file(CONFIGURE OUTPUT entry_points.inc CONTENT "${relayed}\n")
+  target_include_directories(relay PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
+endif()
+target_compile_features(relay PRIVATE cxx_std_17)
+target_compile_options(relay PRIVATE -O1 -Wall -Wextra)
+target_include_directories(relay SYSTEM PRIVATE "${jaxlib}/include")
+target_link_libraries(relay PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
