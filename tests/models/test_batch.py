@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 import tiny
 
-from harness.common import user_cache
 from harness.compress import sizes
 from harness.models.mixed_matrix import Formats
-from harness.runtime import paging, program_cache
+from harness.runtime import paging
 from harness.runtime.batch import Batch
 from harness.runtime.generation import Generator
 from harness.storage import artifact, synthetic
@@ -189,7 +188,7 @@ def test_a_small_constant_of_a_cache_is_never_discarded():
 @on_cpu
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("family", "packs"), [("qwen2", False), ("qwen2", True), ("qwen3_next", False)])
-def test_programs_from_the_users_cache_give_the_same_bits(family, packs, tmp_path, monkeypatch):
+def test_programs_from_the_users_cache_give_the_same_bits(family, packs, kept_programs, monkeypatch):
     decoder = with_packed_cache(turned(family).decoder()) if packs else turned(family).decoder()
 
     def logits(keep_programs):
@@ -198,8 +197,6 @@ def test_programs_from_the_users_cache_give_the_same_bits(family, packs, tmp_pat
         rows = [batch.read(slot, [5, 6, 7, slot])[0] for slot in slots]
         return np.vstack([*rows, batch.step(slots, [8, 9]), batch.step(slots[:1], [3])])
 
-    monkeypatch.setenv(user_cache.FOLDER_VARIABLE, str(tmp_path))
-    monkeypatch.setattr(program_cache, "is_usable", lambda: True)
     expected = logits(keep_programs=False)
     np.testing.assert_array_equal(logits(keep_programs=True), expected)
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda _: pytest.fail("a program was compiled again"))
