@@ -8,6 +8,7 @@
 namespace harness::HARNESS_ISA {
 namespace {
 
+constexpr int64_t kLineFloats = 16;
 constexpr float kLargest = 127 * 256 + 127;  // The most that two signed bytes can hold.
 constexpr float kSmallestPeak = 1e-30f;      // Keeps the reciprocal of a scale finite.
 
@@ -101,12 +102,16 @@ void SplitIntoBytes(int16_t* values, int64_t length) {
 
 }  // namespace
 
-void Activations::Fill(const Product& product, int64_t row) const {
+void Activations::Fill(const Product& product, int64_t row, bool follows) const {
   const float* transformed = Transform(product, row);
   const float unit = 1.0f / (1 << product.stack->zero_shift());
   Run* run = &runs_[row * runs_per_row];
   for (int64_t at = 0; at < padded; at += run_length) {
     const int64_t length = std::min(run_length, padded - at);
+    if (follows) {
+      for (int64_t i = 0; i < length; i += kLineFloats) SendFor(product.input(row + 1) + at + i);
+      for (int64_t i = 0; i < length; i += 2 * kLineFloats) SendFor(&values_[At(row + 1, at + i)]);
+    }
     *run++ = RoundRun(&transformed[at], length, unit, product.stack->trellis, &values_[At(row, at)]);
   }
   if ((product.m == 1 || kIsNeon) && product.variant().bytes) {

@@ -41,7 +41,8 @@ class Activations {
     runs_ = reinterpret_cast<Run*>(memory + value_bytes());
   }
 
-  void Fill(const Product& product, int64_t row) const;
+  // Rounds one input row. If the next one `follows`, that is prefetched meanwhile.
+  void Fill(const Product& product, int64_t row, bool follows = false) const;
 
   // The values from `column` to the end of its run. The next row's are always `kLongestRun` further on.
   // With the variant `bytes`, a single row is stored otherwise. In place of a pair and the one at `PairDistance` lie

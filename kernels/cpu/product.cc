@@ -13,8 +13,7 @@ namespace harness::HARNESS_ISA {
 namespace {
 
 constexpr int64_t kSliceInputs = 1 << 17;  // For each thread.
-// Up to here, filling a panel costs more than it saves, and the memory would stand idle while the panel is used.
-constexpr int64_t kFewRows = kLanes;
+constexpr int64_t kMostDirectRows = kIsNeon ? kTallestBlock : kLanes;  // No kernel's `few_rows` is more.
 
 TileKernels ChooseKernels(const Product& product) {
   const Stack& stack = *product.stack;
@@ -30,8 +29,7 @@ class Block {
         x(rows),
         stack_(*rows.stack),
         kernels_(ChooseKernels(rows)),
-        direct_(rows.m == 1 ? !!kernels_.multiply_row
-                            : kernels_.multiply_few && (rows.m <= kFewRows || kernels_.skips_panel)),
+        direct_(rows.m == 1 ? !!kernels_.multiply_row : rows.m <= kernels_.few_rows),
         tiles_(direct_ ? 1 : rows.variant().tiles),
         width_(stack_.row_multipliers ? stack_.tiles() * kTile : stack_.rows),
         y_(rows.out) {}
@@ -52,7 +50,7 @@ class Block {
 
   void Multiply(const Activations& inputs, int64_t item) const {
     if (!direct_) return MultiplyThroughPanels(inputs, item * tiles_);
-    Totals totals[kIsNeon ? kTallestBlock : kFewRows];
+    Totals totals[kMostDirectRows];
     if (product.m == 1) {
       kernels_.multiply_row(TileAt(item), inputs, totals[0]);
     } else {
@@ -86,6 +84,10 @@ class Block {
     const int64_t tiles = std::min(tiles_, stack_.tiles() - first);
     Totals totals[kTallestBlock * kMostTiles];
     std::memset(totals, 0, product.m * tiles * sizeof(Totals));
+    // The outputs' rows lie too far apart for the CPU to foresee, and each store would wait for its line in turn.
+    for (int64_t row = 0; row < product.m; ++row) {
+      for (int64_t i = 0; i < tiles; ++i) SendFor(y_ + row * width_ + (first + i) * kTile);
+    }
     Panel panels[kMostTiles];
     for (int64_t column = 0; column < x.padded; column += variant.panel) {
       for (int64_t i = 0; i < tiles; ++i) {
@@ -160,7 +162,7 @@ void MultiplyBlocks(std::vector<Block>& blocks, const Workers& workers) {
   ForBlocks(
       blocks, workers, rounding, [](const Block& block) { return block.product.m > 1 ? block.product.m : 0; },
       [](const Block& block, int64_t begin, int64_t end, int64_t) {
-        for (int64_t row = begin; row < end; ++row) block.x.Fill(block.product, row);
+        for (int64_t row = begin; row < end; ++row) block.x.Fill(block.product, row, row + 1 < end);
       });
   ForBlocks(
       blocks, workers, multiplying, [](const Block& block) { return block.items(); },

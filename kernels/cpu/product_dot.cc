@@ -134,7 +134,9 @@ void MultiplyRows(const Tile& tile, const Activations& x, int64_t begin, int64_t
 
 TileKernels DotProductKernels(int64_t bits) {
   TileKernels kernels;
-  WithConstant<2, 8>(bits, [&](auto width) { kernels = {nullptr, MultiplyRow<width()>, MultiplyRows<width()>, true}; });
+  WithConstant<2, 8>(bits, [&](auto width) {
+    kernels = {nullptr, MultiplyRow<width()>, MultiplyRows<width()>, kTallestBlock};
+  });
   return kernels;
 }
 

@@ -131,7 +131,10 @@ TileKernels GridKernels(int64_t bits, bool bytes) {
   WithConstant<2, 8>(bits, [&](auto width) {
     constexpr int kBits = decltype(width)::value;
     kernels = {Unpack<kBits>, MultiplyRow<kBits, PairSums<kBits>>};
-    if constexpr (kLanes > 4) kernels.multiply_few = MultiplyFew<kBits>;  // Four lanes never wait for memory.
+    if constexpr (kLanes > 4) {  // Four lanes never wait for memory.
+      kernels.multiply_few = MultiplyFew<kBits>;
+      kernels.few_rows = kLanes;  // Up to here a panel costs more than it saves, and leaves the memory idle.
+    }
     if constexpr (MultipliesBytes(kLanes, kBits)) {
       if (bytes) kernels.multiply_row = MultiplyRow<kBits, QuadSums<kBits>>;
     }

@@ -10,6 +10,7 @@ namespace harness::HARNESS_ISA {
 namespace {
 
 constexpr int64_t kSegmentTiles = 16;
+constexpr int kFewInputs = 3;   // With more input rows, the sums take longer to store than a panel does to fill.
 constexpr int kRowsAtOnce = 4;  // A value is a chain of multiplications, so several have to be under way.
 
 using Rows = Shorts[kRowsAtOnce];
@@ -138,27 +139,46 @@ Floats Scale(const Tile& tile, int vector) {
   return LoadFloats(stack.scales + tile.in_stack() * kTile + vector * kLanes);
 }
 
-template <typename Decoder>
-__attribute__((flatten)) void MultiplyRow(const Tile& tile, const Activations& x, Totals& out) {
+// Multiplies `kInputs` input rows from `row` on by each value as it is decoded.
+template <typename Decoder, int kInputs>
+__attribute__((noinline, flatten)) void MultiplyRows(const Tile& tile, const Activations& x, int64_t row, Totals* out) {
   const Decoder strings(tile);
   const int32_t offset = tile.stack.trellis.offset();
-  const Run* run = x.runs(0);
-  Totals totals = {};
-  for (int64_t first = 0; first < x.padded; first += x.run_length, ++run) {
+  Totals scales, totals[kInputs] = {};
+  for (int v = 0; v < kVectors; ++v) scales[v] = Scale(tile, v);
+  for (int64_t first = 0, number = 0; first < x.padded; first += x.run_length, ++number) {
     const int64_t last = std::min(first + x.run_length, x.padded);
-    const int16_t* values = x.values(0, first);
-    Ints sums[kTile];
-    Unroll<kTile>([&](auto n) { sums[n] = Ints{}; });
+    const int16_t* values = x.values(row, first);
+    Ints sums[kInputs][kTile];
+    Unroll<kInputs>([&](auto i) { Unroll<kTile>([&](auto n) { sums[i][n] = Ints{}; }); });
     for (int64_t column = first; column < last; column += 2 * kLanes) {
-      const Ints inputs = Load<Ints>(values + (column - first));
-      strings.Decode(column, [&](int n, Ints weights) { sums[n] = AddPairProducts(sums[n], weights, inputs); });
+      Ints inputs[kInputs];
+      Unroll<kInputs>([&](auto i) { inputs[i] = Load<Ints>(values + i * kLongestRun + (column - first)); });
+      strings.Decode(column, [&](int n, Ints weights) {
+        Unroll<kInputs>([&](auto i) { sums[i][n] = AddPairProducts(sums[i][n], weights, inputs[i]); });
+      });
     }
-    Unroll<kVectors>([&](auto v) {
-      const Ints centred = SumsOfLanes(sums + v * kLanes) - offset * run->sum;
-      totals[v] = Fma(ToFloats(centred), Scale(tile, v) * run->scale, totals[v]);
+    Unroll<kInputs>([&](auto i) {
+      const Run run = x.runs(row + i)[number];
+      Unroll<kVectors>([&](auto v) {
+        const Ints centred = SumsOfLanes(sums[i] + v * kLanes) - offset * run.sum;
+        totals[i][v] = Fma(ToFloats(centred), scales[v] * run.scale, totals[i][v]);
+      });
     });
   }
-  std::copy_n(totals, kVectors, out);
+  std::memcpy(out, totals, sizeof(totals));
+}
+
+template <typename Decoder>
+void MultiplyRow(const Tile& tile, const Activations& x, Totals& out) {
+  MultiplyRows<Decoder, 1>(tile, x, 0, &out);
+}
+
+template <typename Decoder>
+void MultiplyFew(const Tile& tile, const Activations& x, int64_t first, int64_t end, Totals* out) {
+  WithConstant<2, kFewInputs>(end - first, [&](auto inputs) {
+    MultiplyRows<Decoder, inputs()>(tile, x, first, out + first);
+  });
 }
 
 template <typename Decoder>
@@ -178,8 +198,16 @@ __attribute__((flatten)) void Unpack(const Tile& tile, const Activations& x, Pan
   }
 }
 
-template <typename Decoder>
-constexpr TileKernels kKernels = {Unpack<Decoder>, MultiplyRow<Decoder>};
+template <typename Codebook, int kPairBits>
+TileKernels Kernels() {
+  using Decoder = Strings<Codebook, kPairBits>;
+  TileKernels kernels = {Unpack<Decoder>, MultiplyRow<Decoder>};
+  if constexpr (kLanes > 4 && std::is_same_v<Codebook, ByteSum> && kPairBits <= 9) {  // Each is slow to compile.
+    kernels.multiply_few = MultiplyFew<Decoder>;
+    kernels.few_rows = kFewInputs;
+  }
+  return kernels;
+}
 
 }  // namespace
 
@@ -187,10 +215,10 @@ TileKernels TrellisKernels(const Stack& stack) {
   TileKernels kernels;
   if (stack.trellis.is_byte_sum()) {
     WithConstant<2, 15>(2 * stack.bits + stack.half_bit, [&](auto pair_bits) {
-      if constexpr (HasByteSum(pair_bits())) kernels = kKernels<Strings<ByteSum, pair_bits()>>;
+      if constexpr (HasByteSum(pair_bits())) kernels = Kernels<ByteSum, pair_bits()>();
     });
   } else {
-    WithConstant<2, 8>(stack.bits, [&](auto bits) { kernels = kKernels<Strings<Polynomial, 2 * bits()>>; });
+    WithConstant<2, 8>(stack.bits, [&](auto bits) { kernels = Kernels<Polynomial, 2 * bits()>(); });
   }
   return kernels;
 }

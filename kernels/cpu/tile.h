@@ -21,7 +21,7 @@ struct TileKernels {
   void (*multiply_row)(const Tile& tile, const Activations& x, Totals& out);
   // Multiplies input rows `first` to `end` without a panel. May be null.
   void (*multiply_few)(const Tile& tile, const Activations& x, int64_t first, int64_t end, Totals* out) = nullptr;
-  bool skips_panel = false;  // Whether `multiply_few` is for any number of rows.
+  int64_t few_rows = 0;  // The most input rows for which `multiply_few` is quicker than a panel.
 };
 
 TileKernels GridKernels(int64_t bits, bool bytes);

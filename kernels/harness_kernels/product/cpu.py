@@ -35,7 +35,10 @@ def _can_unpack_to_bytes(matrix: Packed, lanes: int) -> bool:
 
 def _skips_panel(m: int, matrix: Packed, lanes: int) -> bool:
     """Returns whether several input rows multiply the codes directly, with no panel, as product.cc decides it."""
-    return matrix.format.code == "grid" and not matrix.format.sparse and lanes > 4 and 1 < m <= lanes
+    format = matrix.format
+    if format.code == "trellis" and format.bits <= 4.5:
+        return lanes > 4 and 1 < m <= 3
+    return format.code == "grid" and not format.sparse and lanes > 4 and 1 < m <= lanes
 
 
 def choose_config(batch: int, m: int, matrix: Packed, lanes: int = 16) -> Config:
