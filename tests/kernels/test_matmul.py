@@ -319,6 +319,17 @@ def test_a_few_rows_have_the_bits_that_each_has_alone(bits, lanes, m):
 
 
 @needs_cpu
+@pytest.mark.parametrize(("lanes", "m"), [(16, 3), (8, 2), (8, 3)])
+def test_a_few_rows_meet_a_trellis_with_the_bits_that_each_has_alone(lanes, m):
+    rng = np.random.default_rng(0)
+    for bits in (1, 2.5, 4, 4.5):
+        stack, _ = random_stack(rng, dataclasses.replace(ROTATED_TRELLIS, bits=bits), 40, 700)
+        x = normal(rng, m, 1, 700)
+        together = cpu.matmul(x.swapaxes(0, 1), stack, np.zeros(1, np.int32), lanes=lanes)
+        np.testing.assert_array_equal(together[0], cpu.matmul(x, stack, np.zeros(m, np.int32), lanes=lanes)[:, 0])
+
+
+@needs_cpu
 @pytest.mark.parametrize("kind", ["grid", *KINDS])
 def test_avx512_gives_the_bits_of_avx2(kind):
     """Without AVX-512 both are the same build."""
