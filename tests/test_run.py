@@ -209,7 +209,9 @@ def test_the_page_stands_alone_and_keeps_text_as_text(finished, tmp_path_factory
     folder, report = finished
     html = (folder / "run" / "index.html").read_text()
     assert html.count('<img src="data:image/svg+xml') == 7
-    assert not re.search(r'(src|href)="(?!data:)', html)
+    assert not re.search(r'src="(?!data:)', html)
+    assert all((folder / "run" / link).is_file() for link in re.findall('href="([^"#]+)"', html))
+    assert "harness serve ." in html
     assert str(tmp_path_factory.getbasetemp()) not in html + json.dumps(report)
 
     marked = json.loads(json.dumps(report))

@@ -254,6 +254,9 @@ def test_a_study_is_run_compared_and_published(spec_path, tmp_path, capfd, in_pr
     assert impossible["settings"] == {"budget.bits_per_weight": 0.5} and "impossible" in impossible["reason"]
     assert "&lt;b&gt;ours" in (out / "index.html").read_text() and (out / "tables" / "comparisons.csv").is_file()
     assert str(tmp_path) not in (out / "report.json").read_text()
+    name = report["runs"][0]["name"]
+    assert f"<title>{name}, a run of {report['name']}: " in (out / "runs" / name / "index.html").read_text()
+    assert [claim["name"] for claim in impossible["claims"]] == [claim["name"] for claim in small["claims"]]
 
     assert cli.main(["publish", str(out), "--site", str(tmp_path / "site")]) == 0
     (entry,) = (tmp_path / "site" / "reports").iterdir()

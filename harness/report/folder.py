@@ -10,6 +10,7 @@ from harness.common import progress
 from harness.common.errors import InputError
 from harness.report import ANSWERS, MALFORMED, REPORT, SAMPLES, Section, as_json, reading
 from harness.report.pages import page, tables, tabulate
+from harness.report.pages.place import InStudy, Place, read_lineage
 from harness.report.schema.run import RunReport
 from harness.report.sections import FORMAT_VERSION
 from harness.storage import artifact, seal
@@ -20,6 +21,7 @@ PAGE = "index.html"
 TRY = "try.json"  # What `harness try` writes, given the same `--out` as a run.
 ARTIFACT = "artifact"
 _MARKER = ".harness-run"
+STUDY_MARKER = ".harness-study"  # Its lines are the format's version and the study's name.
 _LOCK = ".harness-lock"
 _NAME_LENGTH = 12  # Of a digest that names something in `earlier/`.
 
@@ -134,6 +136,16 @@ def _list_tables(out: Path) -> None:
             tables.write(out, tabulate.of_report(_read_json(out / REPORT)))
 
 
+def place_of(out: Path) -> Place:
+    """Returns what lies in and around a run's folder."""
+    study = out.absolute().parent.parent
+    in_study = None
+    if out.absolute().parent.name == "runs" and (marker := study / STUDY_MARKER).is_file():
+        _, _, name = marker.read_text(encoding="utf-8", errors="replace").partition("\n")
+        in_study = InStudy(name.strip() or study.name, out.name)
+    return Place(in_study=in_study, has_artifact=(out / ARTIFACT).is_dir(), lineage=read_lineage(out))
+
+
 def write(out: Path, report: RunReport, beside: Mapping[str, str] = {}) -> None:
     """Writes a report, its page and its tables. A report that says anything else moves to `earlier/` first.
 
@@ -143,7 +155,7 @@ def write(out: Path, report: RunReport, beside: Mapping[str, str] = {}) -> None:
         beside: the text of private files that belong with it, by name. Only their owner may read them.
     """
     report = json.loads(text := as_json(report))
-    html = page.render(report, strict=True)
+    html = page.render(report, strict=True, place=place_of(out))
     _list_tables(out)
     if not _repeats(out, report):
         keep_report(out)

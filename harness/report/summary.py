@@ -4,6 +4,7 @@ from harness.common.quantities import format_duration, format_size
 from harness.plan.machine import THIS_MACHINE
 from harness.plan.work import DOWNLOAD_RATE
 from harness.report import AnySection, answers, kinds
+from harness.report.pages import wording
 from harness.report.pages.tables import Number
 from harness.report.schema.claims import ClaimResult
 from harness.report.schema.method import Experts
@@ -169,7 +170,7 @@ def _long_context(report: MeasuredReport) -> list[tuple[str, str]]:
 
 
 def _claim(claim: ClaimResult) -> str:
-    return f"{claim['name']} ({claim['scope']}): {claim['verdict']}. {claim['measured']}"
+    return f"{claim['name']} ({claim['scope']}): {claim['verdict']}. {wording.of_claim(claim['measured'] or '')}"
 
 
 def of_report(report: RunReport) -> str:

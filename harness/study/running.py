@@ -10,7 +10,7 @@ from typing import cast
 from harness.common import progress
 from harness.common.errors import FaultError, InputError
 from harness.pipeline import flow, planning, preflight
-from harness.report import REPORT, Section, as_json, folder, privacy, reading, record, sections, summary
+from harness.report import REPORT, Section, as_json, claims, folder, privacy, reading, record, sections, summary
 from harness.report.pages import tables
 from harness.report.schema.run import RunReport
 from harness.report.schema.study import FinishedRun, LeftOutRun, RunSettings, StudyReport
@@ -19,8 +19,6 @@ from harness.spec.schema import PAPER_CLAIMS, Spec
 from harness.study import RUNS, child, comparing, forecast, page
 from harness.workspace import outputs, store
 from harness.workspace.arrays import retry_on_corruption
-
-_MARKER = ".harness-study"
 
 
 def run(study: StudyGrid, out: Path, workspace_root: Path) -> StudyReport:
@@ -35,7 +33,7 @@ def run(study: StudyGrid, out: Path, workspace_root: Path) -> StudyReport:
     if error := child.attempt(functools.partial(_check_inputs, possible, out, workspace_root)):
         raise error
     (out / RUNS).mkdir(parents=True, exist_ok=True)
-    (out / _MARKER).write_text(f"{sections.FORMAT_VERSION}\n")
+    (out / folder.STUDY_MARKER).write_text(f"{sections.FORMAT_VERSION}\n{study.name}\n", encoding="utf-8")
     reports = _finished_before(study, out)
     errors = {}
     for number, (name, spec) in enumerate(possible.items(), 1):
@@ -54,7 +52,7 @@ def run(study: StudyGrid, out: Path, workspace_root: Path) -> StudyReport:
 
 
 def _check(out: Path, workspace_root: Path) -> None:
-    folder.check_marked(out, _MARKER, "study")
+    folder.check_marked(out, folder.STUDY_MARKER, "study")
     if (out / REPORT).exists():
         reading.read(out)  # It refuses a newer format.
     preflight.check_folders(out, workspace_root)
@@ -135,11 +133,12 @@ def _report(study: StudyGrid, plan: Section, reports: Mapping[str, RunReport]) -
     runs: list[FinishedRun] = []
     left_out: list[LeftOutRun] = []
     plans = {run["name"]: run for run in plan["runs"]}
-    for entry in _entries(study.runs):
+    for run, entry in zip(study.runs, _entries(study.runs), strict=True):
         if entry["name"] in reports:
             runs.append({**entry, "report_sha256": reading.digest(reports[entry["name"]])})
         else:
-            left_out.append({**entry, "reason": _reason(plans.get(entry["name"]))})
+            untested = privacy.scrub({"claims": claims.untested(run.spec.claims)}, run.spec, ())["claims"]
+            left_out.append({**entry, "reason": _reason(plans.get(entry["name"])), "claims": untested})
     return {
         "format_version": sections.FORMAT_VERSION,
         "kind": "study",

@@ -78,15 +78,15 @@ def story(report: MeasuredReport) -> ReportTable | None:
         edit = f"{step['edit']}, in {', '.join(step['subgoals'])}"
         if step["credit"] < 0.999:
             edit += " †"
-        rows.append(
-            [
-                f"{step['candidate']} ({search['candidates'][step['candidate']]['proposer']}): {edit}",
-                f"{step['fault']} ({step['severity']:.2f})" if step["fault"] else "no known fault",
-                listed or "none",
-                _effect(step["predicted"], step["doubt"]),
-                _effect(step["measured"]),
-            ]
-        )
+        proposer = search["candidates"][step["candidate"]]["proposer"]
+        reasoning: list[Cell] = [
+            f"{step['fault']} ({step['severity']:.2f})" if step["fault"] else "no known fault",
+            listed or "none",
+            _effect(step["predicted"], step["doubt"]),
+        ]
+        if proposer == "random":
+            reasoning = ["none: a random edit", "none", None]
+        rows.append([f"{step['candidate']} ({proposer}): {edit}", *reasoning, _effect(step["measured"])])
     caption = (
         "The edits that lead from the start to the winner, with the change in the KL of the parts that they touch. "
         "What was expected comes from the knowledge graph. What was found is the proxy's estimate, except for an edit "

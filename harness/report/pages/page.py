@@ -11,13 +11,16 @@ import markupsafe
 
 from harness.common.quantities import format_duration, format_size
 from harness.report import MALFORMED, AnySection, answers, comparisons, kinds, limits, map_strings
-from harness.report.pages import plots, result_tables, tabulate
+from harness.report.pages import commands, lineage, plots, result_tables, tabulate, wording
+from harness.report.pages.place import NOWHERE, Place
 
 # Control characters, halves of surrogate pairs, and marks that would reorder the text around them.
 _UNSHOWN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 _SECTIONS = """status spec goal environment model size quality baselines speed experts tasks long_context retrieval
     cache claims notes plan rehearsal data method profile search
     task_details"""  # No other key becomes a template's variable.
+_BESIDE = "the lineage in lineage.json"  # The user's file, which must not fail a run.
+_MOST_NODES = 300
 _GAP = markupsafe.Markup('<p class="gap"><small>Not shown: {}, which this report lacks or holds malformed.</small></p>')
 
 
@@ -39,6 +42,7 @@ def environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     jinja.filters |= {"size": format_size, "duration": format_duration, "minus": _minus}
+    jinja.filters |= {"counted": wording.counted, "of_claim": wording.of_claim}
     return jinja
 
 
@@ -52,25 +56,38 @@ def _subgoals(parts: Mapping[str, Sequence[str]], name: str, seen: set[str]) -> 
     return f"{name} ({', '.join(_subgoals(parts, part, seen) for part in fresh)})" if fresh else name
 
 
-def render(report: AnySection, *, strict: bool = False) -> str:
+def _printable(text: str, _key: str = "") -> str:
+    return _UNSHOWN.sub("\N{REPLACEMENT CHARACTER}", text)
+
+
+def render(report: AnySection, *, strict: bool = False, place: Place = NOWHERE) -> str:
     """Returns the page of any run's report of format 1, whoever wrote it.
 
     Unless `strict`, a line stands in for each part that is missing or malformed.
     """
-    shown = map_strings(report, lambda text, _: _UNSHOWN.sub("\N{REPLACEMENT CHARACTER}", text))
+    shown = map_strings(report, _printable)
+    tabulated = {table.name: table for table in tabulate.of_report(shown)}
 
     def part(what: str, caller: jinja2.runtime.Macro, otherwise: str | None = None) -> str:
         try:
             return caller()
         except MALFORMED:
-            if strict:
+            if strict and what != _BESIDE:
                 raise
             return _GAP.format(what) if otherwise is None else otherwise
 
     tools = {
         "part": part,
         "plot": functools.partial(plots.by_name, shown),
-        "table": functools.partial(tabulate.by_name, shown),
+        "table": lambda name: tabulated.get(name) or tabulate.by_name(shown, name),
+        "table_names": list(tabulated),
+        "compact_plots": plots.COMPACT,
+        "commands": commands,
+        "lineage": lineage,
+        "wording": wording,
+        "node_numbers": lambda: {
+            node["id"]: i for i, node in enumerate(shown["search"]["graph"]["nodes"][:_MOST_NODES])
+        },
         "figure": result_tables.figure,
         "comparisons": comparisons,
         "kinds": kinds,
@@ -81,4 +98,4 @@ def render(report: AnySection, *, strict: bool = False) -> str:
         "count": collections.Counter,
     }
     sections = {name: shown[name] for name in _SECTIONS.split() if name in shown}
-    return _environment().get_template("page.html").render(sections, report=shown, tools=tools)
+    return _printable(_environment().get_template("page.html").render(sections, report=shown, tools=tools, place=place))

@@ -41,6 +41,10 @@ _WORST_DRAWN = 1.2  # Times the start's KL. The captions give these three.
 _SHOWN_BITS = 4
 _MOST_ANCESTORS = 60
 _MOST_PROTECTED = 1000
+_INCHES = 7.5
+COMPACT_INCHES = 4.3  # So narrow that its text is legible when it fills a phone's width. Its `img` has class "compact".
+LEGEND_ROW_INCHES = 0.21
+COMPACT = ("quality", "memory")
 
 
 # A function that draws some data, and the height in inches, which may depend on that data.
@@ -49,15 +53,15 @@ Plot = tuple[Callable[[Axes, Any], None], float | Callable[[Any], float]]
 
 def by_name(report: MeasuredReport, name: str) -> str:
     """Draws one of the plots of a run's page, and returns it as `image` does."""
-    return image(_PLOTS[name], report)
+    return image(_PLOTS[name], report, COMPACT_INCHES if name in COMPACT else _INCHES)
 
 
-def image(plot: Plot, data: object) -> str:
+def image(plot: Plot, data: object, inches: float = _INCHES) -> str:
     """Draws a plot, and returns its SVG as a `data:` address. A browser runs no script in an image."""
     drawer, height = plot
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure(figsize=(7.5, height(data) if callable(height) else height), layout="constrained")
+        figure = Figure(figsize=(inches, height(data) if callable(height) else height), layout="constrained")
         drawer(figure.add_subplot(), data)
         figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
@@ -73,7 +77,7 @@ def _memory(axes: Axes, report: MeasuredReport) -> None:
         axes.axvline(capacity, color="black", linestyle="--", label="capacity")
     axes.set(xlabel="GiB on each device (predicted)", yticks=[])
     axes.spines["left"].set_visible(False)
-    axes.legend(ncols=5, loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
+    axes.legend(ncols=3, loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
 
 
 def _log_kl(axes: Axes, label: str) -> None:
@@ -103,7 +107,12 @@ def _quality(axes: Axes, report: MeasuredReport) -> None:
     axes.step(bits, kls, where="post", color="0.6", linewidth=1, zorder=1, label="the front")
     axes.set(xlabel="bits per weight", xlim=(left, right))
     _log_kl(axes, "KL to the original (nats)")
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.figure.legend(loc="outside upper center", ncols=2, frameon=False, columnspacing=1, handletextpad=0.4)
+
+
+def _quality_inches(report: MeasuredReport) -> float:
+    entries = 2 + len(report["baselines"]) + len(report.get("peers", ()))
+    return 2.3 + LEGEND_ROW_INCHES * -(-min(entries, long_plots.MOST_MODELS + 1) // 2)
 
 
 def _heat_map(axes: Axes, by_matrix: Section, **style: Any) -> QuadMesh:
@@ -234,8 +243,8 @@ def _lineage(axes: Axes, report: MeasuredReport) -> None:
 
 
 _PLOTS: dict[str, Plot] = {
-    "memory": (_memory, 1.4),
-    "quality": (_quality, 3.2),
+    "memory": (_memory, 1.7),
+    "quality": (_quality, _quality_inches),
     "sensitivity": (_sensitivity, 2.2),
     "bits": (_bits, 2.2),
     "expert_bits": (_expert_bits, 2.6),

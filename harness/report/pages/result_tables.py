@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from harness.common.quantities import MIB
 from harness.evaluate import statistics
 from harness.report import AnySection, Section, comparisons
+from harness.report.pages import wording
 from harness.report.pages.tables import Cell, Number, ReportTable
 from harness.report.schema.run import MeasuredReport
 from harness.report.schema.speed import Speed
@@ -22,6 +23,19 @@ def figure(section: AnySection, key: str, form: str, scale: float = 1, shift: fl
     return Number(
         scale * number.value + shift, number.interval and [scale * end + shift for end in number.interval], form
     )
+
+
+class _Difference(Number):
+    """A relative difference, which reads as a factor from 100% on."""
+
+    @property
+    def text(self) -> str:
+        return wording.difference(self.value, self.form)
+
+
+def detectable(section: AnySection, key: str, form: str) -> Number | None:
+    """Returns the least detectable difference in a ratio as a table's cell. None if absent."""
+    return None if section.get(key) is None else _Difference(section[key], form=form)
 
 
 def _change(section: AnySection, key: str, form: str = "+.1%") -> Number | None:
@@ -59,10 +73,10 @@ def paired_comparisons(report: MeasuredReport) -> ReportTable:
         [
             model["name"],
             _change(model, "kl_ratio"),
-            figure(model, "kl_ratio_detectable", ".1%"),
+            detectable(model, "kl_ratio_detectable", ".1%"),
             _change(model, "other_kl_ratio"),
             _change(model, "perplexity_ratio", "+.2%"),
-            figure(model, "perplexity_ratio_detectable", ".2%"),
+            detectable(model, "perplexity_ratio_detectable", ".2%"),
         ]
         for model in (original, *comparisons.rivals(report))
     ]
@@ -158,7 +172,7 @@ def long_context(report: MeasuredReport) -> ReportTable | None:
             figure(model, "total_bytes", ",.1f", 1 / MIB),
             figure(model, "last_quarter_kl", ".4f"),
             _change(model, "ratio"),
-            figure(model, "ratio_detectable", ".0%"),
+            detectable(model, "ratio_detectable", ".0%"),
         ]
         for group, suffix in ((long["models"], ""), (long["cache_alone"], ", cache alone"))
         for model in group

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from harness.report import MALFORMED, AnySection, kinds, task_details
-from harness.report.pages import method_tables, result_tables
+from harness.report.pages import method_tables, result_tables, wording
 from harness.report.pages.tables import ReportTable
 from harness.report.schema.claims import ClaimResult
 from harness.report.schema.run import MeasuredReport
@@ -44,6 +44,7 @@ def claims(results: Sequence[ClaimResult]) -> ReportTable:
     columns = ("Claim", "As claimed", "Measured", "Scope", "Verdict", "Why")
     keys = ("name", "claimed", "measured", "scope", "verdict", "reason")
     rows = [[cast(AnySection, claim).get(key) for key in keys] for claim in results]
+    rows = [[wording.of_claim(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
     return ReportTable("claims", "The claims that the spec declared, and their verdicts.", columns, rows, None)
 
 

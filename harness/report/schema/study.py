@@ -30,6 +30,7 @@ class LeftOutRun(RunSettings):
     """A run that has none."""
 
     reason: str
+    claims: NotRequired[list[ClaimResult]]  # That it would have tested. Reports of 0.1.0 lack them.
 
 
 class GroupSummary(TypedDict):
