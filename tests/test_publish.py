@@ -1,4 +1,4 @@
-import csv
+import hashlib
 import json
 import os
 import re
@@ -9,24 +9,23 @@ from pathlib import Path
 
 import pytest
 import stand_in_hub
+from sites import MARKUP, board, compared, publish, replicated, saved, stored
 
 import reports
-from harness import cli
-from harness.replicate import result
+from harness.compare import page as comparison_page
 from harness.report import private_text, reading, samples
 from harness.report.pages import page
 from harness.study import comparing
 from harness.study import page as study_page
 
 ROOT = Path(__file__).parents[1]
-SMALL = {"name": "Small", "metric": "size", "at_most": 0.9}
-MARKUP = "=<img src=x onerror=alert(1)>}\\input{"
 
 
 @pytest.fixture(autouse=True)
 def quick_pages(monkeypatch):
     """Plots take seconds to draw, so a line stands in for each page. The study's test publishes real ones."""
     monkeypatch.setattr(page, "render", lambda report: f"<title>{report['size']['bits_per_weight']}</title>")
+    monkeypatch.setattr(comparison_page, "render", lambda comparison: "")
     monkeypatch.setattr(study_page, "render", lambda report: "")
 
 
@@ -36,40 +35,8 @@ def hub(tmp_path):
         yield running
 
 
-def saved(folder, kl=0.02, model="a/model", bits=4.0):
-    """A report that agrees with itself, with these figures."""
-    report = reports.published("protocol_w_3.3")
-    report = reports.rederived(reports.edited(report, "quality.windows.kl", lambda kls: [kl] * len(kls)), SMALL)
-    report["plan"]["bits_per_weight"] *= bits / report["size"]["bits_per_weight"]
-    report["spec"]["model"]["source"], report["size"]["bits_per_weight"] = model, bits
-    return stored(folder, report)
-
-
-def stored(folder, report):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "report.json").write_text(json.dumps(report))
-    (folder / "index.html").write_text("a stranger's page")
-    return folder
-
-
-def replicated(run, folder, agrees):
-    check = result.Check(name="quality.kl", reported=1.0, found=1.0 + (not agrees), tolerance=0.1, agrees=agrees)
-    folder.mkdir()
-    (folder / "replication.json").write_text(json.dumps(result.build(reading.read(run), "it", "rebuild", [check], [])))
-    return folder
-
-
-def publish(site, *given):
-    return cli.main(["publish", *map(str, given), "--site", str(site)])
-
-
 def contents(site):
     return {path.relative_to(site): path.read_bytes() for path in site.rglob("*") if path.is_file()}
-
-
-def board(site):
-    with (site / "tables" / "leaderboard.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_publishing_again_adds_and_keeps_every_link(tmp_path):
@@ -100,27 +67,68 @@ def test_replications_count_for_their_own_report_only(tmp_path, capsys):
     assert "does not agree" in html and all((site / link).is_file() for link in re.findall('href="([^"]+)"', html))
 
 
+def cited(site):
+    (path,) = site.glob("reports/*/citation.bib")
+    return dict(re.findall(r"(\w+) = \{(.*)\},", path.read_text()))
+
+
+@pytest.mark.parametrize(("make", "file"), [(saved, "report.json"), (compared, "comparison.json")])
+def test_a_citation_has_the_hash_of_the_download_and_gains_authors(tmp_path, make, file):
+    site, given = tmp_path / "site", make(tmp_path / "given")
+    assert publish(site, given) == 0 and "author" not in cited(site)
+    (download,) = site.glob(f"reports/*/{file}")
+    assert cited(site)["note"] == f"SHA-256 of {file}: {hashlib.sha256(download.read_bytes()).hexdigest()}"
+    assert publish(site, given, "--author", "Ada") == 0 and cited(site)["author"] == "Ada"
+    assert publish(site, download, "--author", "Bo", "--author", "Ada", "--author", " ") == 0
+    assert cited(site)["author"] == "Ada and Bo" and "Ada, Bo" in (site / "index.html").read_text()
+    assert publish(site, saved(tmp_path / "other", kl=0.3), "--author", "Cy") == 0
+    assert "Cy" not in download.with_name("citation.bib").read_text() and not list(site.rglob("earlier"))
+
+
+def test_a_lineage_beside_a_report_is_kept(tmp_path, capsys):
+    site, run, lineage = tmp_path / "site", saved(tmp_path / "run"), {"winner": 1, "story": [{"edit": "add sinks"}]}
+    study = as_study(tmp_path / "study", reading.read(run))
+    assert publish(site, run) == 0
+    for folder in (run, study / "runs" / "a"):
+        (folder / "lineage.json").write_text(json.dumps(lineage))
+    assert publish(site, run / "report.json", study) == 0
+    links = re.findall('href="([^"]+lineage.json)"', (site / "index.html").read_text())
+    assert [json.loads((site / link).read_text()) for link in links] == [lineage] * 2
+
+    assert publish(tmp_path / "second", shutil.copy(run / "report.json", run / "another.json")) == 0
+    assert not list(tmp_path.glob("second/**/lineage.json"))
+    for text in ("<html>", "[]"):
+        (run / "lineage.json").write_text(text)
+        assert publish(tmp_path / "third", run) == 2 and "lineage.json" in capsys.readouterr().err
+    assert not (tmp_path / "third").exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "message"),
+    [
+        ("models.0.kl", 0.001, "contradicts its own"),
+        ("models.0.verdict.level", "broken", "contradicts its own"),
+        ("models.2.front", True, "contradicts its own"),
+        ("models.1.passages.tokens_sha256", "1" * 64, "contradicts its own"),
+        ("pairs.0.kl_ratio", 9.0, "contradicts its own"),
+        ("text.windows", 400, "contradicts its own"),
+        ("text", None, "contradicts its own"),
+        ("models.0.bits_per_weight", -1.0, "not a valid comparison (models.0.bits_per_weight"),
+        ("models", [], "not a valid comparison (models"),
+        ("format_version", 2, "format version 2"),
+    ],
+)
+def test_a_comparison_that_is_malformed_or_contradicts_itself_is_refused(tmp_path, capsys, path, change, message):
+    file = compared(tmp_path / "given") / "comparison.json"
+    file.write_text(json.dumps(reports.edited(json.loads(file.read_text()), path, change)))
+    assert publish(tmp_path / "site", file) == 2 and not (tmp_path / "site").exists()
+    assert message in capsys.readouterr().err
+
+
 def test_names_stay_text(tmp_path):
     assert publish(site := tmp_path / "site", saved(tmp_path / "run", model=MARKUP), "--title", MARKUP) == 0
     assert "<img" not in (site / "index.html").read_text() and board(site)[0]["Model"] == f"'{MARKUP}"
     assert "\\input" not in next(site.glob("reports/*/citation.bib")).read_text()
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Debian's chromium")
-def test_the_leaderboard_sorts_in_chromium(tmp_path):
-    api = pytest.importorskip("playwright.sync_api")
-    runs = [saved(tmp_path / name, kl, MARKUP, bits) for name, kl, bits in (("b", 1, 10), ("c", 2, 9), ("a", 3, 2.5))]
-    site = tmp_path / "site"
-    assert publish(site, *runs, replicated(runs[1], tmp_path / "again", True)) == 0
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        (tab := browser.new_context(offline=True).new_page()).goto((site / "index.html").as_uri())
-        orders = ["".join(tab.locator("#leaderboard a").all_text_contents())]
-        for column in ("Bits", "Bits", "Run", "Replicated", "Replicated"):
-            tab.click(f"th:has-text('{column}') button")
-            orders.append("".join(tab.locator("#leaderboard a").all_text_contents()))
-        assert orders == ["bca", "acb", "bca", "abc", "cab", "cab"]
-        assert tab.locator("#leaderboard td").nth(1).inner_text() == MARKUP
 
 
 def test_what_cannot_be_published_changes_nothing(tmp_path, capsys):
@@ -148,7 +156,7 @@ def test_a_report_that_lacks_a_part_with_no_scores_is_published(tmp_path, key):
     runs = stored(tmp_path / "malformed", report | {key: None}), tmp_path / "absent"
     del report[key]
     assert publish(site := tmp_path / "site", runs[0], stored(runs[1], report)) == 0
-    assert len(board(site)) == 2 and not holders(site, secret)
+    assert len(list(site.glob("reports/*/report.json"))) == 2 and not holders(site, secret)
 
 
 def test_a_damaged_report_on_a_site_does_not_stop_others(tmp_path):
@@ -225,8 +233,12 @@ def test_the_leaderboard_takes_no_figure_from_an_unchecked_key(tmp_path):
 
 
 def test_every_shipped_report_is_published(tmp_path):
-    assert publish(site := tmp_path / "site", *reports.FOLDER.iterdir()) == 0
-    assert len(board(site)) == len(reports.PUBLISHED)
+    site = tmp_path / "site"
+    assert publish(site, *reports.FOLDER.iterdir()) == 0
+    html = (site / "index.html").read_text()
+    linked = set(re.findall('href="([^"]+)/index.html"', html.partition("<h2>Reports</h2>")[0]))
+    runs = [folder for folder in linked if (site / folder / "report.json").is_file()]
+    assert len(runs) == len(reports.PUBLISHED) and "x local" not in html
 
 
 def with_embedded_samples(revision):

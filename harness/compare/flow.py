@@ -110,6 +110,7 @@ def _score_models(
         text = windows.started(pool[windows.spaced(len(pool), text_spec.evaluation.windows)], corpus.start)
         described = {"name": corpus.name("evaluation"), "sha256": corpus.digest("evaluation")}
         described |= {"windows": len(text), "window": text.shape[1], "notes": corpus.notes()}
+        described["tokens_sha256"] = store.array_digest(text)
     held_out = passages.load(tokenizer, arch, per_kind)
     models = []
     for peer in peers:

@@ -9,18 +9,24 @@ from typing import cast
 
 from harness import replicate
 from harness.common.errors import InputError
-from harness.publish import early_reports, entries
+from harness.compare import flow as compare_flow
+from harness.compare import page as comparison_page
+from harness.compare import result as comparison_result
+from harness.publish import comparison_checks, early_reports, entries
+from harness.publish.comparison_checks import is_comparison
 from harness.replicate.result import Check
 from harness.report import REPORT, SAMPLES, AnySection, Section, as_json, private_text, reading, samples
 from harness.report.folder import PAGE
 from harness.report.pages import page, tables, tabulate
+from harness.report.pages.place import LINEAGE
+from harness.report.schema import validation
 from harness.report.schema.run import MeasuredReport, RunReport
 from harness.report.schema.study import StudyReport
 from harness.study import RUNS
 from harness.study import page as study_page
 from harness.workspace import outputs, store
 
-_BUNDLE = "reports.zip"
+BUNDLE = "reports.zip"
 _MOST_NAMED = 3
 
 
@@ -55,7 +61,7 @@ class Folder:
                 inside = (path / RUNS / name / file for name in self.runs for file in (REPORT, SAMPLES))
                 for file in (path / REPORT, *filter(Path.is_file, inside)):
                     bundle.write(file, file.relative_to(path))
-            outputs.write(path, {_BUNDLE: content.getvalue()})
+            outputs.write(path, {BUNDLE: content.getvalue()})
 
 
 def is_replication(path: Path) -> bool:
@@ -108,16 +114,54 @@ def _runs_of(study: StudyReport, path: Path) -> dict[str, replicate.runs.Replica
     return runs
 
 
-def report(
-    path: Path, document: Section, version: int, authors: Sequence[str], with_samples: bool
-) -> tuple[entries.Entry, Folder]:
-    """Checks a run's or a study's report, which was read from `path`, and returns its entry and its folder."""
-    name = path.stem if path.is_file() and path.name != REPORT else _folder_of(path).resolve().name
+def read(path: Path) -> Section:
+    """Returns the JSON of a run, a study or a comparison, given its file or its folder."""
+    if path.is_dir() and not (path / REPORT).exists() and (path / compare_flow.RESULT).is_file():
+        path /= compare_flow.RESULT
+    if path.is_file() and is_comparison(reading.read_json(path, REPORT)):
+        return reading.read_document(path, compare_flow.RESULT, compare_flow.FORMAT_VERSION)
+    return reading.read(path)
+
+
+def lineages(path: Path, document: Section) -> dict[str, str]:
+    """Returns the text of each lineage that lies beside a run's `report.json`, by its path in the report's folder."""
+    if is_comparison(document) or (path.is_file() and path.name != REPORT):
+        return {}
+    folders = [f"{RUNS}/{run['name']}/" for run in document["runs"]] if reading.is_study(document) else [""]
+    texts = {}
+    for name in (folder + LINEAGE for folder in folders):
+        if (file := _folder_of(path) / name).is_file():
+            if not isinstance(lineage := reading.read_json(file, LINEAGE), dict):
+                raise InputError(f"{file} is not a lineage, which is a JSON object. Restore it, or move it away.")
+            texts[name] = as_json(lineage)
+    return texts
+
+
+def _comparison(path: Path, document: Section) -> Folder:
+    """Checks what `harness compare` wrote, and returns its folder. It holds no text that a model wrote."""
+    if problem := validation.first_problem(document, comparison_checks.Comparison):
+        raise InputError(
+            f"{path} is not a valid comparison ({reading.printable(problem)}). Use the file that harness compare wrote."
+        )
+    with reading.blame_report(path):
+        _refuse_contradictions(path, list(comparison_checks.against_scores(document)))
+        tabulated = comparison_result.tables(document)
+        return Folder(compare_flow.RESULT, document, comparison_page.render(document), tabulated)
+
+
+def report(path: Path, document: Section, version: int, with_samples: bool) -> tuple[entries.Entry, Folder]:
+    """Checks a run's report, a study's or a comparison, as `read` gives it, and returns its entry and its folder."""
+    has_own_name = path.is_file() and path.name not in (REPORT, compare_flow.RESULT)
+    name = path.stem if has_own_name else _folder_of(path).resolve().name
+    if is_comparison(document):
+        folder = _comparison(path, document)
+        with reading.blame_report(path):
+            return entries.of_comparison(version, name, document), folder
     if not reading.is_study(document):
         file = path / REPORT if path.is_dir() else path
         folder = _run(file, reading.validate_run(document, file, reading.WITHOUT_SCORES), with_samples)
         with reading.blame_report(path):
-            return entries.entry(version, name, entries.Versions(document, folder.document), {}, authors), folder
+            return entries.of_report(version, name, entries.Versions(document, folder.document), {}), folder
     study = reading.validate_study(document, path)
     runs = _runs_of(study, path)
     folders = {run_name: _run(run.path, run.report, with_samples) for run_name, run in runs.items()}
@@ -129,7 +173,7 @@ def report(
             "runs": [{**run, "report_sha256": reading.digest(folders[run["name"]].document)} for run in study["runs"]],
         }
         versions = {run_name: entries.Versions(reports[run_name], folders[run_name].document) for run_name in runs}
-        entry = entries.entry(version, name, entries.Versions(study, copy), versions, authors)
+        entry = entries.of_report(version, name, entries.Versions(study, copy), versions)
         return entry, Folder(REPORT, copy, study_page.render(copy), study_page.all_tables(copy), folders)
 
 

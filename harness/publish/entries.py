@@ -1,29 +1,31 @@
-"""What the site's index says of one published report: its rows in the leaderboard, and its citation."""
+"""What the site's index says of one published report: its rows in the leaderboard, its claims and its citation."""
 
 import datetime
+import hashlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple, Self, cast
 
-import pydantic
-
-from harness.report import AnySection, Section, reading
+from harness.common.errors import InputError
+from harness.compare.flow import RESULT
+from harness.publish import rows
+from harness.publish.rows import Identified, Line, Row, Stored
+from harness.report import MALFORMED, REPORT, AnySection, Section, as_json, reading
 from harness.report.pages import tables
 from harness.report.schema.run import RunReport
 from harness.study import RUNS
+from harness.workspace import files
 
 ID_LENGTH = 16  # Of the SHA-256, in hexadecimal digits.
 
 
-class _Stored(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class ClaimVerdict(_Stored):
+class ClaimVerdict(Stored):
     """A tested claim, as the index lists it."""
 
-    name: str
+    name: Line
     verdict: str
-    scope: str
+    scope: Line
+    own: bool = False  # True if it is the spec's own, and not the paper's.
 
 
 class Versions(NamedTuple):
@@ -38,80 +40,39 @@ class Versions(NamedTuple):
         return {"sha256": given, "copy_sha256": None if copy == given else copy}
 
 
-class _Identified(_Stored):
-    sha256: str = pydantic.Field(pattern="^[0-9a-f]{64}$")  # Of the report as it was given.
-    copy_sha256: str | None = None  # Of the site's copy, if that differs.
-
-    @property
-    def digests(self) -> list[str]:
-        """The hashes of both versions, since a replication of either counts for this report."""
-        return [self.sha256, *filter(None, [self.copy_sha256])]
-
-
-class Row(_Identified):
-    """One run's row in the leaderboard."""
-
-    name: str
-    path: str  # Of its folder, from the entry's.
-    status: Literal["measured", "planned"]
-    model: str
-    hardware: str
-    bits_per_weight: float
-    artifact_bytes: int
-    text: str | None = None
-    kl: float | None = None
-    kl_interval: tuple[float, float] | None = None
-    perplexity: float | None = None
-    perplexity_interval: tuple[float, float] | None = None
-    accuracy: float | None = None
-    accuracy_interval: tuple[float, float] | None = None
-    verdict: str | None = None  # On whether it still works.
-    tokens_per_second: float | None = None
-    device: str | None = None  # That it was timed on.
-
-    @classmethod
-    def of(cls, name: str, path: str, versions: Versions) -> Self:
-        report = cast(RunReport, versions.copy)
-        plan = report["plan"]
-        model = report["spec"]["model"]["source"]
-        values = {"name": name, "path": path, "model": model, **versions.digests()}
-        values |= {
-            "bits_per_weight": report["size"]["bits_per_weight"],
-            "artifact_bytes": report["size"]["artifact_bytes"],
-        }
-        values |= {"status": report["status"], "hardware": f"{len(plan['device_bytes'])} x {plan['device']}"}
-        if report["status"] == "measured":
-            text = report["data"]["evaluation"]
-            speed = report["speed"]
-            quality = report["quality"]
-            values |= {"kl": quality["kl"], "kl_interval": quality["kl_interval"]}
-            values |= {"perplexity": quality["perplexity"], "perplexity_interval": quality["perplexity_interval"]}
-            values["verdict"] = quality["verdict"]["level"] if "verdict" in quality else None
-            values["text"] = f"{text['name']}, {text['windows']} x {text['window']} ({text['tokens_sha256'][:6]})"
-            values |= {"tokens_per_second": speed["decode_tokens_per_second"], "device": speed.get("device_name")}
-            for scored in report["tasks"]["models"] if "tasks" in report else ():
-                if scored["role"] == "winner":
-                    values |= {"accuracy": scored["mean"], "accuracy_interval": scored["mean_interval"]}
-        return cls.model_validate(values)
-
-
-class Entry(_Identified):
-    """A published report's `entry.json`. It is written once, when the report is first published."""
+class Entry(Identified):
+    """A published report's `entry.json`. It is written when the report is first published, and only gains authors."""
 
     format_version: int
-    name: str
-    title: str
-    authors: tuple[str, ...]
+    name: Line
+    title: Line
+    authors: tuple[Line, ...]
     published: datetime.date
-    rows: tuple[Row, ...]
+    rows: tuple[Row, ...]  # Of its runs.
     verdicts: tuple[ClaimVerdict, ...]
+
+    # Entries of 0.1.0 lack the rest.
+    kind: Literal["run", "study", "comparison"] | None = None
+    compared: tuple[Row, ...] = ()  # Of its runs' peers, or of a comparison's models.
+    file_sha256: str | None = None  # Of the bytes that a reader downloads.
 
     @property
     def id(self) -> str:
         return self.sha256[:ID_LENGTH]
 
+    @property
+    def file(self) -> str:
+        """The name of its JSON file."""
+        return RESULT if self.kind == "comparison" else REPORT
+
+    def with_authors(self, authors: Sequence[str]) -> Self:
+        """Returns the entry with those of the authors added that it lacks."""
+        names = filter(None, (*self.authors, *map(tables.one_line, authors)))
+        return self.model_copy(update={"authors": tuple(dict.fromkeys(names))})
+
     def citation(self, address: str | None) -> str:
         """Returns the BibTeX entry. `address` is that of the report's page."""
+        note = f"SHA-256 of {self.file}: {self.file_sha256}"
         fields = {
             "title": f"{{{tables.in_latex(self.title)}}}",
             "author": " and ".join(map(tables.in_latex, self.authors)),
@@ -119,31 +80,79 @@ class Entry(_Identified):
             "date": self.published.isoformat(),
             "howpublished": "A report by harness",
             "url": address,
-            "note": f"SHA-256 of the report: {self.copy_sha256 or self.sha256}",
+            "note": note if self.file_sha256 else f"SHA-256 of its canonical JSON: {self.digests[-1]}",
         }
         lines = "".join(f"  {key} = {{{value}}},\n" for key, value in fields.items() if value)
         return f"@misc{{harness-{self.id},\n{lines}}}\n"
 
 
-def entry(version: int, name: str, versions: Versions, runs: Mapping[str, Versions], authors: Sequence[str]) -> Entry:
+def of_report(version: int, name: str, versions: Versions, runs: Mapping[str, Versions]) -> Entry:
     """Returns the entry of a run's report, or of a study's with its `runs`."""
+
+    def rows_of(name: str, path: str, run: Versions) -> list[Row]:
+        return rows.of_run(cast(RunReport, run.copy), {"name": name, "path": path, **run.digests()})
+
     report = versions.copy
     if reading.is_study(report):
         name = report["name"]
-        rows = [Row.of(run, f"{RUNS}/{run}/", run_versions) for run, run_versions in runs.items()]
-        title = f"{name}: a study of {len(rows)} runs"
+        listed = [row for run_name, run in runs.items() for row in rows_of(run_name, f"{RUNS}/{run_name}/", run)]
+        title = f"{name}: a study of {_count(len(runs), 'run')}"
     else:
-        rows = [Row.of(name, "", versions)]
-        title = f"{name}: {rows[0].model} at {rows[0].bits_per_weight:.2f} bits per weight"
+        listed = rows_of(name, "", versions)
+        title = f"{name}: {listed[0].model} at {listed[0].bits_per_weight:.2f} bits per weight"
+    title += ", planned" if report["status"] == "planned" else ""
+    return _new(version, versions, {"name": name, "title": title, **_contents(report, listed)})
+
+
+def of_comparison(version: int, name: str, comparison: AnySection) -> Entry:
+    """Returns the entry of what `harness compare` wrote."""
+    versions = Versions(comparison, comparison)
+    compared = rows.of_comparison(comparison, versions.digests())
+    title = f"{name}: {_count(len(compared), 'compression')} of {compared[0].model}"
+    contents = {"kind": "comparison", "rows": (), "compared": compared, "verdicts": ()}
+    return _new(version, versions, {"name": name, "title": title, **contents})
+
+
+def completed(entry: Entry, folder: Path) -> Entry:
+    """Returns an entry of 0.1.0 with what it lacks read from the reports in its folder, if those are intact."""
+    if entry.kind:
+        return entry
+
+    def read(path: str, owner: Identified) -> Section:
+        if reading.digest(report := reading.read(folder / path)) not in owner.digests:
+            raise ValueError("It is not the report that was published.")
+        return report
+
+    try:
+        listed = []
+        for row in entry.rows:
+            place = row.model_dump(include={"name", "path", "sha256", "copy_sha256"})
+            listed += rows.of_run(cast(RunReport, read(row.path, row)), place)
+        added = _contents(read("", entry), listed) | {"file_sha256": files.file_digest(folder / REPORT)}
+        return Entry.model_validate(dict(entry) | added)
+    except (InputError, *MALFORMED):
+        return entry
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _contents(report: AnySection, listed: Sequence[Row]) -> Section:
+    return {
+        "kind": "study" if reading.is_study(report) else "run",
+        "rows": [row for row in listed if row.is_run],
+        "compared": [row for row in listed if not row.is_run],
+        "verdicts": [claim for claim in report["claims"] if claim["verdict"] != "not tested"],
+    }
+
+
+def _new(version: int, versions: Versions, contents: Section) -> Entry:
     return Entry(
         format_version=version,
         **versions.digests(),
-        name=name,
-        title=f"{title}, planned" if report["status"] == "planned" else title,
-        authors=tuple(authors),
+        **contents,
+        file_sha256=hashlib.sha256(as_json(versions.copy).encode()).hexdigest(),
+        authors=(),
         published=datetime.date.today(),
-        rows=tuple(rows),
-        verdicts=tuple(
-            ClaimVerdict.model_validate(claim) for claim in report["claims"] if claim["verdict"] != "not tested"
-        ),
     )

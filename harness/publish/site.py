@@ -1,6 +1,6 @@
 """The site's folder, which is also its only record. Publishing adds to it, and removes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ from harness import replicate
 from harness.common import progress
 from harness.common.errors import InputError
 from harness.publish import admission, index
-from harness.publish.entries import ID_LENGTH, Entry
+from harness.publish.entries import ID_LENGTH, Entry, completed
 from harness.publish.index import REPLICATIONS, REPORTS, Replication, Settings
 from harness.replicate.result import problem
 from harness.report import MALFORMED, REPORT, private_text, reading
@@ -35,22 +35,25 @@ def publish(
     authors: Sequence[str],
     with_samples: bool = False,
 ) -> list[Path]:
-    """Adds reports and replications to a site, and returns each one's page. Unless all can be added, none is."""
+    """Adds reports, comparisons and replications to a site, all or none, and returns each one's page."""
     _check(site)
     _settings(site, title, url)
     known = {digest: entry for entry in _entries(site) for digest in entry.digests}
     new = dict[Path, admission.Folder]()
     entries = dict[Path, Entry]()
     pages = dict[Path, Path]()
+    lineages = dict[Path, dict[str, str]]()  # For every report that is named, by its place on the site.
     for path in progress.track([path for path in paths if not admission.is_replication(path)], "Making pages"):
-        digest = reading.digest(document := reading.read(path))
+        digest = reading.digest(document := admission.read(path))
         if digest not in known or with_samples:
-            entry, folder = admission.report(path, document, FORMAT_VERSION, authors, with_samples)
+            entry, folder = admission.report(path, document, FORMAT_VERSION, with_samples)
             entry = known.setdefault(digest, entry)
             known |= dict.fromkeys(entry.digests, entry)
             new[site / REPORTS / entry.id], entries[site / REPORTS / entry.id] = folder, entry
         pages[path] = site / REPORTS / known[digest].id
-    published = {*known, *(digest for entry in known.values() for row in entry.rows for digest in row.digests)}
+        lineages[pages[path]] = admission.lineages(path, document) | lineages.get(pages[path], {})
+    replicable = (one for entry in known.values() if entry.kind != "comparison" for one in (entry, *entry.rows))
+    published = {digest for one in replicable for digest in one.digests}
     for path in filter(admission.is_replication, paths):
         folder = admission.replication(path)
         if folder.document["report_sha256"] not in published:
@@ -72,10 +75,21 @@ def publish(
                 if place in entries:
                     outputs.write(building, {_ENTRY: entries[place].model_dump_json(indent=1) + "\n"})
                 building.rename(place)
-        listed = _entries(site)
+        for place, texts in lineages.items():
+            _add_to(place, authors, texts)
+        listed = [completed(entry, site / REPORTS / entry.id) for entry in _entries(site)]
         index.write(site, settings, listed, _replications(site))
     _warn_of_samples(site, listed)
     return [pages[path] / PAGE for path in paths]
+
+
+def _add_to(place: Path, authors: Sequence[str], lineages: Mapping[str, str]) -> None:
+    """Gives a report on the site the authors and the lineages that it lacks."""
+    entry = _read(Entry, place / _ENTRY)
+    if (credited := entry.with_authors(authors)) != entry:
+        files.write_text(place / _ENTRY, credited.model_dump_json(indent=1) + "\n")
+    if lacking := {name: text for name, text in lineages.items() if not (place / name).exists()}:
+        outputs.write(place, lacking)
 
 
 def _warn_of_samples(site: Path, entries: list[Entry]) -> None:

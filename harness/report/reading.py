@@ -102,9 +102,8 @@ def printable(text: object, most: int = 300) -> str:
     return whole if len(whole) <= most else whole[: most - 3] + "..."
 
 
-def read_document(path: Path, name: str, newest: int) -> Section:
-    """Returns the JSON object in a file, or in a folder's file `name`, if its format is from 1 to `newest`."""
-    path = path / name if path.is_dir() else path
+def read_json(path: Path, name: str) -> Any:
+    """Returns the JSON in a stranger's file, if it is of a safe size and can be written again. `name` is its kind."""
     if not path.is_file():
         raise InputError(f"There is no file at {path}. Name a {name}, or the folder that holds one.")
     if path.stat().st_size > LARGEST_FILE:
@@ -117,6 +116,13 @@ def read_document(path: Path, name: str, newest: int) -> Section:
     except (OSError, ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise InputError(f"{path} cannot be read as a {name} ({cause}). Use the file that harness wrote.") from None
+    return document
+
+
+def read_document(path: Path, name: str, newest: int) -> Section:
+    """Returns the JSON object in a file, or in a folder's file `name`, if its format is from 1 to `newest`."""
+    path = path / name if path.is_dir() else path
+    document = read_json(path, name)
     version = document.get("format_version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise InputError(f"{path} has no format_version, so it is not a {name} that harness wrote.")

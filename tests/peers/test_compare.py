@@ -12,6 +12,7 @@ import foreign
 import numpy as np
 import pytest
 import scipy.special
+import sites
 import tiny
 import transformers
 from foreign import TYPES
@@ -93,6 +94,16 @@ def test_the_folder_has_the_json_and_a_page_that_keeps_names_as_text(scored):
     assert "&lt;b&gt;_q8.gguf" in html and "<b>" not in html and "<script" not in html and "://" not in html
     assert html.count("<img") == 2 and (root / "out/tables/pairs.csv").is_file()
     assert str(root.parent) not in html + json.dumps(comparison)
+
+
+def test_a_site_ranks_the_compared_files_with_the_run_and_lists_each_once(scored, tmp_path, monkeypatch):
+    root, _, report, comparison, _ = scored
+    monkeypatch.setattr("harness.report.pages.page.render", lambda *_, **__: "")
+    monkeypatch.setattr(page, "render", lambda *_, **__: "")
+    assert comparison["text"]["tokens_sha256"] == report["data"]["evaluation"]["tokens_sha256"]
+    assert sites.publish(tmp_path / "site", root / "out", root / "run") == 0
+    assert (tmp_path / "site" / "index.html").read_text().count('<section class="group"') == 1
+    assert sorted(row["Run"] for row in sites.board(tmp_path / "site")) == sorted(["q4.gguf", NAME, "awq", "run"])
 
 
 def test_the_plot_has_each_model_where_its_figures_put_it(scored, monkeypatch):

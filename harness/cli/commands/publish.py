@@ -1,4 +1,4 @@
-"""Add runs, studies and their replications to a static site."""
+"""Add runs, studies, comparisons and replications to a static site."""
 
 import argparse
 
@@ -6,12 +6,14 @@ from harness.cli import commands
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    about = "the folder of a run, a study or a replication; or its JSON file"
+    about = "the folder of a run, a study, a comparison or a replication; or its JSON file"
     parser.add_argument("runs", type=commands.path, nargs="+", metavar="RUN", help=about)
     parser.add_argument("--site", type=commands.path, required=True, metavar="DIR", help="a site, or a new folder")
     parser.add_argument("--title", help="the site's; it is remembered")
     parser.add_argument("--url", help="where the site is served, for the citations; it is remembered")
-    parser.add_argument("--author", action="append", default=[], help="of the reports that are added; may be repeated")
+    parser.add_argument(
+        "--author", action="append", default=[], help="added to the reports that are named; may be repeated"
+    )
     parser.add_argument(
         "--samples",
         action="store_true",
