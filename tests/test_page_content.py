@@ -3,8 +3,11 @@
 import html
 import json
 import re
+import shutil
 
 import pytest
+import sites
+import stand_in_hub
 
 import reports
 from harness.common.quantities import format_duration, format_size
@@ -91,6 +94,20 @@ def test_a_studys_run_names_itself_and_links_to_its_study_and_its_site(tmp_path)
     assert all(f'href="../../{link}"' in markup for link in ("index.html", "citation.bib", "../../index.html"))
     titles = [re.search("<title>.*</title>", path.read_text())[0] for path in STUDY.rglob("index.html")]
     assert len(set(titles)) == len(titles) > 1
+
+
+def test_published_pages_link_to_their_site_and_show_their_lineage(tmp_path):
+    site, run = tmp_path / "site", sites.saved(tmp_path / "run")
+    shutil.copy(reports.FOLDER / "granite_moe" / "lineage.json", run)
+    with stand_in_hub.serving(tmp_path / "hf"):
+        assert sites.publish(site, run, STUDY) == 0
+    pages = {path: path.read_text(encoding="utf-8") for path in site.glob("reports/**/index.html")}
+    for path, markup in pages.items():
+        linked = {(path.parent / link).resolve() for link in re.findall('href="([^"#]+)"', markup)}
+        assert all(file.is_file() for file in linked) and (site / "index.html").resolve() in linked
+        assert "citation.bib" in {file.name for file in linked}
+    assert sum('id="beside-1"' in markup for markup in pages.values()) == 1
+    assert sum("a run of paper_claims" in markup for markup in pages.values()) == len(pages) - 2
 
 
 def test_a_random_search_says_that_its_edits_were_random():

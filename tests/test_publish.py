@@ -24,9 +24,9 @@ ROOT = Path(__file__).parents[1]
 @pytest.fixture(autouse=True)
 def quick_pages(monkeypatch):
     """Plots take seconds to draw, so a line stands in for each page. The study's test publishes real ones."""
-    monkeypatch.setattr(page, "render", lambda report: f"<title>{report['size']['bits_per_weight']}</title>")
+    monkeypatch.setattr(page, "render", lambda report, **_: f"<title>{report['size']['bits_per_weight']}</title>")
     monkeypatch.setattr(comparison_page, "render", lambda comparison: "")
-    monkeypatch.setattr(study_page, "render", lambda report: "")
+    monkeypatch.setattr(study_page, "render", lambda report, **_: "")
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from harness.replicate.result import Check
 from harness.report import REPORT, SAMPLES, AnySection, Section, as_json, private_text, reading, samples
 from harness.report.folder import PAGE
 from harness.report.pages import page, tables, tabulate
-from harness.report.pages.place import LINEAGE
+from harness.report.pages.place import LINEAGE, InStudy, Place, read_lineage
 from harness.report.schema import validation
 from harness.report.schema.run import MeasuredReport, RunReport
 from harness.report.schema.study import StudyReport
@@ -84,13 +84,16 @@ def _refuse_contradictions(path: Path, checks: Sequence[Check]) -> None:
         )
 
 
-def _run(path: Path, report: RunReport, with_samples: bool) -> Folder:
+def _run(path: Path, report: RunReport, with_samples: bool, in_study: InStudy | None = None) -> Folder:
     """Checks a run's report, and returns the folder of its public copy. `path` is its file."""
     with reading.blame_report(path):
         _refuse_contradictions(path, early_reports.applicable_checks(report, replicate.consistency.of_run(report)))
         copy, taken = private_text.withhold(cast(MeasuredReport, report))  # A planned one has no text to lose.
         text = _samples_text(path, taken or samples.in_report(copy)) if with_samples and _lacks_samples(copy) else None
-        return Folder(REPORT, copy, page.render(copy), tabulate.of_report(copy), samples=text)
+        place = Place(
+            in_study=in_study, on_site=True, lineage=read_lineage(path.parent) if path.name == REPORT else None
+        )
+        return Folder(REPORT, copy, page.render(copy, place=place), tabulate.of_report(copy), samples=text)
 
 
 def _lacks_samples(report: RunReport) -> bool:
@@ -164,7 +167,10 @@ def report(path: Path, document: Section, version: int, with_samples: bool) -> t
             return entries.of_report(version, name, entries.Versions(document, folder.document), {}), folder
     study = reading.validate_study(document, path)
     runs = _runs_of(study, path)
-    folders = {run_name: _run(run.path, run.report, with_samples) for run_name, run in runs.items()}
+    folders = {
+        run_name: _run(run.path, run.report, with_samples, InStudy(study.get("name", name), run_name))
+        for run_name, run in runs.items()
+    }
     with reading.blame_report(path):
         reports = {run_name: run.report for run_name, run in runs.items()}
         _refuse_contradictions(path, replicate.consistency.of_study(study, reports))
@@ -174,7 +180,8 @@ def report(path: Path, document: Section, version: int, with_samples: bool) -> t
         }
         versions = {run_name: entries.Versions(reports[run_name], folders[run_name].document) for run_name in runs}
         entry = entries.of_report(version, name, entries.Versions(study, copy), versions)
-        return entry, Folder(REPORT, copy, study_page.render(copy), study_page.all_tables(copy), folders)
+        html = study_page.render(copy, place=Place(on_site=True))
+        return entry, Folder(REPORT, copy, html, study_page.all_tables(copy), folders)
 
 
 def replication(path: Path) -> Folder:
