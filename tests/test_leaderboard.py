@@ -52,7 +52,8 @@ def test_only_the_same_weights_and_tokens_are_ranked_together(tmp_path):
 
 
 def test_an_artifact_is_listed_once_unless_its_reports_disagree(tmp_path):
-    runs = [saved(tmp_path / name, kl) for name, kl in (("a", 0.1), ("b", 0.1002), ("c", 0.2))]
+    figures = (("a", 0.1, 4.1), ("b", 0.1002, 4.0), ("c", 0.2, 4.0))  # A run for llama.cpp counts its export's bits.
+    runs = [saved(tmp_path / name, kl, bits=bits) for name, kl, bits in figures]
     other = saved(tmp_path / "d", 0.1001, changes={"size.artifact_sha256": "3" * 64})
     assert publish(site := tmp_path / "site", *runs, other, replicated(runs[1], tmp_path / "again", True)) == 0
     assert [(row["Run"], row["Replicated"]) for row in board(site)] == [("d", ""), ("b", "1 of 1"), ("c", "")]

@@ -100,11 +100,8 @@ def _group_key(row: Row) -> tuple[str, ...]:
 
 def _is_repeat(row: Row, other: Row) -> bool:
     """Whether two rows of a group say the same of the same files. Reports that disagree are both listed."""
-    return (
-        (row.artifact_sha256 or row.sha256, row.model) == (other.artifact_sha256 or other.sha256, other.model)
-        and math.isclose(row.kl or 0, other.kl or 0, rel_tol=_SAME_WITHIN)
-        and math.isclose(row.bits_per_weight, other.bits_per_weight, rel_tol=_SAME_WITHIN)
-    )
+    is_same = (row.artifact_sha256 or row.sha256, row.model) == (other.artifact_sha256 or other.sha256, other.model)
+    return is_same and math.isclose(row.kl or 0, other.kl or 0, rel_tol=_SAME_WITHIN)
 
 
 def _group(sources: Sequence[Source]) -> Group:
