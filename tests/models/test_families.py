@@ -268,6 +268,7 @@ def test_only_declarations_recipes_and_name_maps_name_a_matrix():
         "models/sublayers",
         "models/weights.py",
         "compress/recipe.py",
+        "report/pages/wording.py",  # It describes the recipes' classes.
         "storage/gguf_layout.py",
     )
     naming = {

@@ -214,7 +214,7 @@ def test_the_terminal_keeps_thinking_out_of_the_replies(run, loaded, script, tmp
     script(format.thought + format.answer_header + "Hello.", tokenizer)
     prompts, encode = [], tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text: prompts.append(text) or encode(text))
-    monkeypatch.setattr(model, "Tokenizer", lambda _: tokenizer)
+    monkeypatch.setattr(model, "CachedTokenizer", lambda _: tokenizer)
     monkeypatch.setattr(model.StoredModel, "load", lambda *_, **__: dataclasses.replace(loaded, tokenizer=tokenizer))
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nAgain\n"))
     assert cli.main(["chat", str(run)]) == cli.main(["generate", str(run), "--chat", "--prompt=Hi"]) == 0
