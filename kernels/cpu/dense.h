@@ -12,6 +12,7 @@ namespace harness::HARNESS_ISA {
 constexpr int kVectors = kPage / kLanes;
 constexpr int kRegisterRows = 6;
 constexpr int64_t kCacheLine = 64;
+constexpr int64_t kCodesAhead = 4096;  // How far a cache is prefetched.
 
 constexpr int64_t Padded(int64_t columns) { return CeilDiv(columns, kPage) * kPage; }
 
@@ -48,6 +49,9 @@ __attribute__((noinline, flatten)) void MultiplyBlock(Strided<float> a, Blocks<T
   int64_t i = 0;
   do {
     Floats right[kWidth];
+    if constexpr (std::is_same_v<T, int16_t>) {  // A 16-bit cache, which few queries read straight from memory.
+      Unroll<kBlocks>([&](auto block) { SendFor(b.first[i] + block * b.step + kCodesAhead); });
+    }
     Unroll<kWidth>([&](auto v) { right[v] = LoadFloats(b.first[i] + v / kVectors * b.step + v % kVectors * kLanes); });
     Unroll<kRows>([&](auto r) {
       const Floats left = Splat(a[r][i]);

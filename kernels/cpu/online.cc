@@ -108,7 +108,10 @@ void AddTokens(const Queries& queries, Range which, const Range* seen, Tokens<T>
   for (int64_t at = seen->begin / kSpan * kSpan; at < end; at += kSpan) {
     const int64_t length = std::min(kSpan, end - at);
     const Tokens<T> own = tokens.From(at);
-    for (int64_t i = 0; own.values && i < length * dim; i += kCacheLine / sizeof(T)) SendFor(own.values + i);
+    // Codes that are multiplied as they lie are prefetched meanwhile, from the span before.
+    if (own.values && (std::is_same_v<T, float> || WidensFirst<T>(count) || at <= seen->begin)) {
+      for (int64_t i = 0; i < length * dim; i += kCacheLine / sizeof(T)) SendFor(own.values + i);
+    }
     const auto score = [&](const auto* keys) {
       using Key = std::decay_t<decltype(*keys)>;
       Multiply<false, Key>(rows, {{keys, kPage}, kPage * dim}, CeilDiv(length, kPage), count, dim, scores);
