@@ -67,7 +67,8 @@ def test_quality_is_what_transformers_measures_on_the_export(finished, copy, lla
 
 
 @pytest.mark.parametrize(
-    ("family", "embedding_bits", "start"), [("granitemoe", 4, "quarot"), ("qwen3_moe", 16, "default")]
+    ("family", "embedding_bits", "start"),
+    [pytest.param("granitemoe", 4, "quarot", marks=pytest.mark.exhaustive), ("qwen3_moe", 16, "default")],
 )
 def test_mixtures_of_experts(tmp_path, spec_path, family, embedding_bits, start):
     model = tiny.save(tmp_path / "model", family, tie_word_embeddings=family == "granitemoe", attention_bias=True)

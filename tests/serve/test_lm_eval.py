@@ -38,7 +38,7 @@ def responses(folder, task):
     return [json.loads(line)["filtered_resps"] for line in path.read_text().split("\n") if line]
 
 
-@pytest.mark.parametrize("flags", [[], ["--apply_chat_template"]])
+@pytest.mark.parametrize("flags", [pytest.param([], marks=pytest.mark.exhaustive), ["--apply_chat_template"]])
 def test_each_kind_of_request_is_answered_as_by_the_hf_model(run, exported, tmp_path, monkeypatch, flags):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     lm_eval = pytest.importorskip("lm_eval.__main__")
