@@ -11,7 +11,7 @@ from harness.compare.flow import RESULT
 from harness.publish import rows
 from harness.publish.rows import Identified, Line, Row, Stored
 from harness.report import MALFORMED, REPORT, AnySection, Section, as_json, reading
-from harness.report.pages import tables
+from harness.report.pages import tables, wording
 from harness.report.schema.run import RunReport
 from harness.study import RUNS
 from harness.workspace import files
@@ -96,7 +96,7 @@ def of_report(version: int, name: str, versions: Versions, runs: Mapping[str, Ve
     if reading.is_study(report):
         name = report["name"]
         listed = [row for run_name, run in runs.items() for row in rows_of(run_name, f"{RUNS}/{run_name}/", run)]
-        title = f"{name}: a study of {_count(len(runs), 'run')}"
+        title = f"{name}: a study of {wording.counted(len(runs), 'run')}"
     else:
         listed = rows_of(name, "", versions)
         title = f"{name}: {listed[0].model} at {listed[0].bits_per_weight:.2f} bits per weight"
@@ -108,7 +108,7 @@ def of_comparison(version: int, name: str, comparison: AnySection) -> Entry:
     """Returns the entry of what `harness compare` wrote."""
     versions = Versions(comparison, comparison)
     compared = rows.of_comparison(comparison, versions.digests())
-    title = f"{name}: {_count(len(compared), 'compression')} of {compared[0].model}"
+    title = f"{name}: {wording.counted(len(compared), 'compression')} of {compared[0].model}"
     contents = {"kind": "comparison", "rows": (), "compared": compared, "verdicts": ()}
     return _new(version, versions, {"name": name, "title": title, **contents})
 
@@ -132,10 +132,6 @@ def completed(entry: Entry, folder: Path) -> Entry:
         return Entry.model_validate(dict(entry) | added)
     except (InputError, *MALFORMED):
         return entry
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _contents(report: AnySection, listed: Sequence[Row]) -> Section:

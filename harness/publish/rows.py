@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self, cast
 import pydantic
 
 from harness.report import MALFORMED, AnySection, Section, reading
+from harness.report.pages import wording
 from harness.report.pages.tables import one_line
 from harness.report.schema.run import MeasuredReport, RunReport
 from harness.report.tasks import WINNER
@@ -153,8 +154,8 @@ def _evaluation_text(report: MeasuredReport) -> Section:
     text = report["data"]["evaluation"]
     if text["name"] != SELF:
         return _text(text)
-    is_own = report.get("record", {}).get("can_write_text", True)
-    return _text({**text, "name": "the model's own text" if is_own else "the public mixture"})
+    name = "the public mixture" if wording.has_stand_in_text(report) else "the model's own text"
+    return _text({**text, "name": name})
 
 
 def _passages(model: AnySection) -> Section:

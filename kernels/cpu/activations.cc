@@ -8,7 +8,6 @@
 namespace harness::HARNESS_ISA {
 namespace {
 
-constexpr int64_t kLineFloats = 16;
 constexpr float kLargest = 127 * 256 + 127;  // The most that two signed bytes can hold.
 constexpr float kSmallestPeak = 1e-30f;      // Keeps the reciprocal of a scale finite.
 

@@ -21,7 +21,6 @@ namespace harness::HARNESS_ISA {
 namespace {
 
 constexpr float kBarred = std::numeric_limits<float>::infinity();
-constexpr int kLineFloats = 16;
 
 // Either both costs are NaN or neither is.
 HARNESS_INLINE Floats Cheaper(Floats a, Floats b) {

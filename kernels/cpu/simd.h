@@ -56,6 +56,8 @@ HARNESS_INLINE void Store(void* to, T value) {
   std::memcpy(to, &value, sizeof(T));
 }
 
+constexpr int kLineFloats = 16;  // In a cache line.
+
 // A prefetch. GCC takes a function or lambda that does nothing else for pure, and drops the call.
 HARNESS_INLINE void SendFor(const void* line) {
   __builtin_prefetch(line);

@@ -14,7 +14,6 @@ from harness.report.pages import wording
 
 _MOST_STEPS = 200
 _DEVIATIONS = 1.96
-_ALONE = 0.999  # The credit of an edit that was made alone.
 _STAGES = {"matrices": "on sampled matrices", "blocks": "on sampled blocks", "model": "on the whole model"}
 
 
@@ -68,7 +67,7 @@ def _of_edit(entry: AnySection, candidate: AnySection, texts: Mapping[str, str])
     result = f"The KL of those parts is {found}, as estimated on sampled matrices."
     if is_trial:
         result = f"The KL is {found}, measured on the search text."
-    if entry["credit"] < _ALONE:
+    if entry["credit"] < wording.MADE_ALONE:
         result += " It was made together with other edits, so this is its estimated share of their effect."
     ends = [math.exp(-entry["predicted"] + side * _DEVIATIONS * entry["doubt"]) for side in (-1, 1)]
     step = Step(

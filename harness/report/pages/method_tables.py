@@ -3,6 +3,7 @@
 import math
 
 from harness.common.quantities import GIB, MIB
+from harness.report.pages import wording
 from harness.report.pages.result_tables import figure
 from harness.report.pages.tables import Cell, Number, ReportTable
 from harness.report.schema.run import MeasuredReport
@@ -76,7 +77,7 @@ def story(report: MeasuredReport) -> ReportTable | None:
         if more := len(step["precedents"][_PRECEDENTS:]):
             listed += f" and {more} more"
         edit = f"{step['edit']}, in {', '.join(step['subgoals'])}"
-        if step["credit"] < 0.999:
+        if step["credit"] < wording.MADE_ALONE:
             edit += " †"
         proposer = search["candidates"][step["candidate"]]["proposer"]
         reasoning: list[Cell] = [

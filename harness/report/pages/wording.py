@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from harness.report import AnySection
 from harness.spec.schema import SELF
 
+MADE_ALONE = 0.999  # The least credit of an edit that is described as made alone.
 _TEXTS = {
     "wikitext2-test": "Wikipedia articles (wikitext2-test)",
     "wikitext2-valid": "Wikipedia articles (wikitext2-valid)",
@@ -51,11 +52,15 @@ def text_name(name: str) -> str:
     return "text that the model wrote itself" if name == SELF else _TEXTS.get(name, name)
 
 
+def has_stand_in_text(report: AnySection) -> bool:
+    """Whether a run was to be scored on the model's own text, but could not write any and took public texts."""
+    return report["data"]["evaluation"]["name"] == SELF and not report.get("record", {}).get("can_write_text", True)
+
+
 def evaluation_text(report: AnySection) -> str:
     """Says what kind of text a run was scored on."""
     name = report["data"]["evaluation"]["name"]
-    is_stand_in = name == SELF and not report.get("record", {}).get("can_write_text", True)
-    return "a mixture of public texts" if is_stand_in else text_name(name)
+    return "a mixture of public texts" if has_stand_in_text(report) else text_name(name)
 
 
 def machine(report: AnySection) -> str:
